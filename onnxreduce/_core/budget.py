@@ -1,0 +1,42 @@
+"""When a run has to stop."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from onnxreduce._core.errors import Stopped
+
+
+class Budget:
+    def __init__(self, seconds: float | None = None, stop: threading.Event | None = None) -> None:
+        self._started = time.monotonic()
+        self._seconds = seconds
+        self._stop = stop
+        self._withdrawn = False
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def spent(self) -> str:
+        """Why the run must stop, or an empty string while it may go on."""
+        if self._stop is not None and self._stop.is_set():
+            return "interrupted"
+        if self._seconds is not None and self.elapsed >= self._seconds:
+            return "out of time"
+        return "no longer needed" if self._withdrawn else ""
+
+    @contextmanager
+    def withdrawn(self) -> Iterator[None]:
+        """Within this the budget counts as spent, which ends the work of other threads."""
+        self._withdrawn = True
+        try:
+            yield
+        finally:
+            self._withdrawn = False
+
+    def enforce(self) -> None:
+        if reason := self.spent:
+            raise Stopped(reason)

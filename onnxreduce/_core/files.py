@@ -1,0 +1,58 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._core.errors import SetupError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    try:
+        yield temporary
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as temporary:
+        temporary.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+
+
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Like `np.savez`, but for any name (`file` too), with no pickle and no timestamps."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, portable(value), allow_pickle=False)
+
+
+def portable(value: Any) -> np.ndarray:
+    """The same values in a type that plain NumPy can store: BF16 and its kin are widened."""
+    array = np.asarray(value)
+    if array.dtype == object:
+        return array.astype(str)
+    if array.dtype.type.__module__ == "ml_dtypes":
+        return array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+    return array
+
+
+def require_space(folder: Path, size: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise SetupError(
+            f"{purpose} needs {size / 2**20:,.0f} MiB in {folder}, but only "
+            f"{free / 2**20:,.0f} MiB are free. Free some space or choose another folder with -o."
+        )

@@ -1,0 +1,186 @@
+"""Every setting of a run, checked once, before any work starts."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, get_type_hints
+
+from onnxreduce._core.conform import conform
+from onnxreduce._core.errors import InputError
+
+TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
+TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
+ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
+MOST_SAMPLES = 1000
+
+Shapes = Mapping[str, Sequence[int]]
+Predicate = Callable[[Any, dict[str, Any]], bool]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """In a mapping by tensor name, the key "" stands for all other tensors."""
+
+    target: str = "tensorrt"
+    provider: str = "cpu"
+    reference_provider: str = "cpu"
+
+    atol: float | Mapping[str, float] | None = None
+    rtol: float | Mapping[str, float] | None = None
+    check_error_stat: str | Mapping[str, str] | None = None
+    min_cosine: float | None = None
+
+    input_shapes: Shapes = field(default_factory=dict)
+    seed: int = 0
+    val_range: Sequence[float] | Mapping[str, Sequence[float]] | None = None
+    iterations: int | None = None
+    data_loader_script: str | os.PathLike[str] | None = None
+
+    tensorrt_package: str | None = None
+    tf32: bool = True
+    fp16: bool = False
+    bf16: bool = False
+    int8: bool = False
+    strongly_typed: bool = False
+    opt_level: int | None = None
+    workspace: int | None = None
+    min_shapes: Shapes = field(default_factory=dict)
+    opt_shapes: Shapes = field(default_factory=dict)
+    max_shapes: Shapes = field(default_factory=dict)
+    plugins: Sequence[str | os.PathLike[str]] = ()
+    build_only: bool = False
+
+    check: str | Sequence[str] | Predicate | None = None
+    fail_regex: Sequence[str] = ()
+    fail_code: Sequence[int] = ()
+    ignore_fail_code: Sequence[int] = ()
+
+    jobs: int | None = None
+    gpus: Sequence[int] = ()
+    max_time: float | None = None
+    timeout: float | None = None
+    repeats: int | None = None
+    all_faults: bool = False
+    keep_values: bool = False
+    diagnose: bool = True
+    anonymize: bool = False
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        known = [each.name for each in fields(cls)]
+        for name in keywords:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
+                raise InputError(f"There is no option {name!r}. {hint}")
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        for name, kind in _TYPES.items():
+            object.__setattr__(self, name, conform(name, getattr(self, name), kind))
+        self._check_values()
+        self._check_combinations()
+
+    def portable(self) -> dict[str, Any]:
+        """What differs from the defaults, as JSON would hold it. Only `check` keeps its paths."""
+        defaults = Options()
+        changed = {
+            each.name: value
+            for each in fields(self)
+            if (value := getattr(self, each.name)) != getattr(defaults, each.name)
+        }
+        if callable(self.check):
+            changed["check"] = "<function>"
+        if self.plugins:
+            changed["plugins"] = [os.path.basename(path) for path in self.plugins]
+        if self.data_loader_script is not None:
+            changed["data_loader_script"] = os.path.basename(self.data_loader_script)
+        return dict(json.loads(json.dumps(changed)))
+
+    def _check_values(self) -> None:
+        _one_of("--target", self.target, TARGETS)
+        _one_of("--reference-provider", self.reference_provider, ("cpu", "cuda"))
+        if self.tensorrt_package is not None:
+            _one_of("--tensorrt-package", self.tensorrt_package, TENSORRT_PACKAGES)
+        for stat in by_name(self.check_error_stat).values():
+            _one_of("--check-error-stat", stat, ERROR_STATS)
+        for flag, tolerances in (("--atol", self.atol), ("--rtol", self.rtol)):
+            for tolerance in by_name(tolerances).values():
+                _within(flag, tolerance, 0)
+        _within("--min-cosine", self.min_cosine, -1, 1)
+        _within("--opt-level", self.opt_level, 0, 5)
+        _within("--workspace", self.workspace, 0)
+        _within("--seed", self.seed, 0)
+        _within("--iterations", self.iterations, 1, MOST_SAMPLES)
+        for limits in by_name(self.val_range).values():
+            if len(limits) != 2 or not -math.inf < limits[0] <= limits[1] < math.inf:
+                raise InputError(f"--val-range takes [lowest,highest], not {list(limits)}.")
+        _within("--jobs", self.jobs, 1)
+        _within("--repeats", self.repeats, 1)
+        _within("--max-time", self.max_time, 0)
+        _within("--timeout", self.timeout, 0.001)
+        for gpu in self.gpus:
+            _within("--gpus", gpu, 0)
+        for pattern in self.fail_regex:
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                raise InputError(f"--fail-regex {pattern!r} is not valid: {error}.") from None
+
+    def _check_combinations(self) -> None:
+        narrowed = self.fail_regex or self.fail_code or self.ignore_fail_code
+        if narrowed and (self.check is None or callable(self.check)):
+            raise InputError(
+                "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
+            )
+        if self.check is not None and self.build_only:
+            raise InputError("--check replaces the target, so it cannot go with --build-only.")
+        precision_flags = self.fp16 or self.bf16 or self.int8
+        for_tensorrt = precision_flags or self.strongly_typed or self.workspace is not None
+        if for_tensorrt and (self.target != "tensorrt" or self.check is not None):
+            raise InputError(
+                "--fp16, --bf16, --int8, --strongly-typed and --workspace are TensorRT's options. "
+                "Leave them out, or use --target tensorrt with no --check."
+            )
+        if precision_flags and self.strongly_typed:
+            raise InputError(
+                "A strongly typed network takes its precisions from the model. "
+                "Leave out either --strongly-typed or --fp16, --bf16 and --int8."
+            )
+        if self.provider != "cpu" and self.target != "onnxruntime":
+            raise InputError("--provider needs --target onnxruntime.")
+
+
+_TYPES = get_type_hints(Options)
+
+
+def script_and_function(setting: str | os.PathLike[str]) -> tuple[str, str]:
+    """The parts of `--data-loader-script FILE[:FUNCTION]`."""
+    script, _, function = os.fspath(setting).rpartition(":")
+    if script and function.isidentifier():
+        return script, function
+    return os.fspath(setting), "load_data"
+
+
+def by_name(setting: Any) -> dict[str, Any]:
+    """A setting given once or per tensor, as a mapping in which "" is the default."""
+    if setting is None:
+        return {}
+    return dict(setting) if isinstance(setting, Mapping) else {"": setting}
+
+
+def _one_of(flag: str, value: str, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        raise InputError(f"{flag} must be one of {', '.join(allowed)}, not {value!r}.")
+
+
+def _within(flag: str, value: float | None, low: float, high: float = math.inf) -> None:
+    if value is not None and not low <= value <= high:
+        bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{flag} must be {bounds}, not {value!r}.")

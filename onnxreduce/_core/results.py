@@ -1,0 +1,149 @@
+"""What the public functions return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from onnxreduce._core.observation import Difference, Failure
+
+Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
+Verdict = Literal[
+    "runtime-bug", "precision-loss", "unsupported", "model-problem", "unknown", "passes"
+]
+Outcome = Literal["confirmed", "ruled-out", "untested"]
+
+_HEADLINES = {
+    "runtime-bug": "Likely a runtime bug",
+    "precision-loss": "Expected precision loss",
+    "unsupported": "Unsupported by the runtime",
+    "model-problem": "A problem in the model",
+    "unknown": "Cause not established",
+    "passes": "The model does not fail",
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    phase: str
+    nodes: int
+    original_nodes: int
+    checks: int
+    seconds: float
+    failure: Failure | None = None
+    """The whole model's failure, once the first check has found it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    failures: tuple[Failure, ...]
+    """The most telling comes first. Empty if the runtimes agree."""
+    differences: dict[str, Difference]
+    """By output, for those that could be compared, whether they pass or not."""
+    attempts: int
+    environment: dict[str, Any]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def fails(self) -> bool:
+        return bool(self.failures)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    name: str
+    """A stable identifier, such as "tf32"."""
+    question: str
+    outcome: Outcome
+    evidence: str
+    data: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workaround:
+    description: str
+    verified: bool | None
+    """Whether the original model passes with it; None if that could not be tried."""
+    file: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    verdict: Verdict
+    summary: str
+    experiments: tuple[Experiment, ...] = ()
+    workarounds: tuple[Workaround, ...] = ()
+    fusions: tuple[tuple[str, ...], ...] = ()
+    """The names of the nodes that the target merges, group by group."""
+
+    @property
+    def headline(self) -> str:
+        return _HEADLINES[self.verdict]
+
+
+@dataclass(frozen=True)
+class ReproNode:
+    name: str
+    op_type: str
+    position: int | None
+    """Its index in the original's main graph, if it stood there."""
+
+
+@dataclass(frozen=True)
+class HistoryStep:
+    phase: str
+    nodes: int
+    checks: int
+
+
+@dataclass(frozen=True)
+class OtherFailure:
+    """A different failure met on the way. It was set aside, and is not verified."""
+
+    failure: Failure
+    nodes: int
+    file: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    status: Status
+    directory: Path
+    model: str
+    original_nodes: int
+    environment: dict[str, Any]
+    options: dict[str, Any]
+    """The options that differ from their defaults, as plain data with no local paths."""
+    original_failure: Failure | None = None
+    failure: Failure | None = None
+    verified: bool = False
+    """The written files showed the failure in fresh processes."""
+    minimal: bool = False
+    """No single node can be removed without losing the failure."""
+    fault: str = ""
+    """Equal for repros of the same fault."""
+    nodes: tuple[ReproNode, ...] = ()
+    repro_bytes: int = 0
+    profile: dict[str, list[list[int]]] = field(default_factory=dict)
+    """The repro's min, opt and max shapes, for inputs whose shape has a range."""
+    failed_builds: int = 0
+    builds: int = 0
+    checks: int = 0
+    resumed_checks: int = 0
+    work: float = 0.0
+    """The nodes of all candidates that the search built, in whole models."""
+    seconds: float = 0.0
+    seconds_to_repro: float = 0.0
+    """Until the repro was verified; the rest went to the diagnosis."""
+    history: tuple[HistoryStep, ...] = ()
+    other_failures: tuple[OtherFailure, ...] = ()
+    diagnosis: Diagnosis | None = None
+    notes: tuple[str, ...] = ()
+    anonymization: dict[str, Any] | None = None
+    further: tuple[Result, ...] = ()
+    """With `all_faults`, the results for the other distinct faults."""
+
+    @property
+    def repro(self) -> Path | None:
+        return self.directory / "repro.onnx" if self.verified else None

@@ -1,0 +1,109 @@
+"""A model's nodes and tensors as a plain DAG."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    inputs: tuple[str, ...]
+    """With the outer tensors that its bodies capture, and without omitted optionals."""
+    outputs: tuple[str, ...]
+    support: bool = False
+    """It only prepares an operand (a weight, a shape, a quantised value) for other nodes."""
+    reads_values: bool = True
+    """False for Shape and Size, which would hide a wrong value in their input."""
+
+
+class Topology:
+    """Nodes are numbered in the model's own order, which is topological."""
+
+    def __init__(self, nodes: Sequence[Node], uncuttable: Set[str] = frozenset()) -> None:
+        self.nodes = nodes
+        self.uncuttable = uncuttable
+        self.producer = {name: i for i, node in enumerate(nodes) for name in node.outputs}
+        self.consumers: dict[str, list[int]] = {}
+        for index, node in enumerate(nodes):
+            for name in node.inputs:
+                self.consumers.setdefault(name, []).append(index)
+
+    @cached_property
+    def dag(self) -> "nx.DiGraph[int]":
+        dag: nx.DiGraph[int] = nx.DiGraph()
+        dag.add_nodes_from(range(len(self.nodes)))
+        dag.add_edges_from(
+            (self.producer[name], index)
+            for index, node in enumerate(self.nodes)
+            for name in node.inputs
+            if name in self.producer
+        )
+        return dag
+
+    @cached_property
+    def _rank(self) -> dict[int, int]:
+        upstream = self.dag.reverse(copy=False)
+        rank: dict[int, int] = {}
+        # Depth first from the outputs: a branch is finished before its sibling starts.
+        for sink in (index for index, degree in self.dag.out_degree if degree == 0):
+            stack = [(sink, iter(sorted(upstream[sink])))]
+            while stack:
+                index, parents = stack[-1]
+                parent = next((each for each in parents if each not in rank), None)
+                if parent is None:
+                    rank[index] = len(rank)
+                    stack.pop()
+                else:
+                    stack.append((parent, iter(sorted(upstream[parent]))))
+        return rank
+
+    def in_order(self, nodes: Iterable[int]) -> list[int]:
+        """A topological order that keeps branches together."""
+        return sorted(nodes, key=self._rank.__getitem__)
+
+    def main_nodes(self, nodes: Iterable[int]) -> list[int]:
+        return self.in_order(index for index in nodes if not self.nodes[index].support)
+
+    def ancestors(self, index: int, within: Set[int]) -> set[int]:
+        """The node and all that it depends on, by paths that stay inside `within`."""
+        return {index, *nx.ancestors(self.dag.subgraph(within), index)}
+
+    def around(self, seeds: Iterable[int], within: Set[int], count: int, *, down: bool) -> set[int]:
+        """The seeds and the `count` main nodes nearest to them: upstream, and downstream too."""
+        queue = deque(seeds)
+        found = set(queue)
+        while queue and count:
+            index = queue.popleft()
+            for other in (*self.dag.pred[index], *(self.dag.succ[index] if down else ())):
+                if count and other in within and other not in found:
+                    found.add(other)
+                    queue.append(other)
+                    count -= not self.nodes[other].support
+        return found
+
+    def with_support(self, nodes: Iterable[int], within: Set[int]) -> set[int]:
+        """The nodes, what prepares their operands, and the producers of uncuttable inputs."""
+        found = set(nodes)
+        stack = list(found)
+        while stack:
+            for name in self.nodes[stack.pop()].inputs:
+                parent = self.producer.get(name)
+                if parent is None or parent in found or parent not in within:
+                    continue
+                if self.nodes[parent].support or name in self.uncuttable:
+                    found.add(parent)
+                    stack.append(parent)
+        return found
+
+    def cuts(self, nodes: Set[int]) -> set[str]:
+        """Tensors that the nodes read and that another node produced."""
+        return {
+            name
+            for index in nodes
+            for name in self.nodes[index].inputs
+            if name in self.producer and self.producer[name] not in nodes
+        }
