@@ -1,0 +1,1 @@
+"""ONNX models: loading, recording their values, carving and rewriting them."""

@@ -1,0 +1,115 @@
+"""A model with the values to run it on."""
+
+import hashlib
+import pickle
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import GraphProto, ModelProto, TypeProto
+
+from onnxreduce._core.job import ShapeRange, Tensors
+from onnxreduce._graph import protos
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """Treat it as immutable. Large weights stay in the workspace's file; see `weights`."""
+
+    model: ModelProto
+    feeds: Tensors
+    profile: dict[str, ShapeRange] = field(default_factory=dict)
+
+    @cached_property
+    def serialized(self) -> bytes:
+        return bytes(self.model.SerializeToString(deterministic=True))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for equal models and values, given the same file of weights."""
+        digest = hashlib.sha256(self.serialized)
+        digest.update(repr(sorted(self.profile.items())).encode())
+        for name, value in sorted(self.feeds.items()):
+            digest.update(repr((name, getattr(value, "shape", None))).encode())
+            if isinstance(value, np.ndarray) and value.dtype != object:
+                digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            else:
+                digest.update(pickle.dumps(value, protocol=5))
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def types(self) -> dict[str, TypeProto]:
+        """The declared or inferred types of the main graph's tensors."""
+        return self.types_by_graph[0]
+
+    @cached_property
+    def types_by_graph(self) -> list[dict[str, TypeProto]]:
+        """The same for each graph, in the order of `protos.all_graphs`."""
+        try:
+            model = onnx.shape_inference.infer_shapes(self.serialized)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            model = self.model
+        return [_declared_types(graph) for graph in protos.all_graphs(model)]
+
+    @cached_property
+    def infers(self) -> bool:
+        """Whether its types and shapes agree with each other."""
+        try:
+            onnx.shape_inference.infer_shapes(self.serialized, check_type=True, strict_mode=True)
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+            return False
+        return True
+
+    def element_type(self, name: str) -> int:
+        """0 where it is unknown."""
+        return int(self.types[name].tensor_type.elem_type) if name in self.types else 0
+
+    @cached_property
+    def element_types(self) -> frozenset[int]:
+        """Every element type that the model declares or asks for, in its bodies too."""
+        found = {tensor.data_type for tensor in protos.all_tensors(self.model)}
+        for graph in protos.all_graphs(self.model):
+            found |= {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
+        for node in protos.all_nodes(self.model):
+            found |= {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
+        return frozenset(found)
+
+    def edited(self, model: ModelProto, feeds: Tensors | None = None) -> "Case":
+        """The case of an edited copy of the model, without what that no longer uses."""
+        needed = protos.prune(model.graph)
+        protos.keep(model.graph.input, lambda each: each.name in needed)
+        drop_unused_imports(model)
+        inputs = {each.name for each in model.graph.input}
+        feeds = self.feeds if feeds is None else feeds
+        return Case(
+            model,
+            {name: value for name, value in feeds.items() if name in inputs},
+            {name: shapes for name, shapes in self.profile.items() if name in inputs},
+        )
+
+
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
+
+def _declared_types(graph: GraphProto) -> dict[str, TypeProto]:
+    types = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
+    for tensor in graph.initializer:
+        types[tensor.name] = onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    return types
+
+
+def drop_unused_imports(model: ModelProto) -> None:
+    """Remove the local functions and operator sets that no node calls on."""
+    functions = {(each.domain, each.name, each.overload): each for each in model.functions}
+    called: set[tuple[str, str, str]] = set()
+    pending = list(protos.walk(model.graph.node))
+    while pending:
+        node = pending.pop()
+        identity = (node.domain, node.op_type, node.overload)
+        if identity not in called and identity in functions:
+            pending += protos.walk(functions[identity].node)
+        called.add(identity)
+    protos.keep(model.functions, lambda each: (each.domain, each.name, each.overload) in called)
+    domains = {"", "ai.onnx"} | {domain for domain, _, _ in called}
+    protos.keep(model.opset_import, lambda each: each.domain in domains)

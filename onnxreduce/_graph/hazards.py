@@ -1,0 +1,89 @@
+"""Values on which sound runtimes may disagree: FP16 overflow, and what ONNX leaves undefined."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper
+
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.source import Source, Uncarvable
+
+FP16_MAX = float(np.finfo(np.float16).max)
+
+
+def hazards(source: Source, fp32_as_fp16: bool) -> set[str]:
+    """Which sorts the model has. `fp32_as_fp16` is for a target that may lower the precision."""
+    found = {"overflows FP16"} if any(beyond(source, FP16_MAX, fp32_as_fp16)) else set()
+    with contextlib.suppress(Uncarvable):
+        found.update(what for _, what in undefined(source, source.whole.nodes))
+    return found
+
+
+def beyond(
+    source: Source, limit: float, fp32_as_fp16: bool = False
+) -> Iterator[tuple[str, float, float]]:
+    """FP16 tensors whose true values exceed the limit, in order, each with its range."""
+    types = (TensorProto.FLOAT16, TensorProto.FLOAT) if fp32_as_fp16 else (TensorProto.FLOAT16,)
+    for name in (*source.case.feeds, *source.topology.producer):
+        if source.case.element_type(name) not in types:
+            continue
+        value = source.recording.unrounded(name)
+        if isinstance(value, np.ndarray) and (finite := value[np.isfinite(value)]).size:
+            low, high = float(finite.min()), float(finite.max())
+            if max(-low, high) > limit:
+                yield name, low, high
+
+
+def undefined(source: Source, indices: Iterable[int]) -> Iterator[tuple[NodeProto, str]]:
+    """Those of the nodes whose result is undefined on the real values, each with what it does."""
+    for node in (source.case.model.graph.node[index] for index in sorted(indices)):
+        check = None if node.domain else _CHECKS.get(node.op_type)
+        if check and (what := check(source, node)):
+            yield node, what
+
+
+def _cast(source: Source, node: NodeProto) -> str:
+    dtype = helper.tensor_dtype_to_np_dtype(protos.attribute(node, "to"))
+    if dtype.kind not in "iu" or "float" not in (value := source.value(node.input[0])).dtype.name:
+        return ""
+    whole, limits = np.trunc(value.astype(np.float64)), np.iinfo(dtype)
+    fits = (whole >= limits.min) & (whole <= limits.max)
+    return "" if fits.all() else f"turns NaN, Inf or a value out of range into {dtype}"
+
+
+def _division(source: Source, node: NodeProto) -> str:
+    if source.case.element_type(node.input[1]) in ops.SIGNIFICANT_BITS:
+        return ""
+    divisor = source.value(node.input[1])
+    return "divides an integer by zero" if divisor.dtype.kind in "iu" and not divisor.all() else ""
+
+
+def _scatter(source: Source, node: NodeProto) -> str:
+    data, indices = source.value(node.input[0]), source.value(node.input[1])
+    if protos.attribute(node, "reduction", b"none") != b"none" or not indices.size:
+        return ""
+    if node.op_type == "ScatterND":
+        places = indices.reshape(-1, indices.shape[-1]) % data.shape[: indices.shape[-1]]
+        repeats = len(np.unique(places, axis=0)) < len(places)
+    else:
+        axis = protos.attribute(node, "axis", 0)
+        repeats = not np.diff(np.sort(indices % data.shape[axis], axis), axis=axis).all()
+    return "writes to one place more than once" if repeats else ""
+
+
+def _top_k(source: Source, node: NodeProto) -> str:
+    if protos.attribute(node, "sorted", 1):
+        return ""
+    count = source.value(node.output[0]).shape[protos.attribute(node, "axis", -1)]
+    return "returns its elements in no set order" if count > 1 else ""
+
+
+_CHECKS = {
+    "Cast": _cast,
+    "Div": _division,
+    "Mod": _division,
+    "ScatterND": _scatter,
+    "ScatterElements": _scatter,
+    "TopK": _top_k,
+}

@@ -1,0 +1,155 @@
+"""Walking and editing ONNX's protobuf messages, bodies of If, Loop and Scan included."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from typing import Any, TypeVar
+
+import numpy as np
+from google.protobuf.message import Message
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+
+M = TypeVar("M", bound=Message)
+
+
+def copy(message: M) -> M:
+    duplicate = type(message)()
+    duplicate.CopyFrom(message)
+    return duplicate
+
+
+def assign(field: MutableSequence[M], items: Iterable[M]) -> None:
+    """Replace a repeated field's contents. The items may be its own."""
+    kept = [copy(item) for item in items]
+    del field[:]
+    field.extend(kept)
+
+
+def keep(field: MutableSequence[M], wanted: Callable[[M], bool]) -> None:
+    if not all(map(wanted, field)):
+        assign(field, filter(wanted, field))
+
+
+def bodies(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        if attribute.HasField("g"):
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from walk(body.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    yield from walk(model.graph.node)
+    for function in model.functions:
+        yield from walk(function.node)
+
+
+def all_graphs(model: ModelProto) -> list[GraphProto]:
+    return [model.graph, *(body for node in all_nodes(model) for body in bodies(node))]
+
+
+def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
+    for graph in all_graphs(model):
+        yield from graph.initializer
+        for sparse in graph.sparse_initializer:
+            yield from (sparse.values, sparse.indices)
+    for node in all_nodes(model):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            yield from attribute.tensors
+
+
+def constant_names(graph: GraphProto) -> set[str]:
+    sparse = (each.values.name for each in graph.sparse_initializer)
+    return {tensor.name for tensor in graph.initializer}.union(sparse)
+
+
+def defined_names(graph: GraphProto) -> set[str]:
+    outputs = (name for node in graph.node for name in node.output if name)
+    return constant_names(graph).union(outputs, (each.name for each in graph.input))
+
+
+def all_names(model: ModelProto) -> set[str]:
+    """Every tensor's and node's name."""
+    names = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
+    return names.union(*map(defined_names, all_graphs(model))) - {""}
+
+
+def captures(body: GraphProto) -> list[str]:
+    """Tensors of an outer graph that a body uses."""
+    local = defined_names(body)
+    used = [name for node in body.node for name in reads(node)] + [o.name for o in body.output]
+    return [name for name in dict.fromkeys(used) if name not in local]
+
+
+def reads(node: NodeProto) -> tuple[str, ...]:
+    captured = (name for body in bodies(node) for name in captures(body))
+    return tuple(name for name in dict.fromkeys((*node.input, *captured)) if name)
+
+
+def redirect(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
+    """Make the nodes read other tensors."""
+    for node in nodes:
+        if not names.keys().isdisjoint(node.input):
+            node.input[:] = [names.get(name, name) for name in node.input]
+        for body in bodies(node):
+            local = defined_names(body)
+            redirect(body.node, {old: new for old, new in names.items() if old not in local})
+
+
+def unused_name(name: str, taken: set[str]) -> str:
+    """`name`, with a number after it if need be. The result is added to `taken`."""
+    result, number = name, 1
+    while result in taken:
+        number += 1
+        result = f"{name}_{number}"
+    taken.add(result)
+    return result
+
+
+def prune(graph: GraphProto) -> set[str]:
+    """Drop nodes and weights that no output needs, and return the names still in use."""
+    needed = {output.name for output in graph.output}
+    live = []
+    for node in reversed(graph.node):
+        if not needed.isdisjoint(node.output):
+            needed.update(reads(node))
+            live.append(node)
+    assign(graph.node, reversed(live))
+    keep(graph.initializer, lambda tensor: tensor.name in needed)
+    keep(graph.sparse_initializer, lambda tensor: tensor.values.name in needed)
+    del graph.value_info[:]
+    return needed
+
+
+def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
+    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(found, default)
+
+
+def dims(kind: TypeProto) -> list[int | str | None] | None:
+    """A tensor's dimensions as sizes, symbols or None; None if even the rank is unknown."""
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in kind.tensor_type.shape.dim
+    ]
+
+
+def declare(name: str, value: np.ndarray, shape: Any = None) -> ValueInfoProto:
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element, value.shape if shape is None else shape)
+
+
+def opset(model: ModelProto) -> int:
+    return next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
+
+
+def count_nodes(model: ModelProto) -> int:
+    return sum(1 for _ in all_nodes(model))

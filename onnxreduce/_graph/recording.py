@@ -1,0 +1,161 @@
+"""The reference's value of every tensor: recorded once, in pieces, on disk, when first needed."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto, helper
+
+from onnxreduce._core import files
+from onnxreduce._core.job import Stored
+from onnxreduce._core.topology import Topology
+from onnxreduce._graph import ops, protos, weights
+from onnxreduce._graph.carve import Carver
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.widen import narrowed, widen
+from onnxreduce._graph.workspace import Reference, Scratch
+
+_PIECE_BYTES = 192 << 20
+_PIECE_NODES = 1000
+_UNKNOWN_BYTES = 1 << 20
+
+
+class Recording:
+    """Where the reference cannot run a node, ones of the inferred shape stand in for its values."""
+
+    def __init__(
+        self, case: Case, topology: Topology, scratch: Scratch, reference: Reference
+    ) -> None:
+        self._case = case
+        self._topology = topology
+        self._scratch = scratch
+        self._reference = reference
+        self._carver = Carver(case)
+        self._weights = {tensor.name: tensor for tensor in case.model.graph.initializer}
+        self._values: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._recorded = 0
+        self.has_stand_ins = False
+        self._symbols = {
+            dim: size
+            for name, value in case.feeds.items()
+            for dim, size in zip(self._dims(name) or (), getattr(value, "shape", ()), strict=False)
+        }
+
+    def value(self, name: str) -> np.ndarray | None:
+        """None for what is no plain tensor, or could be neither computed nor inferred."""
+        if name in self._weights:
+            return weights.array(self._weights[name], self._scratch.folder)
+        value = narrowed(self._case, name, self.unrounded(name))
+        return np.asarray(value) if isinstance(value, np.ndarray) else None
+
+    def unrounded(self, name: str) -> Any:
+        """The value of an FP16 or BF16 tensor as computed in FP32, before it could overflow."""
+        with self._lock:
+            while self._recorded <= self._topology.producer.get(name, -1):
+                piece = self._next_piece()
+                self._record(piece)
+                self._recorded = piece.stop
+        return self._values.get(name, self._case.feeds.get(name))
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        if name in self._weights:
+            return tuple(self._weights[name].dims)
+        return getattr(self.unrounded(name), "shape", None)
+
+    def _next_piece(self) -> range:
+        start = end = self._recorded
+        size, last = 0, min(start + _PIECE_NODES, len(self._topology.nodes))
+        while end < last and size < _PIECE_BYTES:
+            size += self._bytes([end])
+            end += 1
+        return range(start, end)
+
+    def _record(self, piece: Sequence[int]) -> None:
+        if self._try_recording(piece):
+            return
+        if len(piece) > 1:
+            self._record(piece[: len(piece) // 2])
+            self._record(piece[len(piece) // 2 :])
+            return
+        node = self._topology.nodes[piece[0]]
+        self.has_stand_ins = True
+        for name in node.outputs:
+            if name not in self._topology.uncuttable:
+                self._values[name] = self._stand_in(name, node.inputs)
+
+    def _try_recording(self, piece: Sequence[int]) -> bool:
+        topology = self._topology
+        produced = (name for index in piece for name in topology.nodes[index].outputs)
+        names = [name for name in produced if name not in topology.uncuttable]
+        if not names:
+            return True
+        nodes = set(piece)
+        while tied := {topology.producer[n] for n in topology.cuts(nodes) & topology.uncuttable}:
+            nodes |= tied
+        inputs = []
+        for name in sorted(topology.cuts(nodes)):
+            value = narrowed(self._case, name, self._values.get(name))
+            if not isinstance(value, np.ndarray):
+                return False
+            inputs.append((protos.declare(name, value), np.asarray(value)))
+        case = self._carver.carve(nodes, [ValueInfoProto(name=name) for name in names], inputs, {})
+        # Exposing an FP16 tensor would make the reference round it, and overflow where it did not.
+        if all(map(self._case.element_type, names)):
+            case = widen(case)
+        files.require_space(self._scratch.folder, self._bytes(piece), "Recording tensor values")
+        path = self._scratch.new_path(".values")
+        run = self._reference(case, path)
+        if not run.problem:
+            self._values |= _mapped(run.outputs, path)
+        return not run.problem
+
+    def _stand_in(self, name: str, operands: Sequence[str]) -> np.ndarray | None:
+        element, dims = self._case.element_type(name), self._dims(name)
+        # A plugin with no declared output most often returns the like of its first input.
+        first = next(iter(operands), "")
+        like = narrowed(self._case, first, self._values.get(first, self._case.feeds.get(first)))
+        if not isinstance(like, np.ndarray) and (not element or dims is None):
+            return None
+        dtype = helper.tensor_dtype_to_np_dtype(element) if element else like.dtype
+        return np.ones(like.shape if dims is None else self._sizes(dims), dtype)
+
+    def _dims(self, name: str) -> list[int | str | None] | None:
+        return protos.dims(self._case.types[name]) if name in self._case.types else None
+
+    def _sizes(self, dims: Sequence[int | str | None]) -> list[int]:
+        return [dim if isinstance(dim, int) else self._symbols.get(dim or "", 1) for dim in dims]
+
+    def _bytes(self, piece: Sequence[int]) -> int:
+        """A guess at the memory for the nodes' weights and results."""
+        total = 0
+        for node in (self._topology.nodes[index] for index in piece):
+            for name in (*node.outputs, *(each for each in node.inputs if each in self._weights)):
+                dims = self._dims(name)
+                known = dims is not None and all(
+                    isinstance(dim, int) or (dim and dim in self._symbols) for dim in dims
+                )
+                is_float = self._case.element_type(name) in (0, *ops.SIGNIFICANT_BITS)
+                size = 4 * math.prod(self._sizes(dims or ()))
+                total += size if known or not is_float else max(size, _UNKNOWN_BYTES)
+        return total
+
+
+def _mapped(outputs: dict[str, Any], path: Path) -> dict[str, Any]:
+    if not any(isinstance(entry, Stored) for entry in outputs.values()):
+        path.unlink()
+        return outputs
+    data = np.memmap(path, np.uint8, "r")
+    # Where a mapped file can be unlinked, its space is freed as soon as its values are dropped.
+    with contextlib.suppress(OSError):
+        path.unlink()
+    return {
+        name: np.ndarray(entry.shape, entry.dtype, data, entry.offset)
+        if isinstance(entry, Stored)
+        else entry
+        for name, entry in outputs.items()
+    }

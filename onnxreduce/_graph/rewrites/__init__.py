@@ -1,0 +1,26 @@
+"""Edits that deleting nodes cannot make.
+
+A rewrite yields `(label, edit)` pairs for a source, boldest first. An edit returns a new case, or
+None if it does not apply. It need not be valid, as the reference tries it first, but it must be
+simpler in some finite measure, so that every search ends. A label names the same edit after other
+edits were adopted, so that a refused one is not tried again at once.
+"""
+
+from collections.abc import Callable
+
+from onnxreduce._graph.rewrites import bodies, bypass, freeze, inline, shapes, synthetic, values
+from onnxreduce._graph.rewrites.edit import Edit, Edits
+from onnxreduce._graph.source import Source
+
+__all__ = ["REWRITES", "Edit", "bypass"]
+
+REWRITES: dict[str, Callable[[Source], Edits]] = {
+    "inline": inline.edits,
+    "inline untaken": inline.untaken_edits,
+    "bodies": bodies.edits,
+    "bypass": bypass.edits,
+    "freeze": freeze.edits,
+    "shapes": shapes.edits,
+    "values": values.edits,
+    "synthetic": synthetic.edits,
+}

@@ -1,0 +1,68 @@
+"""Skip a node or a block, so that an error still flows from its input to its output."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from onnx import helper
+
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.source import Source
+
+
+def edits(source: Source) -> Edits:
+    for name, earlier in shortcuts(source):
+        if name in source.topology.consumers and name not in source.whole.outputs:
+            yield (name, earlier), partial(_bypass, source.case, name, earlier)
+
+
+def shortcuts(source: Source) -> Iterator[tuple[str, str]]:
+    """Pairs of a tensor and an earlier one that could take its place, last tensors first."""
+    topology, case, shape = source.topology, source.case, source.recording.shape
+    for index in reversed(topology.main_nodes(source.whole.nodes)):
+        node = topology.nodes[index]
+        for name in node.outputs:
+            if shape(name) is None:
+                continue
+            upstream = topology.in_order(topology.ancestors(index, source.whole.nodes))
+            read = dict.fromkeys(each for at in upstream for each in topology.nodes[at].inputs)
+            usable = [
+                each
+                for each in read
+                if each not in source.fixed and case.element_type(each) == case.element_type(name)
+            ]
+            alike = [each for each in usable if shape(each) == shape(name)]
+            # The farthest, then ever nearer by halves; then the node's own operands, whatever
+            # their shapes, since broadcasting often takes up the difference.
+            distances = (len(alike) >> step for step in range(len(alike).bit_length()))
+            operands = (each for each in node.inputs if each in usable)
+            for earlier in dict.fromkeys((*(alike[-d] for d in distances), *operands)):
+                yield name, earlier
+
+
+def with_spacer(source: Source, name: str, earlier: str) -> Case | None:
+    """The same bypass through two Negs, or None if what it skips does nothing anyway.
+
+    Nodes that a bypass brings together may set off a fusion that the model never meets. The Negs
+    pass the same values on and keep the nodes apart.
+    """
+    is_float = source.case.element_type(name) in ops.SIGNIFICANT_BITS
+    skipped, kept = (np.asarray(source.recording.value(each)) for each in (name, earlier))
+    if not is_float or np.array_equal(skipped, kept):
+        return None
+    model = protos.copy(source.case.model)
+    taken = protos.all_names(model)
+    first, second = (protos.unused_name("spacer", taken) for _ in range(2))
+    protos.redirect(model.graph.node, {name: second})
+    index = source.topology.producer[name]
+    model.graph.node.insert(index, helper.make_node("Neg", [first], [second], second))
+    model.graph.node.insert(index, helper.make_node("Neg", [earlier], [first], first))
+    return source.case.edited(model)
+
+
+def _bypass(case: Case, name: str, earlier: str) -> Case:
+    model = protos.copy(case.model)
+    protos.redirect(model.graph.node, {name: earlier})
+    return case.edited(model)

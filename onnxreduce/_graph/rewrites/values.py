@@ -1,0 +1,65 @@
+"""Replace weights and inputs by numbers that a person can read."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.source import Source
+
+_Simplifier = Callable[[np.ndarray], np.ndarray]
+
+
+def edits(source: Source) -> Edits:
+    case = source.case
+    # Round numbers make ties, and runtimes may break ties as they please.
+    if any(map(ops.is_discontinuous, protos.all_nodes(case.model))):
+        return
+    # A Resize's scales and a DequantizeLinear's are settings, not data.
+    nodes = (each for each in case.model.graph.node if each.op_type in ops.QDQ | {"Resize"})
+    settings = {name for node in nodes for name in node.input[1:]}
+    weights, inputs = (
+        [
+            name
+            for name in names
+            if name not in settings and case.element_type(name) in ops.SIGNIFICANT_BITS
+        ]
+        for names in ([t.name for t in case.model.graph.initializer if t.dims], case.feeds)
+    )
+    plan: list[tuple[list[str], _Simplifier]] = [
+        (weights, np.ones_like),
+        (weights + inputs, np.rint),
+        (weights + inputs, _two_digits),
+    ]
+    for step, (names, simplify) in enumerate(plan):
+        for group in dict.fromkeys([tuple(names), *((name,) for name in names)]):
+            yield (step, group), partial(_simplified, source, group, simplify)
+
+
+def _two_digits(value: np.ndarray) -> np.ndarray:
+    peak = float(np.abs(value[np.isfinite(value)]).max(initial=0))
+    if not peak or np.array_equal(value, np.rint(value), equal_nan=True):
+        return value
+    return np.round(value, 1 - math.floor(math.log10(peak)))
+
+
+def _simplified(source: Source, names: Sequence[str], simplify: _Simplifier) -> Case | None:
+    changed = {}
+    for name in names:
+        old = source.value(name)
+        # Adding zero turns -0 into 0.
+        new = np.asarray(simplify(old.astype(np.float64)) + 0.0).astype(old.dtype)
+        if new.any() and not ((new == old) | np.isnan(old)).all():
+            changed[name] = new
+    if not changed:
+        return None
+    model = protos.copy(source.case.model)
+    for tensor in model.graph.initializer:
+        if tensor.name in changed:
+            tensor.CopyFrom(numpy_helper.from_array(changed[tensor.name], tensor.name))
+    return source.case.edited(model, source.case.feeds | changed)

@@ -1,0 +1,133 @@
+"""A model that rounds on purpose, to show how far rounding alone can move its outputs.
+
+Each operand is rounded to fewer bits by Veltkamp's splitting, in FP32. That leaves exact values
+(masks, counts) exact and never overflows, so an FP16 overflow is not mistaken for rounding.
+"""
+
+import functools
+import itertools
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.functions import without_functions
+from onnxreduce._graph.widen import widen
+
+# FP32 sums lose a few bits to their order.
+FP32_BITS = 22
+TF32_BITS = 11
+# Ties are rare, so steps are probed more coarsely: a flip that the target shows must show here.
+_STEP_BITS = 18
+_LARGEST_ROUNDED_WEIGHT = 1 << 20
+_LARGE = 150
+# Adding this in FP32 rounds a small value to a multiple of 2**-24, as FP16 does below 2**-14.
+_SUBNORMAL = 0.75
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The significant bits with which a target computes FP32 tensors."""
+
+    bits: int = FP32_BITS
+    tensor_core_bits: int = FP32_BITS
+    weight_only_bits: int = FP32_BITS
+    """For the activations of a product in which only the weights are quantised."""
+
+    def lowest(self, case: Case) -> int:
+        declared = (ops.SIGNIFICANT_BITS.get(each, FP32_BITS) for each in case.element_types)
+        return min(self.bits, self.tensor_core_bits, *declared)
+
+
+def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
+    """The case in FP32, rounded as the target would round it, less `coarser` further bits."""
+    case = without_functions(case)
+    wide = widen(case)
+    model = protos.copy(wide.model)
+    taken, can_guard = protos.all_names(model), protos.opset(model) >= 9
+    graphs = protos.all_graphs(model)
+    own_types = {id(graph): each for graph, each in zip(graphs, case.types_by_graph, strict=True)}
+    # In a large network, FP32's rounding at its products is noise enough, and far cheaper.
+    every = list(protos.all_nodes(model))
+    is_sparse = len(every) > _LARGE and any(node.op_type in ops.TENSOR_CORE for node in every)
+    numbers = itertools.count()
+
+    @functools.cache
+    def constant(value: float) -> str:
+        name = protos.unused_name("rounding_constant", taken)
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
+        return name
+
+    def instrument(graph: GraphProto, outer: ChainMap[str, TypeProto], known: Set[str]) -> None:
+        types, fixed = outer.new_child(own_types[id(graph)]), ops.fixed_tensors(graph, known)
+        weight_only = _weight_only_products(graph, fixed)
+        nodes: list[NodeProto] = []
+
+        def add(op: str, *inputs: str) -> str:
+            name = protos.unused_name(f"rounding_{next(numbers)}", taken)
+            nodes.append(helper.make_node(op, inputs, [name], name))
+            return name
+
+        @functools.cache
+        def rounded(name: str, bits: int) -> str:
+            is_half = _element(types, name) == TensorProto.FLOAT16 or precision.bits == TF32_BITS
+            if is_half and name not in fixed:
+                name = add("Sub", add("Add", name, constant(_SUBNORMAL)), constant(_SUBNORMAL))
+            scaled = add("Mul", name, constant(2.0 ** (24 - bits + coarser) + 1))
+            high = add("Sub", scaled, add("Sub", scaled, name))
+            # Splitting turns infinities and huge mask values into NaN.
+            return add("Where", add("IsNaN", high), name, high) if can_guard else high
+
+        for index, node in enumerate(graph.node):
+            for body in protos.bodies(node):
+                instrument(body, types, fixed)
+            for position, name in enumerate(node.input):
+                bits = _operand_bits(_element(types, name), node, precision)
+                if index in weight_only and not position:
+                    bits = min(bits, precision.weight_only_bits)
+                is_product = not position and node.op_type in ops.TENSOR_CORE
+                if not bits or (is_sparse and bits == FP32_BITS and not is_product):
+                    continue
+                if name not in fixed or _is_small_weight(types[name], node):
+                    node.input[position] = rounded(name, bits)
+            nodes.append(node)
+        protos.assign(graph.node, nodes)
+
+    instrument(graphs[0], ChainMap(), set())
+    return Case(model, wide.feeds)
+
+
+def _element(types: Mapping[str, TypeProto], name: str) -> int:
+    return int(types[name].tensor_type.elem_type) if name in types else 0
+
+
+def _weight_only_products(graph: GraphProto, fixed: Set[str]) -> set[int]:
+    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    return {
+        index
+        for index, node in enumerate(graph.node)
+        if node.op_type in ("MatMul", "Gemm") and node.input[0] not in dequantized
+        if node.input[1] in dequantized and node.input[1] in fixed
+    }
+
+
+def _operand_bits(element: int, node: NodeProto, precision: Precision) -> int:
+    """0 for an operand that stays as it is."""
+    if node.op_type in ops.EXACT or element not in (TensorProto.FLOAT, *ops.HALF_TYPES):
+        return 0
+    bits = min(ops.SIGNIFICANT_BITS[element], precision.bits)
+    if node.op_type in ops.TENSOR_CORE:
+        return min(bits, precision.tensor_core_bits)
+    return min(bits, _STEP_BITS) if ops.is_discontinuous(node) else bits
+
+
+def _is_small_weight(kind: TypeProto, node: NodeProto) -> bool:
+    if node.op_type not in ops.TENSOR_CORE:
+        return False
+    sizes = [dim for dim in protos.dims(kind) or () if isinstance(dim, int)]
+    return math.prod(sizes) <= _LARGEST_ROUNDED_WEIGHT

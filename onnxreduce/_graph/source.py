@@ -1,0 +1,173 @@
+"""A model that candidates are cut from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import ValueInfoProto
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.job import Run, ShapeRange
+from onnxreduce._core.topology import Node, Topology
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.carve import Carver
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.recording import Recording
+from onnxreduce._graph.workspace import Reference, Scratch
+
+
+class Uncarvable(Exception):
+    """No value is known for a tensor at a cut."""
+
+
+class Source:
+    def __init__(self, case: Case, scratch: Scratch, reference: Reference) -> None:
+        self.case = case
+        self.scratch = scratch
+        self.reference = reference
+
+    def derived(self, case: Case) -> Source:
+        return Source(case, self.scratch, self.reference)
+
+    @cached_property
+    def whole(self) -> Candidate:
+        graph = self.case.model.graph
+        outputs = tuple(output.name for output in graph.output)
+        return Candidate(self, frozenset(range(len(graph.node))), outputs)
+
+    @cached_property
+    def fixed(self) -> set[str]:
+        return ops.fixed_tensors(self.case.model.graph)
+
+    @cached_property
+    def topology(self) -> Topology:
+        nodes = [
+            Node(
+                node.name,
+                protos.reads(node),
+                tuple(filter(None, node.output)),
+                support=node.op_type in ops.QUANTIZERS or self.fixed.issuperset(node.output),
+                reads_values=node.op_type not in ops.SHAPE_READERS,
+            )
+            for node in self.case.model.graph.node
+        ]
+        produced = (name for node in nodes for name in node.outputs)
+        types = self.case.types
+        return Topology(nodes, {name for name in produced if not ops.is_cuttable(types.get(name))})
+
+    @cached_property
+    def recording(self) -> Recording:
+        return Recording(self.case, self.topology, self.scratch, self.reference)
+
+    @cached_property
+    def reference_run(self) -> Run:
+        return self.reference(self.case)
+
+    def carve(self, candidate: Candidate) -> Case:
+        if candidate == self.whole:
+            return self.case
+        inputs, constants, profile = [], {}, {}
+        for name in sorted(self.topology.cuts(candidate.nodes)):
+            value = self.value(name)
+            flipped = name in candidate.flipped and name not in self._quantization_parameters
+            if (name in self.fixed) != flipped:
+                constants[name] = value
+                continue
+            inputs.append((self.declare(name), value))
+            if shapes := self.shape_range(name):
+                profile[name] = shapes
+        outputs = [self.declare(name) for name in candidate.outputs]
+        case = self._carver.carve(candidate.nodes, outputs, inputs, constants)
+        if self.recording.has_stand_ins and not case.infers and self.case.infers:
+            raise Uncarvable("a value that stands in for the reference's has the wrong shape")
+        return Case(case.model, case.feeds, case.profile | profile)
+
+    def inner_tensors(self) -> list[str]:
+        """Those that pass between nodes, depend on the inputs, and could be made outputs."""
+        topology = self.topology
+        hidden = topology.uncuttable | set(self.whole.outputs)
+        inner = [name for name in topology.producer if name in topology.consumers]
+        return [n for n in inner if n not in hidden and not (self.case.feeds and n in self.fixed)]
+
+    def exposing(self, names: Iterable[str]) -> Case:
+        """The whole model with more outputs."""
+        model = protos.copy(self.case.model)
+        model.graph.output.extend(self.declare(name) for name in names)
+        return Case(model, self.case.feeds, self.case.profile)
+
+    def value(self, name: str) -> np.ndarray:
+        value = self.recording.value(name)
+        if value is None:
+            raise Uncarvable(f"no value is known for {name!r}")
+        return value
+
+    def declare(self, name: str) -> ValueInfoProto:
+        """The tensor's type, dynamic where the model's own inputs make it so."""
+        if name in self._declared:
+            return self._declared[name]
+        value = self.value(name)
+        dims: list[Any] = list(value.shape)
+        inferred = protos.dims(self.case.types[name]) if name in self.case.types else None
+        for axis, dim in enumerate(inferred if inferred and len(inferred) == len(dims) else ()):
+            if dim in self._input_symbols:
+                dims[axis] = dim
+        for axis, sizes in enumerate(zip(*self.shape_range(name) or (), strict=True)):
+            if len(set(sizes)) > 1 and isinstance(dims[axis], int):
+                dims[axis] = None
+        return protos.declare(name, value, dims)
+
+    def shape_range(self, name: str) -> ShapeRange | None:
+        """The shapes that a tensor takes at the corners of the user's profile, if they differ."""
+        shapes = [corner.shape(name) for corner in self._corners]
+        actual = self.recording.shape(name)
+        if actual is None or all(shape == actual for shape in shapes):
+            return None
+        if any(shape is None or len(shape) != len(actual) for shape in shapes):
+            return None
+        sizes = np.array([*shapes, actual])
+        low, high = (tuple(map(int, each)) for each in (sizes.min(axis=0), sizes.max(axis=0)))
+        return ShapeRange(low, tuple(map(int, sizes[1])), high)
+
+    @cached_property
+    def _carver(self) -> Carver:
+        return Carver(self.case)
+
+    @cached_property
+    def _declared(self) -> dict[str, ValueInfoProto]:
+        """The model's outputs keep their declarations, unless those lack the rank."""
+        return {
+            each.name: each
+            for each in self.case.model.graph.output
+            if protos.dims(each.type) is not None or not ops.is_cuttable(each.type)
+        }
+
+    @cached_property
+    def _input_symbols(self) -> set[str]:
+        dims = (dim for each in self.case.model.graph.input for dim in protos.dims(each.type) or ())
+        return {dim for dim in dims if isinstance(dim, str)}
+
+    @cached_property
+    def _quantization_parameters(self) -> set[str]:
+        nodes = (node for node in self.case.model.graph.node if node.op_type in ops.QDQ)
+        return {name for node in nodes for name in node.input[1:]}
+
+    @cached_property
+    def _corners(self) -> list[Recording]:
+        case = self.case
+        corners = []
+        for corner in range(3 if case.profile else 0):
+            resized = {
+                name: np.resize(case.feeds[name], shapes[corner])
+                for name, shapes in case.profile.items()
+                if shapes[corner] != case.feeds[name].shape
+            }
+            other = Case(case.model, case.feeds | resized)
+            corners.append(
+                Recording(other, self.topology, self.scratch, self.reference)
+                if resized
+                else self.recording
+            )
+        return corners

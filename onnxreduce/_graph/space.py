@@ -1,0 +1,107 @@
+"""The models that the search can ask for: cuts of a source, and rewrites that start a new one."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.job import Run
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import hazards
+from onnxreduce._graph.rewrites import REWRITES, Edit, bypass
+from onnxreduce._graph.source import Source, Uncarvable
+
+
+def source_of(candidate: Candidate) -> Source:
+    return cast(Source, candidate.origin)
+
+
+def case_of(candidate: Candidate) -> Case:
+    return source_of(candidate).carve(candidate)
+
+
+class OnnxSpace:
+    def __init__(self, fp32_as_fp16: bool) -> None:
+        """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16."""
+        self._fp32_as_fp16 = fp32_as_fp16
+        self._last_rebased: dict[Candidate, Candidate] = {}
+
+    def rebase(self, candidate: Candidate) -> Candidate:
+        if candidate not in self._last_rebased:
+            source = source_of(candidate)
+            if candidate != source.whole:
+                source = source.derived(source.carve(candidate))
+            self._last_rebased = {candidate: source.whole, source.whole: source.whole}
+        return self._last_rebased[candidate]
+
+    def rewrites(
+        self, candidate: Candidate, kind: str
+    ) -> Iterator[tuple[Hashable, Callable[[], Candidate | None]]]:
+        source = source_of(self.rebase(candidate))
+        known_hazards = functools.cache(lambda: hazards(source, self._fp32_as_fp16))
+
+        def build(edit: Edit) -> Candidate | None:
+            try:
+                case = edit()
+            except Uncarvable:
+                return None
+            if case is None or (case := _validated(source, case)) is None:
+                return None
+            edited = source.derived(case)
+            # A new overflow could pass for the failure, and take its place.
+            found = hazards(edited, self._fp32_as_fp16)
+            return None if found and not found <= known_hazards() else edited.whole
+
+        try:
+            for label, edit in REWRITES[kind](source):
+                yield label, lambda edit=edit: build(edit)  # type: ignore[misc]
+        except Uncarvable:
+            return
+
+    def control(self, candidate: Candidate, kind: str, label: Hashable) -> Candidate | None:
+        if kind != "bypass":
+            return None
+        source = source_of(self.rebase(candidate))
+        case = bypass.with_spacer(source, *cast(tuple[str, str], label))
+        case = case and _validated(source, case)
+        return source.derived(case).whole if case else None
+
+
+def _validated(source: Source, case: Case) -> Case | None:
+    """The case with its outputs declared anew, if it is as sound as the one it was made from."""
+    model = protos.copy(case.model)
+    for output in model.graph.output:
+        for dim in output.type.tensor_type.shape.dim:
+            dim.Clear()
+    if not Case(model, case.feeds).infers and source.case.infers:
+        return None
+    before, run = source.reference_run, source.reference(Case(model, case.feeds))
+    if run.problem and not before.problem:
+        return None
+    # Dividing by a new zero would be a failure of our own making.
+    if _all_finite(before) and not _all_finite(run):
+        return None
+    inputs = (dim for each in model.graph.input for dim in protos.dims(each.type) or ())
+    is_static = all(isinstance(dim, int) for dim in inputs)
+    for output in model.graph.output:
+        value = run.outputs.get(output.name)
+        if isinstance(value, np.ndarray):
+            shape = value.shape if is_static else [None] * value.ndim
+            output.CopyFrom(protos.declare(output.name, value, shape))
+        elif not output.HasField("type"):
+            # From a body, and the reference cannot run it.
+            if output.name not in case.types or protos.dims(case.types[output.name]) is None:
+                return None
+            output.type.CopyFrom(case.types[output.name])
+    return Case(model, case.feeds, case.profile)
+
+
+def _all_finite(run: Run) -> bool:
+    def is_finite(value: Any) -> bool:
+        is_float = isinstance(value, np.ndarray) and "float" in value.dtype.name
+        return not is_float or bool(np.isfinite(value).all())
+
+    return all(map(is_finite, run.outputs.values()))

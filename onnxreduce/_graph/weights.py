@@ -1,0 +1,195 @@
+"""Large tensors live in one file beside the candidates, which only point into it."""
+
+import hashlib
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import IO
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from onnxreduce._core import files
+from onnxreduce._core.errors import InputError
+from onnxreduce._graph import protos
+
+FILE_NAME = "weights.bin"
+_INLINE_BYTES = 16 << 10
+_CHUNK_BYTES = 16 << 20
+_ALIGNMENT = 64
+# Protobuf stops at 2 GiB, and writing a message takes twice its size in memory.
+_SINGLE_FILE_BYTES = 1 << 30
+# TensorRT's parser treats these differently once they are external, and strings cannot be.
+_NEVER_MOVED = frozenset(
+    TensorProto.DataType.Value(name)
+    for name in (
+        "STRING",
+        "DOUBLE",
+        "INT16",
+        "UINT16",
+        "UINT32",
+        "UINT64",
+        "COMPLEX64",
+        "COMPLEX128",
+    )
+)
+
+
+def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
+    """Move the model's large tensors into `folder`, once, and return a digest of them.
+
+    `home` is where its own external data lies.
+    """
+    # Older ONNX Runtimes cannot read sparse tensors or operators' attributes from a file.
+    plain = [tensor for graph in protos.all_graphs(model) for tensor in graph.initializer]
+    constants = (node for node in protos.all_nodes(model) if node.op_type == "Constant")
+    plain += [each.t for node in constants for each in node.attribute if each.HasField("t")]
+    tensors = [each for each in protos.all_tensors(model) if _is_external(each)]
+    tensors += [each for each in plain if _is_large(each) and not _is_external(each)]
+    spans = {index: _locate(each, home) for index, each in enumerate(tensors) if _is_external(each)}
+    size = sum(length for _, _, length in spans.values())
+    size += sum(_size_hint(each) for each in tensors if not _is_external(each))
+    files.require_space(folder, size, "A working copy of the weights")
+    digest = hashlib.sha256()
+    with files.atomic(folder / FILE_NAME) as path, path.open("wb") as file:
+        for index, tensor in enumerate(tensors):
+            if index in spans and spans[index][2] < _INLINE_BYTES:
+                _set_inline(tensor, b"".join(_chunks(*spans[index])))
+                continue
+            start = file.tell()
+            for chunk in _chunks(*spans[index]) if index in spans else [_raw_bytes(tensor)]:
+                digest.update(chunk)
+                file.write(chunk)
+            _point_at(tensor, FILE_NAME, start, file)
+    return digest.hexdigest()
+
+
+def external_bytes(model: ModelProto) -> int:
+    return sum(_span(each)[1] for each in protos.all_tensors(model) if _is_external(each))
+
+
+def array(tensor: TensorProto, folder: Path) -> np.ndarray:
+    if _is_external(tensor):
+        tensor = protos.copy(tensor)
+        _set_inline(tensor, b"".join(_chunks(folder / FILE_NAME, *_span(tensor))))
+    return numpy_helper.to_array(tensor)
+
+
+def inlined(model: ModelProto, folder: Path) -> ModelProto:
+    """A copy that holds its own weights."""
+    model = protos.copy(model)
+    for tensor in filter(_is_external, protos.all_tensors(model)):
+        _set_inline(tensor, b"".join(_chunks(folder / FILE_NAME, *_span(tensor))))
+    return model
+
+
+def save(model: ModelProto, folder: Path, path: Path) -> None:
+    """Write a model that needs no workspace: one file, or past 1 GiB a `.data` file beside it."""
+    size = external_bytes(model)
+    data_path = path.with_name(f"{path.name}.data")
+    files.require_space(path.parent, size, f"Writing {path.name}")
+    if size <= _SINGLE_FILE_BYTES:
+        _write(inlined(model, folder), path)
+        data_path.unlink(missing_ok=True)
+        return
+    model = protos.copy(model)
+    with files.atomic(data_path) as temporary, temporary.open("wb") as file:
+        for tensor in filter(_is_external, protos.all_tensors(model)):
+            start = file.tell()
+            file.writelines(_chunks(folder / FILE_NAME, *_span(tensor)))
+            _point_at(tensor, data_path.name, start, file)
+    _write(model, path)
+
+
+def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
+    """Write a model that points at the weights in `folder`, which lies below `path`'s own."""
+    model = protos.copy(model)
+    location = (folder / FILE_NAME).relative_to(path.parent).as_posix()
+    for tensor in filter(_is_external, protos.all_tensors(model)):
+        next(entry for entry in tensor.external_data if entry.key == "location").value = location
+    _write(model, path)
+
+
+def _write(model: ModelProto, path: Path) -> None:
+    with files.atomic(path) as temporary:
+        temporary.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return bool(tensor.data_location == TensorProto.EXTERNAL)
+
+
+def _is_large(tensor: TensorProto) -> bool:
+    return tensor.data_type not in _NEVER_MOVED and _size_hint(tensor) >= _INLINE_BYTES
+
+
+def _size_hint(tensor: TensorProto) -> int:
+    # `ByteSize` would serialise the tensor.
+    return 4 * math.prod(tensor.dims)
+
+
+def _raw_bytes(tensor: TensorProto) -> bytes:
+    if tensor.HasField("raw_data"):
+        return bytes(tensor.raw_data)
+    return bytes(numpy_helper.from_array(numpy_helper.to_array(tensor)).raw_data)
+
+
+def _span(tensor: TensorProto) -> tuple[int, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return int(entries.get("offset") or 0), int(entries.get("length") or -1)
+
+
+def _locate(tensor: TensorProto, home: Path | None) -> tuple[Path, int, int]:
+    location = next((each.value for each in tensor.external_data if each.key == "location"), "")
+    about = f"The weight {tensor.name!r} is stored in {location!r}"
+    if home is None:
+        raise InputError(f"{about}. Pass the model's path, or load its external data first.")
+    # Judged as written, not as resolved: Hugging Face's cache links every file to a blob.
+    written = PureWindowsPath(os.path.normpath(location))
+    if not location or written.anchor or ".." in written.parts:
+        raise InputError(
+            f"{about}, outside the model's folder, which ONNX forbids. Save the model again with "
+            "its data beside it."
+        )
+    path = home.joinpath(*written.parts)
+    if not path.is_file():
+        raise InputError(f"{about}, but {path} is missing. Put that file beside the model.")
+    try:
+        offset, length = _span(tensor)
+    except ValueError:
+        raise InputError(f"{about} at an offset that is no number. Export it again.") from None
+    available = path.stat().st_size - offset
+    if offset < 0 or available < max(length, 0):
+        raise InputError(
+            f"{about}, which is too short: it may be truncated, or a Git LFS pointer. "
+            "Copy or download it again."
+        )
+    return path, offset, available if length < 0 else length
+
+
+def _chunks(path: Path, offset: int, length: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        file.seek(offset)
+        for done in range(0, length, _CHUNK_BYTES):
+            yield file.read(min(_CHUNK_BYTES, length - done))
+
+
+def _clear(tensor: TensorProto) -> None:
+    for field in ("raw", "float", "double", "int32", "int64", "uint64", "external"):
+        tensor.ClearField(f"{field}_data")
+    tensor.ClearField("data_location")
+
+
+def _set_inline(tensor: TensorProto, data: bytes) -> None:
+    _clear(tensor)
+    tensor.raw_data = data
+
+
+def _point_at(tensor: TensorProto, location: str, start: int, file: IO[bytes]) -> None:
+    """Refer to what was written since `start`, and pad the file for the next tensor."""
+    _clear(tensor)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", start), ("length", file.tell() - start)):
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(bytes(-file.tell() % _ALIGNMENT))

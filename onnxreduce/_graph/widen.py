@@ -1,0 +1,116 @@
+"""The same model in a wider floating-point type."""
+
+from collections.abc import Set
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import TYPE_ATTRIBUTES, Case
+
+
+def widen(case: Case, narrow: Set[int] = ops.HALF_TYPES, wide: int = TensorProto.FLOAT) -> Case:
+    """Inputs and outputs widen too. Weights are cast by new nodes, so they are not copied."""
+    if case.element_types.isdisjoint(narrow):
+        return case
+    model = protos.copy(case.model)
+    taken = protos.all_names(model)
+
+    def cast_to_wide(name: str) -> tuple[str, NodeProto]:
+        stored = protos.unused_name(f"{name}_stored", taken)
+        return stored, helper.make_node("Cast", [stored], [name], stored, to=wide)
+
+    def widen_all(nodes: Any) -> list[NodeProto]:
+        widened = []
+        for node in nodes:
+            widened.append(node)
+            for body in protos.bodies(node):
+                widen_graph(body)
+            for each in node.attribute:
+                if each.name in TYPE_ATTRIBUTES and each.i in narrow:
+                    each.i = wide
+                elif each.t.data_type in narrow and node.op_type == "Constant":
+                    node.output[0], cast = cast_to_wide(node.output[0])
+                    widened.append(cast)
+                elif each.t.data_type in narrow:
+                    each.t.CopyFrom(numpy_helper.from_array(to_wide(numpy_helper.to_array(each.t))))
+        return widened
+
+    def widen_graph(graph: GraphProto) -> None:
+        stored = [tensor for tensor in graph.initializer if tensor.data_type in narrow]
+        names = {tensor.name for tensor in stored}
+        protos.keep(graph.input, lambda each: each.name not in names)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            _widen_type(value.type, narrow, wide)
+        casts = []
+        for tensor in stored:
+            tensor.name, cast = cast_to_wide(tensor.name)
+            casts.append(cast)
+        protos.assign(graph.node, casts + widen_all(graph.node))
+
+    def to_wide(value: Any) -> Any:
+        if isinstance(value, list):
+            return [to_wide(each) for each in value]
+        if isinstance(value, np.ndarray) and helper.np_dtype_to_tensor_dtype(value.dtype) in narrow:
+            return value.astype(helper.tensor_dtype_to_np_dtype(wide))
+        return value
+
+    widen_graph(model.graph)
+    for function in model.functions:
+        protos.assign(function.node, widen_all(function.node))
+        del function.value_info[:]
+    return Case(model, {name: to_wide(value) for name, value in case.feeds.items()}, case.profile)
+
+
+def narrowed(case: Case, name: str, value: Any) -> Any:
+    """A value from `widen(case)`, back in the type that the tensor has in `case`."""
+    element = case.element_type(name)
+    if element not in ops.HALF_TYPES or not isinstance(value, np.ndarray):
+        return value
+    with np.errstate(over="ignore"):
+        return value.astype(helper.tensor_dtype_to_np_dtype(element), copy=False)
+
+
+def _widen_type(kind: TypeProto, narrow: Set[int], wide: int) -> None:
+    if kind.HasField("sequence_type"):
+        _widen_type(kind.sequence_type.elem_type, narrow, wide)
+    elif kind.HasField("optional_type"):
+        _widen_type(kind.optional_type.elem_type, narrow, wide)
+    elif kind.tensor_type.elem_type in narrow:
+        kind.tensor_type.elem_type = wide
+
+
+def widen_nodes(case: Case, indices: Set[int]) -> Case:
+    """Only these nodes of the main graph compute in FP32. The model's interface stays as it is."""
+    model = protos.copy(case.model)
+    taken = protos.all_names(model)
+    wide: dict[str, str] = {}
+    nodes = []
+
+    def cast(source: str, result: str, to: int) -> NodeProto:
+        name = protos.unused_name(f"{result}_cast", taken)
+        return helper.make_node("Cast", [source], [result], name, to=to)
+
+    for index, node in enumerate(model.graph.node):
+        operands = [name for name in node.input if case.element_type(name) in ops.HALF_TYPES]
+        is_cast = node.op_type == "Cast"
+        if index not in indices or not (operands or is_cast) or any(protos.bodies(node)):
+            nodes.append(node)
+            continue
+        for name in (name for name in dict.fromkeys(operands) if name not in wide):
+            wide[name] = protos.unused_name(f"{name}_fp32", taken)
+            nodes.append(cast(name, wide[name], TensorProto.FLOAT))
+        protos.redirect([node], wide)
+        nodes.append(node)
+        for position, name in enumerate(node.output):
+            if case.element_type(name) in ops.HALF_TYPES:
+                wide[name] = node.output[position] = protos.unused_name(f"{name}_fp32", taken)
+                nodes.append(cast(wide[name], name, case.element_type(name)))
+                for each in (each for each in node.attribute if each.name in TYPE_ATTRIBUTES):
+                    each.i = TensorProto.FLOAT
+    protos.assign(model.graph.node, nodes)
+    protos.prune(model.graph)
+    listed = protos.constant_names(model.graph).union(case.feeds)
+    protos.keep(model.graph.input, lambda each: each.name in listed)
+    return Case(model, case.feeds, case.profile)
