@@ -1,0 +1,142 @@
+"""Matching a sample to the model's inputs: by name, type and shape, and never by a guess."""
+
+import difflib
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto, helper
+
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.job import Tensors
+from onnxreduce._core.options import Options
+from onnxreduce._graph import protos
+from onnxreduce._inputs.convert import Lossy, as_array, converted
+from onnxreduce._inputs.given import Given
+
+
+def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    weights = protos.constant_names(model.graph)
+    inputs = [each for each in model.graph.input if each.name not in weights]
+    for each in inputs:
+        if each.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
+            raise InputError(
+                f"The input {each.name!r} is not a tensor of a known type. Sequences, maps and "
+                "optionals cannot be inputs: export the model with tensor inputs."
+            )
+    return inputs
+
+
+def dtype_of(declared: ValueInfoProto) -> np.dtype:
+    return np.dtype(helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type))
+
+
+def allows(dims: Sequence[int | str | None] | None, shape: Sequence[int]) -> bool:
+    return dims is None or (
+        len(dims) == len(shape)
+        and all(not isinstance(d, int) or d == size for d, size in zip(dims, shape, strict=True))
+    )
+
+
+class Fitter:
+    def __init__(self, model: ModelProto, options: Options) -> None:
+        self.inputs = {each.name: each for each in required_inputs(model)}
+        self._weights = protos.constant_names(model.graph)
+        self._options = options
+
+    def fit(self, given: Given) -> Tensors:
+        values = self._by_name(given)
+        self._require_names(values, given.origin)
+        feeds = {}
+        for name, declared in self.inputs.items():
+            try:
+                feeds[name] = self._tensor(declared, values[name])
+            except Lossy as reason:
+                raise InputError(
+                    f"The input {name!r} must be {_describe(declared)}, "
+                    f"but in {given.origin} {reason}."
+                ) from None
+        return feeds
+
+    def _by_name(self, given: Given) -> dict[str, Any]:
+        values = given.values
+        if isinstance(values, dict):
+            # numpy.savez calls unnamed arrays so.
+            automatic = [f"arr_{index}" for index in range(len(values))]
+            if not values or set(values) != set(automatic) or set(values) & set(self.inputs):
+                return values
+            values = [values[name] for name in automatic]
+        how = "Name them, as in numpy.savez(file, NAME=value) or --inputs NAME:FILE."
+        if len(values) != len(self.inputs):
+            raise InputError(
+                f"The model takes {len(self.inputs)} inputs, {list(self.inputs)}, but "
+                f"{given.origin} holds {len(values)} unnamed. {how}"
+            )
+        named = dict(zip(self.inputs, values, strict=True))
+        for one, other in () if given.ordered else itertools.combinations(named, 2):
+            if self._takes(one, named[other]) and self._takes(other, named[one]):
+                raise InputError(
+                    f"The arrays in {given.origin} have no names, and those for {one!r} and "
+                    f"{other!r} would fit either way round. {how}"
+                )
+        return named
+
+    def _takes(self, name: str, value: Any) -> bool:
+        try:
+            self._tensor(self.inputs[name], value)
+        except Lossy:
+            return False
+        return True
+
+    def _require_names(self, values: dict[str, Any], origin: str) -> None:
+        missing = [name for name in self.inputs if name not in values]
+        extra = [name for name in values if name not in self.inputs]
+        if not missing and not extra:
+            return
+        faults = [f"lacks {missing}"] * bool(missing) + [f"has {extra}"] * bool(extra)
+        hint = "Give exactly those."
+        for name in extra:
+            if name in self._weights:
+                hint = f"{name!r} is a weight, which TensorRT treats as a constant: leave it out."
+            elif close := difflib.get_close_matches(str(name), missing, n=1):
+                hint = f"Should {name!r} be {close[0]!r}?"
+        raise InputError(
+            f"The model takes the inputs {list(self.inputs)}, but {origin} {' and '.join(faults)}. "
+            f"{hint}"
+        )
+
+    def _tensor(self, declared: ValueInfoProto, value: Any) -> np.ndarray:
+        array = self._raw(declared, value) if isinstance(value, bytes) else as_array(value)
+        if not allows(protos.dims(declared.type), array.shape):
+            raise Lossy(f"it has the shape {list(array.shape)}")
+        stated = self._options.input_shapes.get(declared.name)
+        if not allows(stated, array.shape):
+            raise Lossy(
+                f"it is {list(array.shape)}, while --input-shapes says {list(stated or ())}"
+            )
+        return converted(array, dtype_of(declared))
+
+    def _raw(self, declared: ValueInfoProto, data: bytes) -> np.ndarray:
+        stated = {**self._options.opt_shapes, **self._options.input_shapes}
+        dims, dtype = stated.get(declared.name, protos.dims(declared.type)), dtype_of(declared)
+        shape = [dim for dim in dims or () if isinstance(dim, int)]
+        if dtype.kind == "O":
+            raise Lossy("it is raw bytes. Save strings as .npz or JSON")
+        if dims is None or len(shape) != len(dims):
+            raise Lossy("it is raw bytes, which have no shape. Give that with --input-shapes")
+        if len(data) != (size := math.prod(shape) * dtype.itemsize):
+            raise Lossy(f"it has {len(data):,} bytes, where {shape} takes {size:,}")
+        stored = np.uint8 if dtype.kind == "b" else dtype
+        return np.frombuffer(data, stored).reshape(shape)
+
+
+def _describe(declared: ValueInfoProto) -> str:
+    dtype, dims = dtype_of(declared), protos.dims(declared.type)
+    shape = (
+        "of any shape"
+        if dims is None
+        else f"[{', '.join(str('?' if d is None else d) for d in dims)}]"
+    )
+    return f"{'string' if dtype.kind == 'O' else dtype.name} {shape}"

@@ -1,0 +1,147 @@
+"""Seeded random inputs that suit each input's type and use."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, ValueInfoProto
+
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.job import Tensors
+from onnxreduce._core.options import Options, by_name
+from onnxreduce._graph import protos
+from onnxreduce._inputs.convert import limits
+from onnxreduce._inputs.fit import dtype_of
+from onnxreduce._inputs.given import require_size
+
+_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_SEQUENCE = re.compile(r"seq|len|time|token|phoneme|frame|sample", re.I)
+
+
+def generate(
+    model: ModelProto, inputs: Sequence[ValueInfoProto], options: Options
+) -> tuple[list[Tensors], tuple[str, ...]]:
+    """The samples, and a note on each shape that had to be chosen."""
+    shapes, notes = _shapes(inputs, options)
+    ranges, count = by_name(options.val_range), options.iterations or 1
+    for name in ranges:
+        if name and name not in shapes:
+            raise InputError(f"--val-range names {name!r}, but the inputs are {list(shapes)}.")
+    size = sum(math.prod(shapes[each.name]) * dtype_of(each).itemsize for each in inputs)
+    require_size(f"Random inputs of the shapes {shapes}", count * size)
+    random = np.random.default_rng(options.seed)
+
+    def draw(declared: ValueInfoProto) -> np.ndarray:
+        bounds = ranges.get(declared.name, ranges.get(""))
+        if bounds is None or dtype_of(declared).kind == "O":
+            return _values(model, declared, shapes[declared.name], random)
+        return _values_between(declared, shapes[declared.name], random, *bounds)
+
+    return [{each.name: draw(each) for each in inputs} for _ in range(count)], notes
+
+
+def _shapes(
+    inputs: Sequence[ValueInfoProto], options: Options
+) -> tuple[dict[str, list[int]], tuple[str, ...]]:
+    given = {
+        **options.min_shapes,
+        **options.max_shapes,
+        **options.opt_shapes,
+        **options.input_shapes,
+    }
+    symbols = {
+        dim: size
+        for each in inputs
+        for dim, size in zip(protos.dims(each.type) or (), given.get(each.name, ()), strict=False)
+        if isinstance(dim, str)
+    }
+    shapes, notes = {}, []
+    for each in inputs:
+        dims = protos.dims(each.type)
+        if each.name in given:
+            shape = list(given[each.name])
+        elif dims is None:
+            raise InputError(f"The input {each.name!r} has no shape. Give one with --input-shapes.")
+        else:
+            shape = [_size(dim, axis, len(dims), symbols) for axis, dim in enumerate(dims)]
+            if shape != dims:
+                notes.append(
+                    f"The input {each.name!r} is dynamic and was given the shape {shape}; "
+                    "--input-shapes sets another."
+                )
+        shapes[each.name] = shape
+    return shapes, tuple(notes)
+
+
+def _size(dim: int | str | None, axis: int, rank: int, symbols: dict[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
+    usual = 16 if _SEQUENCE.search(dim or "") else 1 if axis == 0 else 16
+    usual = 224 if rank == 4 and axis > 1 and not _SEQUENCE.search(dim or "") else usual
+    return symbols.setdefault(dim, usual) if dim else usual
+
+
+def _values(
+    model: ModelProto, declared: ValueInfoProto, shape: list[int], random: np.random.Generator
+) -> np.ndarray:
+    dtype = dtype_of(declared)
+    name = declared.name.lower()
+    if dtype.kind == "O":
+        return np.asarray(random.integers(0, 10, shape)).astype(str).astype(object)
+    values: np.ndarray
+    if "mask" in name:
+        values = np.ones(shape)
+    elif dtype.kind == "b":
+        values = random.integers(0, 2, shape)
+    elif "int" not in dtype.name:
+        values = random.random(shape)
+    elif "position" in name and shape:
+        values = np.broadcast_to(np.arange(shape[-1]), shape)
+    elif rows := _rows_indexed(model, declared.name):
+        values = random.integers(0, rows, shape)
+    elif dtype.itemsize == 1:
+        values = random.integers(0, 128 if dtype.kind in "iu" else 2, shape)
+    else:
+        # An integer of unknown use may be a count, a size or a divisor, for which 1 is safe.
+        values = np.ones(shape) if np.prod(shape) <= 8 else random.integers(0, 2, shape)
+    return np.asarray(values).astype(dtype, order="C")
+
+
+def _values_between(
+    declared: ValueInfoProto, shape: list[int], random: np.random.Generator, low: float, high: float
+) -> np.ndarray:
+    """Both ends count, as in Polygraphy."""
+    dtype = dtype_of(declared)
+    is_whole = dtype.kind == "b" or "int" in dtype.name
+    if dtype.kind == "b":
+        # A range meant for all inputs need not suit a mask.
+        low, high = min(max(low, 0), 1), min(max(high, 0), 1)
+    least, most = limits(dtype)
+    if low < least or high > most or (is_whole and math.ceil(low) > high):
+        raise InputError(
+            f"--val-range [{low:g},{high:g}] does not suit the input {declared.name!r}, which is "
+            f"{dtype.name}. Give it a range of its own, as in {declared.name}:[0,1]."
+        )
+    values: Any
+    if is_whole:
+        wide = np.uint64 if dtype.kind == "u" else np.int64
+        values = random.integers(math.ceil(low), math.floor(high), shape, wide, endpoint=True)
+    else:
+        share = random.random(shape)
+        values = np.clip(low * (1 - share) + high * share, low, high)
+    return np.asarray(values).astype(dtype, order="C")
+
+
+def _rows_indexed(model: ModelProto, name: str) -> int:
+    """The size of the smallest table that the input indexes, as token ids do; else 0."""
+    tables = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    aliases, sizes = {name}, []
+    for node in model.graph.node:
+        data, indices, *_ = (*node.input, "", "")
+        if node.op_type in _RESHAPING and data in aliases:
+            aliases.update(node.output)
+        elif node.op_type == "Gather" and indices in aliases and data in tables:
+            sizes += tables[data][protos.attribute(node, "axis", 0) :][:1]
+    return int(min(sizes, default=0))

@@ -1,0 +1,102 @@
+"""The samples to run a model on: the user's, or generated ones."""
+
+import itertools
+import os
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.job import Tensors
+from onnxreduce._core.options import MOST_SAMPLES, Options
+from onnxreduce._inputs.fit import Fitter, required_inputs
+from onnxreduce._inputs.generate import generate
+from onnxreduce._inputs.given import Given, require_size
+from onnxreduce._inputs.paths import located, read_paths
+from onnxreduce._inputs.profile import check_profile
+from onnxreduce._inputs.script import run_loader
+
+_Path = str | os.PathLike[str]
+Inputs = _Path | Sequence[_Path] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Samples:
+    feeds: list[Tensors]
+    generated: bool
+    notes: tuple[str, ...] = ()
+
+
+def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples:
+    if inputs is None and options.data_loader_script is None:
+        feeds, notes = generate(model, required_inputs(model), options)
+        samples = Samples(feeds, generated=True, notes=notes)
+    else:
+        notes = ("--val-range has no effect, as the inputs were given.",) * bool(options.val_range)
+        samples = Samples(_read(model, inputs, options), generated=False, notes=notes)
+    for sample in samples.feeds:
+        check_profile(model, sample, options)
+    return samples
+
+
+def input_paths(inputs: Inputs) -> list[Path]:
+    """The user's files and folders that `inputs` names."""
+    return [path for word in _words(inputs) for _, path in located(word)]
+
+
+def _read(model: ModelProto, inputs: Inputs, options: Options) -> list[Tensors]:
+    fitter = Fitter(model, options)
+    feeds, size = [], 0
+    with closing(_given(inputs, list(fitter.inputs), options)) as samples:
+        for given in itertools.islice(samples, options.iterations):
+            feeds.append(fitter.fit(given))
+            size += sum(value.nbytes for value in feeds[-1].values())
+            require_size("The samples", size)
+            if len(feeds) > MOST_SAMPLES:
+                raise InputError(
+                    f"There are more than {MOST_SAMPLES:,} samples. "
+                    "--iterations N takes the first N."
+                )
+    if not feeds:
+        raise InputError("The inputs hold no sample. Give one, or leave them out for random ones.")
+    return feeds
+
+
+def _given(inputs: Inputs, names: list[str], options: Options) -> Generator[Given, None, None]:
+    if options.data_loader_script is not None:
+        if inputs is not None:
+            raise InputError("Give either --inputs or --data-loader-script, not both.")
+        yield from _numbered(
+            run_loader(options.data_loader_script), str(options.data_loader_script)
+        )
+    elif words := _words(inputs):
+        yield from read_paths(words, names)
+    elif isinstance(inputs, Mapping):
+        yield Given("the sample", dict(inputs))
+    elif isinstance(inputs, Iterable) and not hasattr(inputs, "shape"):
+        yield from _numbered(inputs, "the inputs")
+    else:
+        raise InputError(
+            "The inputs must be a path, a list of paths, a dict from name to array, or an iterable "
+            f"of such dicts, not a {type(inputs).__name__}."
+        )
+
+
+def _numbered(samples: Iterable[Any], origin: str) -> Iterator[Given]:
+    for number, sample in enumerate(samples, 1):
+        if not isinstance(sample, Mapping):
+            raise InputError(
+                f"Sample {number} of {origin} must be a dict from name to array, "
+                f"not a {type(sample).__name__}."
+            )
+        yield Given(f"sample {number} of {origin}", dict(sample))
+
+
+def _words(inputs: Inputs) -> list[str]:
+    items = inputs if isinstance(inputs, list | tuple) else [inputs]
+    words = [os.fspath(each) for each in items if isinstance(each, str | os.PathLike)]
+    return words if len(words) == len(items) else []
