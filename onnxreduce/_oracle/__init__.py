@@ -1,0 +1,1 @@
+"""Running a model and saying whether, and how, it fails."""

@@ -1,0 +1,197 @@
+"""Warm worker processes, replaced after a crash, a time-out or a CUDA error."""
+
+import contextlib
+import itertools
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxreduce._core.budget import Budget
+from onnxreduce._core.child import Child
+from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.job import Job, Run, Settings
+
+# Asked again while a job runs: the limit tightens once the first check has shown the pace.
+Timeout = Callable[[], float]
+
+_LOG_LIMIT = 8 << 20
+_POLL_SECONDS = 0.05
+_START_SECONDS = 300
+
+
+class Worker:
+    def __init__(self, settings: Settings, folder: Path, gpu: str | None) -> None:
+        variables = dict(settings.environment)
+        if gpu is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = gpu
+        handle, name = tempfile.mkstemp(".log", "worker-", folder)
+        os.close(handle)
+        self._log = Path(name)
+        with self._log.open("ab") as log:
+            self._child = Child(
+                "onnxreduce._runtimes.worker", [settings.runtime, name], variables, log
+            )
+        # Sent at once, so that the runtime loads and warms up before anyone waits for it.
+        self._child.send(Job(settings))
+        self._self_test: Run | None = None
+
+    def call(self, job: Job, timeout: Timeout, budget: Budget) -> Run:
+        self._self_test = self._self_test or self._receive(lambda: _START_SECONDS, budget)
+        if self._self_test.problem in ("crash", "hang", "lost", "unfit"):
+            reason = f"{self._self_test.message}. {self._self_test.log[-2000:]}".strip()
+            return Run(problem="setup", message=f"{job.settings.runtime} cannot start: {reason}")
+        if self._self_test.problem or not job.model:
+            return self._self_test
+        os.truncate(self._log, 0)
+        self._child.send(job)
+        return self._receive(timeout, budget)
+
+    def close(self) -> None:
+        self._child.close()
+        with contextlib.suppress(OSError):
+            self._log.unlink()
+
+    def _receive(self, timeout: Timeout, budget: Budget) -> Run:
+        started, stage = time.monotonic(), ""
+        run: Run | None = None
+        while run is None:
+            budget.enforce()
+            try:
+                reply = self._child.receive(_POLL_SECONDS)
+            except EOFError:
+                reply = self._death()
+            if isinstance(reply, str):
+                stage = reply
+            elif reply is None and time.monotonic() - started >= timeout():
+                run = Run(problem="hang", message=f"no answer within {timeout():g} s")
+            else:
+                run = reply
+        run.stage, run.seconds, run.log = stage, time.monotonic() - started, self._read_log()
+        if run.problem in ("crash", "hang") and not stage:
+            run.problem = "lost"  # The runtime had not been handed the model yet.
+        return run
+
+    def _death(self) -> Run:
+        cause = self._child.cause_of_death()
+        if cause in ("SIGKILL", "SIGTERM"):
+            return Run(problem="memory", message="the worker was killed, perhaps for its memory")
+        return Run(problem="crash", message=cause)
+
+    def _read_log(self) -> str:
+        with self._log.open("rb") as file:
+            head = file.read(_LOG_LIMIT // 2)
+            file.seek(max(len(head), os.fstat(file.fileno()).st_size - _LOG_LIMIT // 2))
+            return (head + file.read(_LOG_LIMIT // 2)).decode("utf-8", "replace")
+
+
+class Workers:
+    """Starts workers as they are needed and keeps them warm. Safe to use from many threads."""
+
+    def __init__(self, folder: Path, budget: Budget, gpus: Sequence[int] = ()) -> None:
+        self.budget = budget
+        self._folder = folder
+        self._gpus = itertools.cycle(visible_gpus(gpus) or [None])
+        self._idle: dict[object, list[Worker]] = {}
+        self._unused: dict[object, list[Worker]] = {}
+        self._all: set[Worker] = set()
+        self._lock = threading.Lock()
+
+    def warm(self, settings: Settings, count: int = 1) -> None:
+        """Start workers now, without waiting for them, so that they are ready later."""
+        with self._lock:
+            idle = self._idle.setdefault(_kind(settings), [])
+            while len(idle) < count:
+                idle.insert(0, self._start(settings))
+
+    def reserve(self, settings: Settings) -> None:
+        """Start a worker now for `fresh` to use."""
+        with self._lock:
+            if _kind(settings) not in self._unused:
+                self._unused[_kind(settings)] = [self._start(settings)]
+
+    @contextlib.contextmanager
+    def fresh(self) -> Iterator[None]:
+        """Within this, jobs go to processes that have never seen a model, and have no deadline."""
+        warm, budget = self._idle, self.budget
+        self._idle, self._unused, self.budget = self._unused, {}, Budget()
+        try:
+            yield
+        finally:
+            for kind, workers in self._idle.items():
+                if warm.get(kind):
+                    self._all.difference_update(workers)
+                    for worker in workers:
+                        worker.close()
+                else:
+                    warm[kind] = workers
+            self._idle, self.budget = warm, budget
+
+    def run(self, job: Job, timeout: Timeout) -> Run:
+        self.budget.enforce()
+        with self._lock:
+            idle = self._idle.setdefault(_kind(job.settings), [])
+            worker = idle.pop() if idle else self._start(job.settings)
+        reusable = False
+        try:
+            run = worker.call(job, timeout, self.budget)
+            reusable = _leaves_worker_sound(run, job.settings)
+        finally:
+            with self._lock:
+                if reusable:
+                    idle.append(worker)
+                elif worker in self._all:
+                    self._all.remove(worker)
+                    worker.close()
+        if run.problem == "setup":
+            raise SetupError(run.message)
+        return run
+
+    def describe(self, settings: Settings) -> dict[str, Any]:
+        """Test a runtime and return its versions. Raises `SetupError` if it does not work."""
+        run = self.run(Job(settings), lambda: _START_SECONDS)
+        if run.problem:
+            raise SetupError(f"{settings.runtime} does not work here: {run.message}")
+        return run.details
+
+    def close(self) -> None:
+        """End every worker. The next job starts a fresh one."""
+        with self._lock:
+            while self._all:
+                self._all.pop().close()
+            self._idle, self._unused = {}, {}
+
+    def _start(self, settings: Settings) -> Worker:
+        takes_gpu = settings.uses_gpu or settings.runtime == "command"
+        worker = Worker(settings, self._folder, next(self._gpus) if takes_gpu else None)
+        self._all.add(worker)
+        return worker
+
+
+def visible_gpus(numbers: Sequence[int]) -> list[str | None]:
+    """GPU numbers count within CUDA_VISIBLE_DEVICES, as they do for any CUDA program."""
+    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if setting is None:
+        return [str(number) for number in numbers]
+    visible = [each.strip() for each in setting.split(",") if each.strip()]
+    if numbers and max(numbers) >= len(visible):
+        raise InputError(
+            f"There is no GPU {max(numbers)}: CUDA_VISIBLE_DEVICES={setting} leaves "
+            f"{len(visible)}, numbered from 0."
+        )
+    return [visible[number] for number in numbers]
+
+
+def _kind(settings: Settings) -> object:
+    # The reference never shares a process with a target that might corrupt it.
+    return settings.runtime, settings.provider, settings.environment, settings.opt_level == 0
+
+
+def _leaves_worker_sound(run: Run, settings: Settings) -> bool:
+    if run.problem == "error" and settings.uses_gpu:
+        # A CUDA error sticks to its process.
+        return run.stage in ("parse", "build") and "cuda" not in run.message.lower()
+    return run.problem in ("", "error") or (run.problem == "unfit" and not settings.uses_gpu)

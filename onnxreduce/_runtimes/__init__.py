@@ -1,0 +1,1 @@
+"""The code that runs inside worker processes, one module per runtime."""
