@@ -1,0 +1,1 @@
+"""The search for a smaller failing model. It knows neither ONNX nor any runtime."""

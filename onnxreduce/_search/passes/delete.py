@@ -1,0 +1,90 @@
+"""Delete nodes: in halving chunks, then one at a time in every way there is."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._search.passes.slice import slice_to_failure
+from onnxreduce._search.search import Search
+
+_Order = Callable[[Candidate], list[int]]
+
+
+def main_nodes(best: Candidate) -> list[int]:
+    return best.topology.main_nodes(best.nodes)[::-1]
+
+
+def all_nodes(best: Candidate) -> list[int]:
+    return best.topology.in_order(best.nodes)[::-1]
+
+
+def delete_chunks(search: Search, order: _Order, most_chunks: int | None = None) -> None:
+    """Chunks from the middle go too, so the nodes that are kept need not be connected."""
+    size = len(order(search.best))
+    while size > 1:
+        size = (min(size, len(order(search.best))) + 1) // 2
+        if not size or (most_chunks and len(order(search.best)) > most_chunks * size):
+            return
+        _sweep(search, order, size, lambda best, chunk: iter([best.without(chunk)]))
+
+
+def fold_support(search: Search) -> None:
+    """Turn whatever computes weights and shapes into constants, all at once."""
+    best = search.best
+    search.adopt_first([best.keeping(main_nodes(best))])
+
+
+def delete_singles(search: Search) -> None:
+    _sweep(search, all_nodes, 1, _every_way)
+
+
+def delete_pairs(search: Search) -> None:
+    """A producer with its consumer, such as Q with DQ, where neither can go alone."""
+    while True:
+        best = search.best
+        edges = sorted(best.topology.dag.subgraph(best.nodes).edges)
+        if search.adopt_first(best.without(edge) for edge in edges) is None:
+            return
+
+
+def _every_way(best: Candidate, chunk: list[int]) -> Iterator[Candidate | None]:
+    rest = best.nodes.difference(chunk)
+    plain = best.keeping(rest)
+    yield plain
+    yield best.keeping(rest, idle_support=True)
+    yield best.keeping(rest, idle_support=True, expose_cuts=True)
+    if plain is not None:
+        cuts = best.topology.cuts(plain.nodes) - best.topology.cuts(best.nodes)
+        yield replace(plain, flipped=plain.flipped | cuts)
+
+
+def _sweep(
+    search: Search,
+    order: _Order,
+    size: int,
+    ways: Callable[[Candidate, list[int]], Iterator[Candidate | None]],
+) -> None:
+    start = 0
+    while True:
+        starts: list[int] = []
+        found = search.adopt_first(_deletions(search.best, order, start, size, ways, starts))
+        if found is None:
+            return
+        start = starts[found]
+        slice_to_failure(search)
+
+
+def _deletions(
+    best: Candidate,
+    order: _Order,
+    first: int,
+    size: int,
+    ways: Callable[[Candidate, list[int]], Iterator[Candidate | None]],
+    starts: list[int],
+) -> Iterator[Candidate | None]:
+    """Notes in `starts` where each candidate's chunk began, for the sweep to go on from there."""
+    nodes = order(best)
+    for start in range(first, len(nodes), size):
+        for candidate in dict.fromkeys(ways(best, nodes[start : start + size])):
+            starts.append(start)
+            yield candidate

@@ -1,0 +1,62 @@
+"""Look for the failure in small windows, which cost far less to build than halves of the model."""
+
+import math
+import re
+from collections.abc import Iterator, Set
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._search.search import Search
+
+_SMALL = 6
+_MOST_OVERLAP = 12
+_MOST_SUSPECTS = 8
+_QUOTED = re.compile(r"'([^']+)'|\"([^\"]+)\"")
+_WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
+
+
+def probe_suspects(search: Search) -> None:
+    """Windows around the nodes that the error names."""
+    best = search.best
+    suspects = _named_in(search.failure.message, best)[:_MOST_SUSPECTS]
+    topology = best.topology
+    groups = [[each] for each in suspects] + ([suspects] if len(suspects) > 1 else [])
+    search.adopt_first(
+        _window(best, topology.around(group, best.nodes, count, down=True))
+        for count in (0, 4, 16)
+        if count < len(best.nodes) / 2
+        for group in groups
+    )
+
+
+def probe_tiles(search: Search) -> None:
+    """Overlapping tiles, then tiles of the tile that fails. A round costs about one whole build."""
+    while search.adopt_first(tiles(search.best.sliced_to(search.failure.output))) is not None:
+        pass
+
+
+def tiles(relevant: Candidate) -> Iterator[Candidate | None]:
+    topology = relevant.topology
+    order = topology.main_nodes(relevant.nodes)
+    if len(order) <= _SMALL:
+        return
+    size = math.ceil(len(order) / (8 if len(order) >= 64 else 4))
+    overlap = min(_MOST_OVERLAP, max(2, size // 2))
+    for start in range(0, len(order), size):
+        # What comes just before in the order, and what feeds the tile from further back.
+        feeders = topology.around(order[start : start + size], relevant.nodes, overlap, down=False)
+        yield _window(relevant, feeders.union(order[max(0, start - overlap) : start]))
+
+
+def _window(best: Candidate, nodes: Set[int]) -> Candidate | None:
+    nodes = best.topology.with_support(nodes, best.nodes)
+    return best.keeping(nodes) or best.keeping(nodes, idle_support=True)
+
+
+def _named_in(message: str, best: Candidate) -> list[int]:
+    topology = best.topology
+    known = {name: index for name, index in topology.producer.items() if index in best.nodes}
+    known |= {topology.nodes[index].name: index for index in best.nodes}
+    mentions = [name for pair in _QUOTED.findall(message) for name in pair if name]
+    for word in _WORD.findall(message):
+        mentions += [word, *(part.strip(".:") for part in word.split("..."))]
+    return list(dict.fromkeys(known[name] for name in mentions if name in known))

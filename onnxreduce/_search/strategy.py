@@ -1,0 +1,111 @@
+"""The order of the passes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from onnxreduce._search.passes import delete, probe
+from onnxreduce._search.passes.rewrite import rewrite
+from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
+from onnxreduce._search.search import Search
+
+_Passes = list[tuple[str, Callable[[Search], None]]]
+
+_COARSE: _Passes = [
+    ("suspects", probe.probe_suspects),
+    ("tiles", probe.probe_tiles),
+    ("slice", slice_to_failure),
+    # When many small chunks all have to stay, a path is needed, and bypassing shortens it faster.
+    ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
+    ("constants", delete.fold_support),
+]
+_FINE: _Passes = [
+    ("chunks", partial(delete.delete_chunks, order=delete.all_nodes)),
+    ("single nodes", delete.delete_singles),
+    ("pairs", delete.delete_pairs),
+    ("outputs", drop_outputs),
+]
+_LONG_PATH = 16
+_MOST_ROLLBACKS = 8
+
+
+def reduce(search: Search, *, keep_values: bool = False) -> bool:
+    """Shrink to a fixed point. False if checks were too erratic to be sure of one."""
+    for _ in range(_MOST_ROLLBACKS):
+        search.patient = False
+        _shrink_nodes(search)
+        # A fluke is better found out before shapes and values are spent on it.
+        if not _confirmed(search, again=1):
+            continue
+        while not keep_values and _shrink_data(search) and _shrink_nodes(search, fine_only=True):
+            pass
+        # Any deletion that passed may have missed the failure by chance.
+        search.patient = True
+        _until_stuck(search, [("single nodes", delete.delete_singles)])
+        if search.flaky:
+            _shrink_nodes(search)
+        if _confirmed(search, search.repeats):
+            return True
+    return False
+
+
+def find_culprit_despite_rounding(search: Search) -> bool:
+    """Rounding could explain the whole model's error. See whether a part has one that it cannot."""
+    search.first = replace(search.first, failures=(replace(search.failure, rounding=False),))
+    if _run(search, [("tiles", probe.probe_tiles)]):
+        return True
+    search.first = replace(search.first, failures=(search.failure,))
+    return False
+
+
+def make_values_synthetic(search: Search) -> None:
+    search.patient = False
+    _run(search, _rewrites("synthetic"))
+    _confirmed(search, search.repeats)
+
+
+def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
+    start = search.steps[-1].nodes
+    while True:
+        if not fine_only:
+            _run(search, _COARSE)
+        if len(search.best.nodes) > _LONG_PATH:
+            _run(search, _rewrites("bypass"))
+        _until_stuck(search, _FINE)
+        kinds = ["inline", *([] if search.failure.output else ["inline untaken"])]
+        if _run(search, _rewrites(*kinds)):
+            fine_only = False
+        elif _run(search, _rewrites("freeze", "bypass", "bodies")):
+            fine_only = True
+        else:
+            return search.steps[-1].nodes < start
+
+
+def _shrink_data(search: Search) -> bool:
+    changed = _until_stuck(search, _rewrites("shapes"))
+    return _run(search, _rewrites("values")) or changed
+
+
+def _confirmed(search: Search, again: int) -> bool:
+    search.phase = "confirm"
+    return search.confirm(again)
+
+
+def _rewrites(*kinds: str) -> _Passes:
+    return [(kind, partial(rewrite, kind=kind)) for kind in kinds]
+
+
+def _until_stuck(search: Search, passes: _Passes) -> bool:
+    changed = False
+    while True:
+        search.rebase()
+        if not _run(search, passes):
+            return changed
+        changed = True
+
+
+def _run(search: Search, passes: _Passes) -> bool:
+    before = len(search.steps)
+    for search.phase, apply in passes:
+        apply(search)
+    return len(search.steps) > before

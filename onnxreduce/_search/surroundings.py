@@ -1,0 +1,91 @@
+"""Tell the model's own fault from one that a cut made.
+
+A tensor with a second reader, or one that is an output, blocks many fusions. Cutting that reader
+away can set off a faulty fusion that the model never meets.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import networkx as nx
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._search.search import Search
+
+
+def undo_fault_of_a_cut(search: Search) -> bool:
+    """If a cut made the best's failure, go back to before the cuts.
+
+    From then on, a tensor that loses a reader becomes an output.
+    """
+    if not is_fault_of_a_cut(search):
+        return False
+    search.others["made by a cut"] = search.failure, search.best
+    del search.steps[_origin_step(search) + 1 :]
+    search.amend = partial(_exposing_unshared, search.best, _readers(search.best))
+    return True
+
+
+def is_fault_of_a_cut(search: Search) -> bool:
+    """Whether the best stops failing once its tensors have their readers back."""
+    best, origin = search.best, search.steps[_origin_step(search)].candidate
+    shared = _unshared(origin, _readers(origin), best)
+    if not shared:
+        return False
+    search.phase = "surroundings"
+    topology, names = origin.topology, _node_names(best)
+    nodes = _with_paths(origin, {i for i in origin.nodes if topology.nodes[i].name in names})
+    readers = {each for name in shared for each in topology.consumers.get(name, ())}
+    outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
+    bare = Candidate(origin.origin, frozenset(nodes), outputs)
+    around = origin.keeping(topology.with_support(nodes | readers, origin.nodes)) or origin
+    around = replace(
+        around,
+        nodes=around.nodes | bare.nodes,
+        outputs=tuple(dict.fromkeys((*outputs, *around.outputs))),
+    )
+    # If even the bare nodes pass, the failure hangs on something else, and this tells nothing.
+    return bool(outputs) and search.spares(around, outputs) and not search.spares(bare, outputs)
+
+
+def _origin_step(search: Search) -> int:
+    """The first with all of the best's nodes: those of bodies show only once they are inlined."""
+    names = _node_names(search.best)
+    return next(i for i, step in enumerate(search.steps) if names <= _node_names(step.candidate))
+
+
+def _node_names(candidate: Candidate) -> set[str]:
+    return {candidate.topology.nodes[index].name for index in candidate.nodes}
+
+
+def _readers(candidate: Candidate) -> Counter[str]:
+    nodes = (candidate.topology.nodes[index] for index in candidate.nodes)
+    return Counter(name for node in nodes if node.reads_values for name in node.inputs)
+
+
+def _unshared(origin: Candidate, before: Counter[str], candidate: Candidate) -> list[str]:
+    """The candidate's inner tensors that had more readers `before`, or were `origin`'s outputs."""
+    topology, now = candidate.topology, _readers(candidate)
+    return [
+        name
+        for index in sorted(candidate.nodes)
+        if not topology.nodes[index].support
+        for name in topology.nodes[index].outputs
+        if now[name] and name not in candidate.outputs and name not in topology.uncuttable
+        if now[name] < before[name] or name in origin.outputs
+    ]
+
+
+def _exposing_unshared(origin: Candidate, before: Counter[str], candidate: Candidate) -> Candidate:
+    return replace(candidate, outputs=(*candidate.outputs, *_unshared(origin, before, candidate)))
+
+
+def _with_paths(origin: Candidate, nodes: set[int]) -> set[int]:
+    """The nodes, what was bypassed between them, and what prepares their operands."""
+    dag = origin.topology.dag.subgraph(origin.nodes)
+    below, above = (
+        {index for layer in nx.bfs_layers(each, list(nodes)) for index in layer}
+        for each in (dag, dag.reverse(copy=False))
+    )
+    return origin.topology.with_support(below & above, origin.nodes)
