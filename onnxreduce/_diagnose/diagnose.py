@@ -1,0 +1,133 @@
+"""Run the experiments, settle on a verdict, and try remedies on the original model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from onnxreduce._core import files
+from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.results import Diagnosis, Verdict, Workaround
+from onnxreduce._diagnose.experiments import (
+    drift,
+    fusion,
+    half_precision,
+    levels,
+    optimizer,
+    overflow,
+    quantization,
+    random_inputs,
+    rebuilds,
+    support,
+    tf32,
+    third_opinion,
+    undefined,
+)
+from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._graph import weights
+from onnxreduce._graph.source import Source, Uncarvable
+
+
+class _Experiment(Protocol):
+    QUESTION: Question
+
+    def run(self, lab: Lab) -> Finding | None: ...
+
+
+# Where several point to a cause, the earliest leads.
+_EXPERIMENTS: list[_Experiment] = [
+    undefined,
+    overflow,
+    tf32,
+    support,
+    optimizer,
+    quantization,
+    fusion,
+    half_precision,
+    third_opinion,
+    levels,
+    drift,
+    random_inputs,
+]
+WORKAROUND_FILE = "workaround.onnx"
+# Each costs a build of the whole model.
+_MOST_REMEDIES = 3
+
+
+def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
+    """`directory` gets the workaround model and the timing cache, if there are any."""
+    results = lab.each(lambda experiment: _attempt(experiment, lab), _EXPERIMENTS)
+    # Alone, because other work on the GPU changes which tactics win.
+    findings = [each for each in (*results, _attempt(rebuilds, lab)) if each is not None]
+    for finding in findings:
+        if finding.timing_cache and directory is not None:
+            with files.atomic(directory / "timing.cache") as path:
+                path.write_bytes(finding.timing_cache)
+    verdict, summary = _conclude(lab, findings)
+    remedies = [remedy for finding in findings for remedy in finding.remedies]
+    return Diagnosis(
+        verdict=verdict,
+        summary=summary,
+        experiments=tuple(finding.experiment for finding in findings),
+        workarounds=_try_remedies(lab, original, remedies, directory),
+        fusions=tuple(group for finding in findings for group in finding.fusions),
+    )
+
+
+def _attempt(experiment: _Experiment, lab: Lab) -> Finding | None:
+    try:
+        return experiment.run(lab)
+    except (OnnxReduceError, Uncarvable) as error:
+        reason = lab.bench.workers.budget.spent or type(error).__name__
+        return experiment.QUESTION.answer("untested", f"It could not finish ({reason}).")
+
+
+def _conclude(lab: Lab, findings: Sequence[Finding]) -> tuple[Verdict, str]:
+    causes = [each for each in findings if each.verdict is not None]
+    if lab.failure.rounding:
+        # An error that rounding explains is no bug, whichever setting happens to hide it.
+        causes = [each for each in causes if each.verdict != "runtime-bug"]
+    if causes and causes[0].verdict is not None:
+        verdict = causes[0].verdict
+        agreeing = [each.experiment.evidence for each in causes if each.verdict == verdict]
+        return verdict, " ".join(agreeing[:2])
+    if lab.failure.rounding:
+        return "precision-loss", "Rounding in the precisions in use explains an error of this size."
+    return (
+        "unknown",
+        "The error is beyond what rounding explains, but no experiment found its cause.",
+    )
+
+
+def _try_remedies(
+    lab: Lab, original: Source, remedies: Sequence[Remedy], directory: Path | None
+) -> tuple[Workaround, ...]:
+    """Up to one that changes only settings and one that changes the model."""
+    settings = [each for each in remedies if each.rewrite is None]
+    rewrites = [each for each in remedies if each.rewrite is not None]
+    found = lab.each(
+        lambda kind: _first_that_works(lab, original, kind, directory), [rewrites, settings]
+    )
+    tried = [each for kind in found for each in kind]
+    return tuple(each for each in tried if each.verified) or tuple(tried)
+
+
+def _first_that_works(
+    lab: Lab, original: Source, remedies: Sequence[Remedy], directory: Path | None
+) -> list[Workaround]:
+    tried: dict[object, Workaround] = {}
+    for remedy in remedies:
+        try:
+            case = original.case if remedy.rewrite is None else remedy.rewrite(original)
+            if case is None or (key := (case.key, repr(remedy.settings))) in tried:
+                continue
+            works = lab.effect(case, **remedy.settings) == "gone"
+        except (OnnxReduceError, Uncarvable):
+            return [*tried.values(), Workaround(description=remedy.description, verified=None)]
+        tried[key] = Workaround(description=remedy.description, verified=works)
+        if works and remedy.rewrite is not None and directory is not None:
+            weights.save(case.model, original.scratch.folder, directory / WORKAROUND_FILE)
+            tried[key] = replace(tried[key], file=WORKAROUND_FILE)
+        if works or len(tried) == _MOST_REMEDIES:
+            break
+    return list(tried.values())

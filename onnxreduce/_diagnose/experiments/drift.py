@@ -1,0 +1,43 @@
+"""Where an error that no single node causes builds up."""
+
+import math
+from itertools import pairwise
+
+from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._graph import ops
+
+QUESTION = Question("drift", "Does rounding error add up along the model?")
+_MOST_POINTS = 24
+
+
+def run(lab: Lab) -> Finding | None:
+    if not lab.failure.rounding:
+        return None
+    source, output = lab.source, lab.failure.output or ""
+    producer = source.topology.producer
+    upstream = source.whole.sliced_to(output).nodes
+    names = [
+        name
+        for name in source.inner_tensors()
+        if producer[name] in upstream and source.case.element_type(name) in ops.SIGNIFICANT_BITS
+    ]
+    names = names[:: max(1, math.ceil(len(names) / _MOST_POINTS))]
+    evidence = lab.examine(source.exposing(names))
+    growth = [
+        (name, producer.get(name, 0), error)
+        for name in (*names, output)
+        if (error := lab.error_of(evidence.actual, evidence.expected, name)) is not None
+    ]
+    if not growth:
+        return QUESTION.answer("untested", "The model does not run with more outputs.")
+    text = "Rounding alone moves the reference as far, so there is no local culprit."
+    if len(growth) > 1:
+        least = 2.0**-23
+        before, after = max(pairwise(growth), key=lambda pair: pair[1][2] / max(pair[0][2], least))
+        text += (
+            f" The relative error grows to {growth[-1][2]:.2g}, fastest from {before[0]!r} "
+            f"({before[2]:.2g}) to {after[0]!r} ({after[2]:.2g})."
+        )
+    return QUESTION.answer(
+        "confirmed", text, "precision-loss", growth=[list(row) for row in growth]
+    )

@@ -1,0 +1,32 @@
+"""Whether the failure needs FP16 or BF16."""
+
+from onnxreduce._diagnose.lab import OUTCOMES, Finding, Lab, Question, Remedy
+from onnxreduce._graph import ops
+from onnxreduce._graph.widen import widen
+
+QUESTION = Question("half-precision", "Does it happen only in FP16 or BF16?")
+_EVIDENCE = {
+    "gone": "Without FP16 and BF16 the failure is gone.",
+    "same": "It fails without FP16 and BF16 too.",
+    "other": "Without FP16 and BF16 it fails in another way.",
+}
+
+
+def run(lab: Lab) -> Finding | None:
+    target = lab.bench.target
+    in_model = not lab.case.element_types.isdisjoint(ops.HALF_TYPES)
+    if not (in_model or target.fp16 or target.bf16):
+        return None
+    remedy = Remedy(
+        "Run the model in FP32." if in_model else "Build without the FP16 and BF16 flags.",
+        {"fp16": False, "bf16": False},
+        (lambda source: widen(source.case)) if in_model else None,
+    )
+    effect = lab.effect(widen(lab.case), **remedy.settings)
+    is_rounding = effect == "gone" and lab.failure.rounding
+    return QUESTION.answer(
+        OUTCOMES[effect],
+        _EVIDENCE[effect] + (" Rounding to them explains the error's size." if is_rounding else ""),
+        "precision-loss" if is_rounding else None,
+        [remedy] if effect == "gone" else [],
+    )

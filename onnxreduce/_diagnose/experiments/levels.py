@@ -1,0 +1,40 @@
+"""Sweep the optimisation levels."""
+
+from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+
+QUESTION = Question("optimization-level", "Does it depend on the optimisation level?")
+_DEFAULT_LEVEL = 3
+_LEVELS = {
+    "tensorrt": {level: f"builder_optimization_level = {level}" for level in range(6)},
+    "onnxruntime": {
+        level: f"graph_optimization_level = ORT_{name}"
+        for level, name in enumerate(
+            ["DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL"]
+        )
+    },
+}
+
+
+def run(lab: Lab) -> Finding | None:
+    if lab.failure.rounding:
+        return None
+    target = lab.bench.target
+    if target.runtime not in _LEVELS or lab.failure.stage == "parse":
+        return None
+    settings = _LEVELS[target.runtime]
+    current = _DEFAULT_LEVEL if target.opt_level is None else target.opt_level
+    levels = [level for level in settings if level != current]
+    effects = dict(zip(levels, lab.each(lambda n: lab.effect(opt_level=n), levels), strict=True))
+    data = {"levels": {str(level): effect for level, effect in effects.items()}}
+    passing = [level for level in levels if effects[level] == "gone"]
+    if not passing:
+        if "other" in effects.values():
+            return QUESTION.answer(
+                "untested", "No level passes; some fail otherwise.", None, (), **data
+            )
+        return QUESTION.answer("ruled-out", "It fails at every level.", None, (), **data)
+    evidence = (
+        f"It fails at optimisation level {current} and passes at {', '.join(map(str, passing))}."
+    )
+    remedy = Remedy(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
+    return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], **data)

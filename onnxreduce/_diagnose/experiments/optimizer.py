@@ -1,0 +1,54 @@
+"""Which of ONNX Runtime's graph optimisers does it."""
+
+import re
+
+from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy, fewest
+
+QUESTION = Question("optimizer", "Is one of ONNX Runtime's optimisers to blame?")
+_ACTIVE = re.compile(r"GraphTransformer (\w+) modified: 1|onnxruntime::(\w+)::Apply(?:Impl)?\(")
+# The log names only the transformer that runs these rules, but each is switched off by itself.
+_RULES = (
+    "CastChainElimination CastElimination ClipQuantRewrite ConvAddFusion ConvBNFusion "
+    "ConvMulFusion DivMulFusion EliminateDropout EliminateIdentity EliminateSlice "
+    "ExpandElimination FuseReluClip GemmSumFusion GemmTransposeFusion LabelEncoderFusion "
+    "MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion "
+    "PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"
+)
+# One optimiser may run at several levels, under as many names.
+_VARIANT = re.compile(r"(L\d|_\w+ExecutionProvider)$")
+
+
+def run(lab: Lab) -> Finding | None:
+    if lab.bench.target.runtime != "onnxruntime":
+        return None
+    families: dict[str, set[str]] = {}
+
+    def switches(names: list[str]) -> tuple[str, ...]:
+        return tuple(sorted(each for name in names for each in families[name]))
+
+    # With some switched off, others get their turn at the same nodes.
+    evidence = lab.evidence
+    while lab.classify(evidence.observation) != "gone":
+        new = _active(evidence.log + lab.failure.message) - set(switches(list(families)))
+        if not new:
+            return QUESTION.answer("ruled-out", "It fails with every active optimiser off.")
+        for name in new:
+            families.setdefault(_VARIANT.sub("", name), set()).add(name)
+        evidence = lab.examine(disabled_optimizers=switches(list(families)), verbose=True)
+    guilty = fewest(
+        sorted(families), lambda names: lab.effect(disabled_optimizers=switches(names)) == "gone"
+    )
+    disabled = switches(guilty)
+    remedy = Remedy(
+        f"Pass disabled_optimizers={list(disabled)} to InferenceSession.".replace("'", '"'),
+        {"disabled_optimizers": disabled},
+    )
+    text = f"The failure is gone without the optimiser {' and '.join(guilty)}."
+    return QUESTION.answer("confirmed", text, "runtime-bug", [remedy], optimizers=guilty)
+
+
+def _active(log: str) -> set[str]:
+    names = {first or second for first, second in _ACTIVE.findall(log)}
+    if any("RuleBased" in name for name in names):
+        names = {name for name in names if "RuleBased" not in name} | set(_RULES.split())
+    return names

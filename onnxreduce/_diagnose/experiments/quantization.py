@@ -1,0 +1,85 @@
+"""Tell a value that rounds the other way at a Quantize from a structural error."""
+
+import math
+
+import numpy as np
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.results import Verdict
+from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._graph import ops
+from onnxreduce._graph.source import Source
+
+QUESTION = Question("quantization", "Is it only one-step rounding at a Quantize?")
+_MOST_PAIRS = 64
+# A tie can fall either way, but only few values lie on one.
+_MOST_TIES = 0.1
+
+
+def run(lab: Lab) -> Finding | None:
+    nodes, topology = lab.case.model.graph.node, lab.source.topology
+    if lab.failure.kind != "values" or not any(node.op_type in ops.QDQ for node in nodes):
+        return None
+    # A Quantize that ends the model stands for its whole pair.
+    pairs = [
+        (index, reader)
+        for index, node in enumerate(nodes)
+        if node.op_type in ops.QUANTIZERS and node.output[0] not in lab.source.fixed
+        for reader in topology.consumers.get(node.output[0], [index])[:1]
+        if reader == index or nodes[reader].op_type == "DequantizeLinear"
+    ]
+    sample = pairs[:: max(1, math.ceil(len(pairs) / _MOST_PAIRS))]
+    measured = [each for each in lab.each(lambda pair: _measure(lab, *pair), sample) if each]
+    scope = f"{len(measured)} of {len(pairs)} Q/DQ pairs were each run from the reference's values."
+    if pairs and not measured:
+        return QUESTION.answer("untested", "No Q/DQ pair could be run by itself.")
+    if not any(steps for steps, _, _ in measured):
+        evidence = (
+            f"No value differs at a Quantize. {scope}" if pairs else "No activation is quantised."
+        )
+        return QUESTION.answer("ruled-out", evidence)
+    steps, share, names = max(measured)
+    data = {"pair": names, "steps": steps, "share": share}
+    place = "the pair " * (len(names) - 1) + " and ".join(map(repr, names))
+    found = f"At {place}, {share:.2%} of the values are off"
+    if steps == 1 and (share <= _MOST_TIES or lab.failure.rounding):
+        evidence = f"{found} by one step, and no pair by more. {scope}"
+        verdict: Verdict | None = "precision-loss" if lab.failure.rounding else None
+        return QUESTION.answer("confirmed", evidence, verdict, (), **data)
+    evidence = f"{found} by up to {steps} steps: a structural error, not rounding."
+    if steps == 1:
+        evidence = f"{found} by one step only, though that is more of them than ties explain."
+    return QUESTION.answer("ruled-out", evidence, "runtime-bug", (), **data)
+
+
+def _measure(lab: Lab, quantize: int, dequantize: int) -> tuple[int, float, list[str]] | None:
+    """The pair's largest error in steps, the share of values that differ, and its nodes' names.
+
+    Only the pair's result is an output, since more outputs can break a quantised build.
+    """
+    source, nodes = lab.source, lab.case.model.graph.node
+    output = nodes[dequantize].output[0]
+    segment = Candidate(source, frozenset(_segment(source, quantize) | {dequantize}), (output,))
+    evidence = lab.examine(source.carve(segment))
+    expected, actual = evidence.expected.get(output), evidence.actual.get(output)
+    if expected is None or actual is None or expected.shape != actual.shape or not expected.size:
+        return None
+    is_pair = dequantize != quantize
+    scale = source.value(nodes[dequantize].input[1]).astype(np.float64) if is_pair else np.ones(1)
+    steps = np.nan_to_num(
+        np.abs(expected.astype(np.float64) - actual.astype(np.float64)) / scale.max()
+    )
+    names = [nodes[index].name for index in dict.fromkeys((quantize, dequantize))]
+    return round(float(steps.max())), float((steps > 0.5).mean()), names
+
+
+def _segment(source: Source, quantize: int) -> set[int]:
+    """The Quantize and all before it, back to and including the previous Quantize on each path."""
+    topology, nodes = source.topology, source.case.model.graph.node
+    found, stack = {quantize}, [quantize]
+    while stack:
+        for parent in set(topology.dag.pred[stack.pop()]) - found:
+            found.add(parent)
+            if nodes[parent].op_type not in ops.QUANTIZERS:
+                stack.append(parent)
+    return found

@@ -1,0 +1,72 @@
+"""Build several times: how often it fails, how the engines differ, and what they fuse."""
+
+import json
+import re
+from dataclasses import replace
+from typing import Any
+
+from onnxreduce._diagnose.lab import Finding, Lab, Question, quoted
+from onnxreduce._graph import protos
+from onnxreduce._oracle.differential import Evidence
+
+QUESTION = Question("rebuilds", "Does each build give another engine?")
+_ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=$|[\x1e\x1f\n]|\[ONNX Layer)")
+
+# The ONNX nodes that a layer covers, and the tactic that runs it.
+Layer = tuple[tuple[str, ...], str]
+
+
+def run(lab: Lab) -> Finding | None:
+    if lab.failure.rounding:
+        return None
+    if lab.bench.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
+        return None
+    builds = [lab.examine(inspect=True) for _ in range(max(lab.repeats, lab.tries))]
+    failing = [each for each in builds if lab.classify(each.observation) == "same"]
+    order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
+    engines = [_layers(each, order) for each in (*failing, *builds) if _detail(each, "layers")]
+    rate = f"{len(failing)} of {len(builds)} builds, one at a time, failed"
+    if not engines:
+        return QUESTION.answer("untested", f"{rate}, and none got far enough to be inspected.")
+
+    varying = sorted(set().union(*engines) - set(engines[0]).intersection(*engines))
+    if varying:
+        names = list(dict.fromkeys(name for nodes, _ in varying for name in nodes))
+        where = f" at {quoted(names)}" if names else ""
+        text = f"{rate}. {len(set(engines))} engines differ in their layers or tactics{where}."
+    else:
+        text = f"{rate}, and all had the same layers and tactics."
+    cache = _detail(failing[0], "timing_cache") if failing else None
+    if cache:
+        pinned = sum(
+            lab.classify(lab.examine(timing_cache=cache).observation) == "same" for _ in builds
+        )
+        verb = "pins" if pinned == len(builds) else "does not pin"
+        text += f" With timing.cache from a failing build, {pinned} failed: it {verb} the failure."
+    finding = QUESTION.answer(
+        "confirmed" if varying or len(failing) < len(builds) else "ruled-out",
+        text,
+        failed=len(failing),
+        builds=len(builds),
+        varying=[{"nodes": list(nodes), "tactic": tactic} for nodes, tactic in varying],
+    )
+    fusions = dict.fromkeys(nodes for nodes, _ in engines[0] if len(nodes) > 1)
+    return replace(finding, fusions=list(fusions), timing_cache=cache)
+
+
+def _detail(evidence: Evidence, key: str) -> Any:
+    return (evidence.details or {}).get(key)
+
+
+def _layers(evidence: Evidence, order: dict[str, int]) -> tuple[Layer, ...]:
+    try:
+        described = json.loads(_detail(evidence, "layers"), strict=False)["Layers"]
+    except (ValueError, KeyError):
+        return ()
+    layers = []
+    for layer in (each for each in described if isinstance(each, dict)):
+        # Where there is no metadata, a fused layer's name joins its nodes'.
+        names = _ONNX_NODE.findall(layer.get("Metadata", "")) or layer.get("Name", "").split(" + ")
+        nodes = tuple(sorted({name for name in names if name in order}, key=order.__getitem__))
+        layers.append((nodes, str(layer.get("TacticName") or layer.get("TacticValue", ""))))
+    return tuple(layers)

@@ -1,0 +1,78 @@
+"""TF32, which GPUs since Ampere use for FP32 convolutions and matrix products by default."""
+
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxreduce._core.results import Verdict
+from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.rounding import FP32_BITS, with_rounding
+
+QUESTION = Question("tf32", "Is TF32 rounding the cause?")
+_FLAG = Remedy(
+    "Turn TF32 off: clear BuilderFlag.TF32, trtexec --noTF32, or use_tf32=0 for ONNX Runtime.",
+    {"tf32": False},
+)
+_OVERRIDE = Remedy(
+    "Turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment, to build and to run.",
+    {"tf32": False, "environment": (("NVIDIA_TF32_OVERRIDE", "0"),)},
+)
+# Emulation rounds the same operands but not in the same way, so only the size can be compared.
+_SAME_SIZE = 4
+
+
+def run(lab: Lab) -> Finding | None:
+    if lab.failure.kind != "values" or not lab.bench.target_details["tf32"]:
+        return None
+    has_product = any(node.op_type in ops.TENSOR_CORE for node in protos.all_nodes(lab.case.model))
+    if not has_product or TensorProto.FLOAT not in lab.case.element_types:
+        return QUESTION.answer("ruled-out", "There is no FP32 convolution or matrix product.")
+
+    explained, emulation = _emulate(lab)
+    steps = []
+    for label, remedy in (("the TF32 flag cleared", _FLAG), ("NVIDIA_TF32_OVERRIDE=0", _OVERRIDE)):
+        evidence = lab.examine(**remedy.settings)
+        effect = lab.classify(evidence.observation)
+        if effect == "gone" and lab.tries > 1:
+            effect = lab.effect(**remedy.settings)
+        if effect == "gone":
+            steps.append(f"With {label}, the failure is gone.")
+            steps.append(
+                emulation + (" This is no bug." if explained else " A TF32 kernel is at fault.")
+            )
+            verdict: Verdict = "precision-loss" if explained else "runtime-bug"
+            return QUESTION.answer("confirmed", " ".join(steps), verdict, [remedy])
+        name = lab.failure.output or ""
+        if effect == "other":
+            steps.append(f"With {label}, it fails in another way.")
+        elif np.array_equal(evidence.actual.get(name, ()), lab.evidence.actual[name]):
+            steps.append(f"With {label}, not one bit changed, which proves nothing.")
+        elif explained and (left := lab.error_of(evidence.actual)) is not None:
+            steps.append(f"With {label}, the error is {left:.2g}, still over the tolerance.")
+        else:
+            return QUESTION.answer("ruled-out", f"With {label}, it still fails. {emulation}")
+    evidence_text = " ".join([*steps, emulation])
+    if explained:
+        advice = f"This is no bug. {_FLAG.description}"
+        return QUESTION.answer("confirmed", f"{evidence_text} {advice}", "precision-loss")
+    return QUESTION.answer("untested" if explained is None else "ruled-out", evidence_text)
+
+
+def _emulate(lab: Lab) -> tuple[bool | None, str]:
+    """Whether rounding to TF32, and not the model's other rounding, gives an error of this size."""
+    bench = lab.bench
+    precisions = (bench.precision, replace(bench.precision, tensor_core_bits=FP32_BITS))
+    with_tf32, without = (
+        lab.error_of(bench.run(with_rounding(lab.case, each), bench.reference).outputs)
+        for each in precisions
+    )
+    seen = lab.error_of(lab.evidence.actual)
+    if with_tf32 is None or without is None or seen is None:
+        return None, "TF32 could not be emulated in the reference."
+    explained = seen <= _SAME_SIZE * with_tf32 and with_tf32 > 2 * without
+    return explained, (
+        f"TF32 emulated in the reference gives a relative error of {with_tf32:.2g}, which "
+        f"{'explains' if explained else 'does not explain'} the {seen:.2g} seen."
+    )

@@ -1,0 +1,62 @@
+"""Ask ONNX's own evaluator which side is wrong."""
+
+from onnx import TensorProto
+
+from onnxreduce._core.job import Settings, Tensors
+from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._graph import ops
+from onnxreduce._graph.widen import widen
+from onnxreduce._oracle.compare import Criterion, compare
+
+QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
+EVALUATOR = Settings(runtime="onnx-reference")
+# The evaluator is plain NumPy, and far too slow for some whole models.
+_SECONDS = 60
+# These targets share a name with the reference or the judge.
+_ALIASES = {"onnxruntime": "the optimised one", "onnx-reference": "the target"}
+
+
+def run(lab: Lab) -> Finding | None:
+    if not lab.is_mismatch:
+        return None
+    name, case = lab.failure.output or "", lab.case
+    wide = widen(case, {*ops.HALF_TYPES, TensorProto.FLOAT}, TensorProto.DOUBLE)
+    judge, run = "onnx.reference in float64", lab.bench.run(wide, EVALUATOR, timeout=_SECONDS)
+    if run.problem == "error":
+        judge, run = "onnx.reference", lab.bench.run(case, EVALUATOR, timeout=_SECONDS)
+    if run.problem:
+        return QUESTION.answer("untested", f"onnx.reference cannot run it ({run.problem}).")
+    own = lab.examiner.criterion(case, name)
+
+    def agree(first: Tensors, second: Tensors) -> bool:
+        return (
+            compare(name, first.get(name), second.get(name), Criterion(own.rel_l2, own.rel_max))
+            is None
+        )
+
+    with_reference = agree(run.outputs, lab.evidence.expected)
+    with_target = agree(run.outputs, lab.evidence.actual)
+    target = _ALIASES.get(lab.bench.target.runtime, lab.target_name)
+    if with_reference and not with_target:
+        evidence = f"{judge} agrees with the reference, and not with {target}."
+        finding = QUESTION.answer("confirmed", evidence, "runtime-bug")
+        if case.element_types.isdisjoint(ops.HALF_TYPES):
+            return finding
+        # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
+        if lab.bench.target.runtime != "onnx-reference":
+            rounded = lab.bench.run(case, EVALUATOR, timeout=_SECONDS).outputs
+            if not agree(rounded, lab.evidence.actual):
+                return finding
+        evidence += " Rounding every node to the model's own types gives the target's result."
+        return QUESTION.answer("confirmed", evidence, "precision-loss")
+    if with_target and not with_reference:
+        if lab.bench.target.runtime == "onnx-reference":
+            evidence = "onnx.reference is the target here, so it cannot vouch for itself."
+            return QUESTION.answer("untested", evidence)
+        evidence = (
+            f"{judge} agrees with {target}. It is the reference, unoptimised ONNX Runtime, that is "
+            "wrong, so report this to ONNX Runtime."
+        )
+        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+    sides = "within the default tolerance of both" if with_reference else "different from both"
+    return QUESTION.answer("untested", f"{judge} gives a result {sides}.")
