@@ -1,0 +1,1 @@
+"""One result, written out as files."""

@@ -1,0 +1,111 @@
+"""bundle.zip: all that someone else needs to see the failure, and never the original model."""
+
+import base64
+import io
+import json
+import shutil
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._report import commands
+from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, Command
+from onnxreduce._report.finding import Finding
+
+GITHUB_BYTES = 25_000_000
+
+# Weights hardly compress, and past this size no attachment comes of trying.
+_DEFLATED_BYTES = 64 << 20
+_FROM_FOLDER = {
+    "repro.onnx": "the model",
+    "repro.onnx.data": "its weights",
+    "inputs.npz": "its inputs",
+    "expected.npz": "the reference's outputs",
+    "actual.npz": "the target's outputs",
+    "passing.onnx": "a nearby model that passes",
+    "passing.npz": "the inputs of that model",
+    "timing.cache": "the timing cache of a failing build",
+}
+
+
+def copied(directory: Path) -> list[Path]:
+    return [directory / name for name in _FROM_FOLDER if (directory / name).is_file()]
+
+
+def contents(finding: Finding, steps: list[Command], log: str) -> dict[str, str]:
+    """What each file is, for the reports to say."""
+    about = {path.name: _FROM_FOLDER[path.name] for path in copied(finding.result.directory)}
+    reads = {name for command in steps for name in command.reads}
+    about |= {INPUTS_JSON: "the inputs, for Polygraphy"} if INPUTS_JSON in reads else {}
+    about |= (
+        {EXPECTED_JSON: "the reference's outputs, for Polygraphy"} if EXPECTED_JSON in reads else {}
+    )
+    about |= {"input_*.bin": "the inputs as raw bytes"} if "input_0.bin" in reads else {}
+    about |= {"build.log": "the verbose log of a failing build"} if log else {}
+    return about | {
+        "repro.py": "a script that shows the failure",
+        "commands.txt": "the commands",
+        "report.*": "this report as Markdown, HTML and JSON",
+    }
+
+
+def add_data(archive: zipfile.ZipFile, finding: Finding, steps: list[Command], log: str) -> None:
+    """Everything but the script and the reports."""
+    for path in copied(finding.result.directory):
+        entry = _entry(path.name, path.stat().st_size)
+        with path.open("rb") as source, archive.open(entry, "w") as member:
+            shutil.copyfileobj(source, member, 1 << 20)
+    for name, data in _tool_inputs(finding, {name for each in steps for name in each.reads}):
+        add(archive, name, data)
+    lines = (f"# {each.tool}. {each.remark}\n{each.text}\n" for each in steps)
+    add(archive, "commands.txt", "\n".join(lines).encode())
+    if log:
+        add(archive, "build.log", log.encode(errors="replace"))
+
+
+def add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    archive.writestr(_entry(name, len(data)), data)
+
+
+def _entry(name: str, size: int) -> zipfile.ZipInfo:
+    """With no time and no owner."""
+    entry = zipfile.ZipInfo(name)
+    entry.file_size = size
+    entry.external_attr = 0o644 << 16
+    entry.compress_type = zipfile.ZIP_DEFLATED if size <= _DEFLATED_BYTES else zipfile.ZIP_STORED
+    return entry
+
+
+def _tool_inputs(finding: Finding, wanted: set[str]) -> Iterator[tuple[str, bytes]]:
+    case = finding.material.case
+    if INPUTS_JSON in wanted:
+        sample = {name: _for_polygraphy(value) for name, value in case.feeds.items()}
+        yield INPUTS_JSON, json.dumps([sample]).encode()
+    if EXPECTED_JSON in wanted:
+        outputs = {
+            name: {"values": _for_polygraphy(value), "polygraphy_class": "LazyArray"}
+            for name, value in finding.material.evidence.expected.items()
+        }
+        run = {
+            "outputs": outputs,
+            "runtime": None,
+            "runner_name": "reference",
+            "polygraphy_class": "IterationResult",
+        }
+        results = {"lst": [["reference", [run]]], "polygraphy_class": "RunResults"}
+        yield EXPECTED_JSON, json.dumps(results).encode()
+    # trtexec copies bytes, so they must be of the type that the engine narrows an input to.
+    narrow = {"float64": "float32"} | ({"int64": "int32"} if finding.before_tensorrt_10 else {})
+    for name, file in commands.binary_inputs(case).items():
+        if file in wanted:
+            value = case.feeds[name]
+            yield file, value.astype(narrow.get(value.dtype.name, value.dtype)).tobytes()
+
+
+def _for_polygraphy(value: np.ndarray) -> dict[str, Any]:
+    stream = io.BytesIO()
+    np.save(stream, value, allow_pickle=False)
+    return {"array": base64.b64encode(stream.getbuffer()).decode(), "polygraphy_class": "ndarray"}

@@ -1,0 +1,254 @@
+"""The commands that show the failure with NVIDIA's own tools, run in an unzipped bundle."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxreduce._core.job import Settings, Shape, ShapeRange
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle.compare import Criterion
+from onnxreduce._report.finding import Finding, is_numeric
+
+INPUTS_JSON = "inputs.json"
+EXPECTED_JSON = "expected.json"
+ORT_LEVELS: dict[int | None, str] = {
+    0: "ORT_DISABLE_ALL",
+    1: "ORT_ENABLE_BASIC",
+    2: "ORT_ENABLE_EXTENDED",
+}
+
+_ANY_ERROR = 1e30
+# The operands whose values, and not only shapes, TensorRT wants in a profile.
+_SHAPE_OPERANDS = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Pad": (1,),
+    "Range": (0, 1, 2),
+    "Reshape": (1,),
+    "Resize": (3,),
+    "Slice": (1, 2, 4),
+    "Tile": (1,),
+    "TopK": (1,),
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    tool: str
+    text: str
+    """For a POSIX shell. Empty if the tool cannot show this repro; `remark` then says why."""
+    remark: str
+    reads: tuple[str, ...] = ()
+
+
+class _Inexpressible(Exception):
+    """The tool's command line has no way to say it."""
+
+
+def commands(finding: Finding) -> list[Command]:
+    found = [_script(finding)]
+    settings = finding.material.settings
+    if settings is None or settings.runtime == "onnx-reference":
+        return found
+    tools = {"Polygraphy": _polygraphy}
+    if settings.runtime == "tensorrt":
+        tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = _trtexec
+    for tool, make in tools.items():
+        try:
+            found.append(make(tool, finding, settings))
+        except _Inexpressible as reason:
+            found.append(Command(tool, "", f"No command is given, as {reason}."))
+    return found
+
+
+def binary_inputs(case: Case) -> dict[str, str]:
+    """By input, the file that trtexec reads. Names from a model make no safe file names."""
+    return {name: f"input_{index}.bin" for index, name in enumerate(case.feeds)}
+
+
+def _script(finding: Finding) -> Command:
+    remark = "It exits with 1 while the failure shows, 0 once it is fixed, 2 if it cannot run."
+    if finding.material.settings is not None:
+        return Command("repro.py", "python repro.py", remark)
+    is_function = finding.result.options["check"] == "<function>"
+    check = "check.py:fails" if is_function else "python check.py {model} {inputs}"
+    return Command(
+        "repro.py", f"python repro.py {check}", f"Name your own check: none is bundled. {remark}"
+    )
+
+
+def _polygraphy(tool: str, finding: Finding, settings: Settings) -> Command:
+    case = finding.material.case
+    is_tensorrt = settings.runtime == "tensorrt"
+    variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
+    flags = list(_tensorrt_flags(finding, settings) if is_tensorrt else _ort_flags(settings))
+    remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")
+    if is_tensorrt and not finding.needs_a_run:
+        words = ["convert", "repro.onnx", "--convert-to", "trt", "-o", "repro.engine", *flags]
+        return Command(tool, _join(variables | finding.variables, ["polygraphy", *words]), remark)
+    if finding.needs_a_run and not _holds_plain_tensors(finding):
+        raise _Inexpressible("its files cannot hold inputs or outputs of these types")
+
+    words = ["polygraphy", "run", "repro.onnx", "--trt" if is_tensorrt else "--onnxrt"]
+    reads = [INPUTS_JSON] if case.feeds and finding.needs_a_run else []
+    flags += ["--load-inputs", INPUTS_JSON] if reads else []
+    if finding.limits is not None:
+        # Polygraphy's ONNX Runtime optimises, which moves Q/DQ results, and it lacks BF16.
+        quantised = any(node.op_type in ops.QDQ for node in protos.all_nodes(case.model))
+        if is_tensorrt and not quantised and not finding.has_bfloat16:
+            words.append("--onnxrt")
+        else:
+            flags += ["--load-outputs", EXPECTED_JSON]
+            reads.append(EXPECTED_JSON)
+        flags += _comparison(finding, finding.limits)
+        if any(np.isnan(each).any() for each in finding.material.evidence.expected.values()):
+            remark += " It rejects even an expected NaN, so test a fix with repro.py."
+    return Command(tool, _join(variables | finding.variables, words + flags), remark, tuple(reads))
+
+
+def _holds_plain_tensors(finding: Finding) -> bool:
+    expected = finding.material.evidence.expected.values()
+    return all(map(is_numeric, expected)) and all(
+        each < TensorProto.COMPLEX64 and each != TensorProto.STRING
+        for each in finding.boundary_types
+    )
+
+
+def _tensorrt_flags(finding: Finding, settings: Settings) -> Iterator[str]:
+    # Unlike the builder and trtexec, Polygraphy turns TF32 off unless told otherwise.
+    yield from ["--tf32"] if settings.tf32 else []
+    yield from ["--strongly-typed"] if finding.target["strongly_typed"] else []
+    yield from (f"--{name}" for name in precisions(finding, settings))
+    if settings.opt_level is not None:
+        yield from ("--builder-optimization-level", str(settings.opt_level))
+    if settings.workspace is not None:
+        yield from ("--pool-limit", f"workspace:{settings.workspace << 20}")
+    if settings.plugins:
+        yield from ("--plugins", *plugins(finding))
+    if ranges := _ranges(finding.material.case):
+        for index, bound in enumerate(ShapeRange._fields):
+            yield f"--trt-{bound}-shapes"
+            for name, shapes in ranges.items():
+                yield _for_polygraphy(name, f"[{','.join(map(str, shapes[index]))}]")
+
+
+def _ort_flags(settings: Settings) -> Iterator[str]:
+    if settings.plugins:
+        raise _Inexpressible("it cannot load custom operators into ONNX Runtime")
+    if settings.uses_gpu and not settings.tf32:
+        raise _Inexpressible("it cannot turn TF32 off in ONNX Runtime")
+    yield from ("--providers", settings.provider)
+    if settings.opt_level in ORT_LEVELS:
+        yield from ("--graph-optimization-level", ORT_LEVELS[settings.opt_level])
+
+
+def _comparison(finding: Finding, limits: Criterion) -> list[str]:
+    failure, expected = finding.failure, finding.material.evidence.expected
+    seen = failure.difference if failure.kind == "values" else None
+    if seen and limits.min_cosine is not None and seen.cosine < limits.min_cosine:
+        threshold = repr(limits.min_cosine)
+        return ["--compare", "cosine_similarity", "--cosine-similarity-threshold", threshold]
+    if limits.atol is not None:
+        atol, rest = limits.atol, ["--rtol", _number(limits.rtol or 0)]
+        rest += ["--check-error-stat", limits.stat]
+    else:
+        # Polygraphy has no limit relative to a tensor's scale, so that is worked out here.
+        want = expected[failure.output or ""]
+        peak = float(np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0))
+        atol = 0 if want.dtype.kind in "iub" else limits.rel_max * peak or 1e-6
+        atol, rest = float(f"{min(atol, seen.max_abs / 2 if seen else atol):.2g}"), ["--rtol", "0"]
+    # The other outputs may round or be random, and would keep a fixed runtime from passing.
+    others = [name for name in expected if name != failure.output]
+    flags = ["--atol", _number(atol), *(_for_polygraphy(n, _number(_ANY_ERROR)) for n in others)]
+    infinite = any(np.isinf(each).any() for each in expected.values())
+    return flags + rest + ["--infinities-compare-equal"] * infinite
+
+
+def _trtexec(tool: str, finding: Finding, settings: Settings) -> Command:
+    case = finding.material.case
+    words = [tool, "--onnx=repro.onnx"]
+    words += [] if settings.tf32 or finding.is_rtx else ["--noTF32"]
+    words += ["--stronglyTyped"] if settings.strongly_typed and not finding.is_rtx else []
+    words += [f"--{name}" for name in precisions(finding, settings)]
+    if settings.opt_level is not None:
+        words.append(f"--builderOptimizationLevel={settings.opt_level}")
+    if settings.workspace is not None:
+        words.append(f"--memPoolSize=workspace:{settings.workspace}")
+    words += [f"--staticPlugins={each}" for each in plugins(finding)]
+    if ranges := _ranges(case):
+        flags = [f"--{bound}Shapes" for bound in ShapeRange._fields]
+        for index, flag in enumerate([*flags, "--shapes"] if finding.needs_a_run else flags):
+            dims = {n: "x".join(map(str, each[index])) or "scalar" for n, each in ranges.items()}
+            words.append(f"{flag}={_for_trtexec(dims)}")
+        words += ["--specializeStrategyDS=eager"] if finding.is_rtx else []
+    files = binary_inputs(case) if finding.needs_a_run else {}
+    words += [f"--loadInputs={_for_trtexec(files)}"] if files else []
+    words += [] if finding.needs_a_run else ["--skipInference"]
+    remark = "It should fail with the same symptom."
+    if finding.is_mismatch:
+        words.append("--dumpOutput")
+        remark = "It compares nothing: hold the output that it prints against expected.npz."
+    if finding.target["tf32"]:
+        remark += " TF32 is on by default."
+    text = _join(finding.variables, [*words, "--verbose"])
+    return Command(tool, text, remark, tuple(files.values()))
+
+
+def precisions(finding: Finding, settings: Settings) -> list[str]:
+    """The builder's flags. With no Q/DQ left, INT8 would ask for a calibrator."""
+    operators = {node.op_type for node in protos.all_nodes(finding.material.case.model)}
+    int8 = settings.int8 and "DequantizeLinear" in operators
+    wanted = {"fp16": settings.fp16, "bf16": settings.bf16, "int8": int8}
+    return [name for name, on in wanted.items() if on]
+
+
+def plugins(finding: Finding) -> list[str]:
+    """They are not bundled: whoever replays puts them beside the repro."""
+    return [f"./{name}" for name in finding.result.options.get("plugins", ())]
+
+
+def _ranges(case: Case) -> dict[str, tuple[Shape, ...]]:
+    """Min, opt, max and actual shape of each dynamic input; for a shape input, its values."""
+    shape_tensors: set[str] = set()
+    for node in reversed(case.model.graph.node):
+        if node.op_type not in ops.SHAPE_READERS and not shape_tensors.isdisjoint(node.output):
+            shape_tensors.update(node.input)
+        operands = _SHAPE_OPERANDS.get(node.op_type, ())
+        shape_tensors.update(name for index, name in enumerate(node.input) if index in operands)
+    ranges: dict[str, tuple[Shape, ...]] = {}
+    for name, value in case.feeds.items():
+        dims = protos.dims(case.types[name])
+        if name in shape_tensors and value.dtype.kind in "iu" and value.ndim <= 1:
+            ranges[name] = (tuple(value.reshape(-1).tolist()),) * 4
+        elif dims is None or not all(isinstance(each, int) for each in dims):
+            ranges[name] = (*case.profile.get(name, (value.shape,) * 3), value.shape)
+    return ranges
+
+
+def _for_polygraphy(name: str, value: str) -> str:
+    if name.startswith("-"):
+        raise _Inexpressible("it would take a tensor's name for a flag")
+    return f"{name}:{value}"
+
+
+def _for_trtexec(values: dict[str, str]) -> str:
+    if any(mark in name for name in values for mark in ",'"):
+        raise _Inexpressible("it cannot take a comma or an apostrophe in a tensor's name")
+    return ",".join(f"{name}:{value}" for name, value in values.items())
+
+
+def _number(value: float) -> str:
+    return repr(value if math.isfinite(value) else _ANY_ERROR).removesuffix(".0")
+
+
+def _join(variables: dict[str, str], words: list[str]) -> str:
+    # Quotes tame a line break for the shell, but not for a terminal or a reader.
+    if not all(word.isprintable() for word in words):
+        raise _Inexpressible("a name holds control characters")
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return " ".join([*assignments, shlex.join(words)])

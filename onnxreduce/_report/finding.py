@@ -1,0 +1,97 @@
+"""A verified repro, and the facts about it that several of its files state."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxreduce._core.observation import Failure
+from onnxreduce._core.results import Result
+from onnxreduce._graph import ops, protos
+from onnxreduce._oracle.compare import Criterion
+from onnxreduce._report.material import Material
+
+# One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
+# search forgave such an error, if small and far below the failure's, and so must a replay.
+_ECHO = 0.1
+_MOST_FORGIVEN = 0.05
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Result
+    material: Material
+
+    @property
+    def failure(self) -> Failure:
+        assert self.result.failure is not None
+        return self.result.failure
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return dict(self.result.environment["target"])
+
+    @property
+    def is_mismatch(self) -> bool:
+        return self.failure.output is not None
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.target.get("package") == "tensorrt_rtx"
+
+    @property
+    def before_tensorrt_10(self) -> bool:
+        return self.target.get("package") == "tensorrt" and self.target["version"][:2] == "8."
+
+    @property
+    def needs_a_run(self) -> bool:
+        """False where building is enough to see the failure."""
+        return self.failure.stage not in ("parse", "build")
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return TensorProto.BFLOAT16 in self.material.case.element_types
+
+    @cached_property
+    def boundary_types(self) -> set[int]:
+        case = self.material.case
+        names = (*case.feeds, *(each.name for each in case.model.graph.output))
+        return set(map(case.element_type, names))
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        """Environment variables that the failure was seen under."""
+        settings = self.material.settings
+        if settings is None:
+            return {}
+        overridden = (settings.tf32 or self.is_rtx) and not self.target["tf32"]
+        override = {"NVIDIA_TF32_OVERRIDE": "0"} if settings.runtime == "tensorrt" else {}
+        return (override if overridden else {}) | dict(settings.environment)
+
+    @cached_property
+    def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The failing output's expected and actual values, where both are tensors of numbers."""
+        evidence, name = self.material.evidence, self.failure.output or ""
+        expected, actual = evidence.expected.get(name), evidence.actual.get(name)
+        if is_numeric(expected) and is_numeric(actual):
+            return np.asarray(expected), np.asarray(actual)
+        return None
+
+    @cached_property
+    def limits(self) -> Criterion | None:
+        """What the script and the commands hold the failing output to."""
+        criterion, seen = self.material.criterion, self.failure.difference
+        nodes = protos.all_nodes(self.material.case.model)
+        if criterion is None or seen is None or not any(map(ops.is_discontinuous, nodes)):
+            return criterion
+        return replace(
+            criterion,
+            rel_l2=max(criterion.rel_l2, min(_MOST_FORGIVEN, _ECHO * seen.rel_l2)),
+            rel_max=max(criterion.rel_max, min(_MOST_FORGIVEN, _ECHO * seen.rel_max)),
+        )
+
+
+def is_numeric(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind not in "OSUc"

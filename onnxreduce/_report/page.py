@@ -1,0 +1,67 @@
+"""report.html: one file that needs no network and runs no script."""
+
+from dataclasses import dataclass
+
+from onnxreduce._graph import protos
+from onnxreduce._report import charts, wording
+from onnxreduce._report.commands import Command
+from onnxreduce._report.drawing import drawing
+from onnxreduce._report.finding import Finding
+from onnxreduce._report.listing import listing
+from onnxreduce._report.rendering import render
+
+_LISTING = 200_000
+_MOST_NEIGHBOURS = 6
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the repro's nodes stood in the original's main graph."""
+
+    nodes: int
+    first: int
+    last: int
+    marks: list[float]
+    """In per cent."""
+    before: list[str]
+    after: list[str]
+
+
+def page(finding: Finding, commands: list[Command], files: dict[str, str]) -> str:
+    result = finding.result
+    return render(
+        "report.html",
+        finding=finding,
+        result=result,
+        wording=wording,
+        frame=charts,
+        commands=commands,
+        files=files,
+        drawing=drawing(finding),
+        listing=listing(finding.material.case, _LISTING),
+        origin=_origin(finding),
+        error_charts=charts.errors(*finding.outputs) if finding.outputs else [],
+        run_charts=charts.course(result) + charts.drift(result),
+    )
+
+
+def _origin(finding: Finding) -> Origin | None:
+    original = finding.material.original
+    positions = {node.position for node in finding.result.nodes if node.position is not None}
+    if original is None or not positions:
+        return None
+    nodes = list(original.model.graph.node)
+    inside = [node for index, node in enumerate(nodes) if index in positions]
+    outside = [node for index, node in enumerate(nodes) if index not in positions]
+    read = {name for node in inside for name in protos.reads(node)}
+    written = {name for node in inside for name in node.output}
+    before = [node for node in outside if not read.isdisjoint(node.output)]
+    after = [node for node in outside if not written.isdisjoint(protos.reads(node))]
+    total = max(len(nodes), max(positions) + 1)
+    return Origin(
+        total,
+        min(positions),
+        max(positions),
+        sorted({round(100 * each / total, 1) for each in positions}),
+        *([f"{n.name} ({n.op_type})" for n in side[:_MOST_NEIGHBOURS]] for side in (before, after)),
+    )

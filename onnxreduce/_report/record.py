@@ -1,0 +1,53 @@
+"""report.json: the result as plain data."""
+
+import json
+import math
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._core.results import Result
+from onnxreduce._oracle.compare import Criterion
+
+FORMAT = "onnxreduce-report"
+VERSION = 1
+
+# A failure that comes and goes is tried until missing it every time is this unlikely.
+_MISS_CHANCE = 0.01
+_MOST_TRIES = 50
+
+
+def data(result: Result, criterion: Criterion | None = None) -> dict[str, Any]:
+    """`result` must have been scrubbed."""
+    found = {"format": FORMAT, "version": VERSION, **asdict(result)}
+    found["criterion"] = criterion and asdict(criterion)
+    return dict(_plain(found, result.directory))
+
+
+def text(result: Result, criterion: Criterion | None = None) -> str:
+    return json.dumps(data(result, criterion), indent=2, allow_nan=False) + "\n"
+
+
+def tries(failed_builds: int, builds: int) -> int:
+    """How many builds must pass before the failure counts as gone."""
+    if not 0 < failed_builds < builds:
+        return 1
+    needed = math.log(_MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
+    return min(_MOST_TRIES, math.ceil(needed))
+
+
+def _plain(value: Any, directory: Path) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {str(key): _plain(each, directory) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each, directory) for each in value]
+    if isinstance(value, Path):
+        return Path(os.path.relpath(value, directory)).as_posix()
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,0 +1,221 @@
+"""The sentences and figures that the Markdown and the HTML report share, as plain text."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from onnxreduce._core.results import Diagnosis, Experiment, Result
+from onnxreduce._report.finding import Finding
+
+Rows = list[tuple[str, str]]
+
+OUTCOMES = {
+    "confirmed": "Confirmed",
+    "ruled-out": "Ruled out",
+    "untested": "Could not be tested here",
+}
+WORKAROUND_STATES = {
+    True: "Verified on the original",
+    False: "Not enough for the original",
+    None: "Not tried on the original",
+}
+_ODD = re.compile(r"[^ -~\n]")
+_TITLE_OPERATORS = 4
+_SAMPLES = 6
+
+
+def visible(text: str, most: int = 2000) -> str:
+    """At most about `most` characters, none of which steers a terminal or reorders a line."""
+
+    def spelled(match: re.Match[str]) -> str:
+        return match[0] if match[0].isprintable() else ascii(match[0])[1:-1]
+
+    shown = _ODD.sub(spelled, text[: most + 1].replace("\r\n", "\n").replace("\t", " "))
+    return shown if len(shown) <= most else f"{shown[:most]}…"
+
+
+def line(text: str, most: int = 200) -> str:
+    return visible(text, most).replace("\n", " ")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def runtime(result: Result, side: str = "target") -> str:
+    details = result.environment[side]
+    return f"{details['runtime']} {details['version']}".strip()
+
+
+def title(result: Result) -> str:
+    assert result.failure is not None
+    failure = result.failure
+    what = {
+        "values": "Wrong values",
+        "nonfinite": failure.signature,
+        "shape": "Wrong output shape",
+        "check": "A check fails",
+    }.get(failure.kind, f"{failure.stage} {failure.kind}".strip().capitalize())
+    operators = [line(each, 30) for each in dict.fromkeys(n.op_type for n in result.nodes)]
+    where = " + ".join(operators)
+    if not 0 < len(operators) <= _TITLE_OPERATORS:
+        where = f"{count(len(result.nodes), 'node')} ({', '.join([*operators[:3], '...'])})"
+    if "check" in result.options:
+        return f"{what} for {where}"
+    gpu = result.environment["target"].get("gpu")
+    return f"{what} in {runtime(result)} for {where}" + (f" on {gpu}" if gpu else "")
+
+
+def verdict(result: Result) -> tuple[str, str]:
+    """The headline, and the sentences behind it."""
+    if result.diagnosis is not None:
+        return result.diagnosis.headline, visible(result.diagnosis.summary, 1500)
+    if result.failure is None:
+        return "The model does not fail", ""
+    return "Cause not established", "No experiments were run to find it."
+
+
+def symptom(finding: Finding) -> str:
+    """For a mismatch it is whole; otherwise the failure's message should follow."""
+    failure, result = finding.failure, finding.result
+    if failure.kind == "check":
+        return f"The {finding.target['runtime']} fails on this model:"
+    if failure.output is None:
+        verb = {"error": "reports an error", "crash": "crashes", "hang": "hangs"}[failure.kind]
+        return f"{runtime(result)} {verb} in the {failure.stage} stage:"
+    rounding = " Rounding in the precisions in use explains that." if failure.rounding else ""
+    subject = "it " if failure.message.startswith(("has ", "should ")) else ""
+    return (
+        f"{runtime(result)} disagrees with {reference(result)} on the output "
+        f"'{line(failure.output)}': {subject}{line(failure.message, 500)}.{rounding}"
+    )
+
+
+def reference(result: Result) -> str:
+    return f"unoptimised {runtime(result, 'reference')}"
+
+
+def extent(result: Result) -> str:
+    """How far the reduction got, and how reliably the repro fails."""
+    size = f"{count(len(result.nodes), 'node')} of the original's {result.original_nodes:,}"
+    if result.status == "no-local-culprit":
+        state = f"No small part is to blame, as rounding adds up along it: this is {size}."
+    elif result.minimal:
+        state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
+    else:
+        state = f"The repro has {size}. The reduction was cut short, so a smaller one may exist."
+    return f"{state} It failed in {result.failed_builds} of {count(result.builds, 'build')}."
+
+
+def expectation(finding: Finding) -> str:
+    if finding.failure.kind == "check":
+        return "The check passes."
+    if finding.is_mismatch:
+        return f"The outputs match those of {reference(finding.result)}."
+    return "The model builds and runs."
+
+
+def on_the_reference(finding: Finding) -> str:
+    evidence = finding.material.evidence
+    if evidence.observation.reference_error:
+        return "No: ONNX Runtime cannot run it either."
+    if evidence.expected:
+        return f"Yes, on {reference(finding.result)}."
+    return "Not tried."
+
+
+def settings(finding: Finding) -> tuple[str, str]:
+    chosen = finding.material.settings
+    if chosen is None:
+        return "Check", line(finding.result.options["check"], 1000)
+    target = finding.target
+    parts = [f"TF32 {'on' if target['tf32'] else 'off'}"] if chosen.uses_gpu else []
+    parts += [name.upper() for name in ("fp16", "bf16", "int8") if getattr(chosen, name)]
+    parts += ["strongly typed"] if target.get("strongly_typed") else []
+    parts += [target["provider"]] if "provider" in target else []
+    if chosen.runtime != "onnx-reference":
+        level = chosen.opt_level
+        parts.append("default optimisation" if level is None else f"optimisation level {level}")
+    parts += [] if chosen.workspace is None else [f"workspace {chosen.workspace} MiB"]
+    parts += [f"plugin {name}" for name in finding.result.options.get("plugins", ())]
+    parts += [f"{name}={value}" for name, value in finding.variables.items()]
+    return "Settings", line(", ".join(parts), 1000) or "default"
+
+
+def container(result: Result) -> str:
+    name = result.environment["container"]
+    return "No container detected" if name is None else f"Container {name}".strip()
+
+
+def environment(result: Result) -> Rows:
+    found, target = result.environment, result.environment["target"]
+    rows = {
+        "Target": runtime(result),
+        "Reference": reference(result),
+        "GPU": target.get("gpu"),
+        "Compute capability": target.get("compute_capability"),
+        "Driver": found["driver"],
+        "CUDA (driver API)": target.get("cuda"),
+        "System": f"{found['os']}, {found['architecture']}",
+        "Python": found["python"],
+        "ONNX": found["onnx"],
+    }
+    return [(label, value) for label, value in rows.items() if value]
+
+
+def operators(result: Result) -> str:
+    tally = Counter(node.op_type for node in result.nodes).most_common()
+    return line(", ".join(f"{number} {name}" for name, number in tally), 400)
+
+
+def figures(finding: Finding) -> Rows:
+    """Expected against actual, in numbers."""
+    rows: Rows = []
+    if finding.outputs and finding.failure.kind == "shape":
+        shapes = (str(list(each.shape)) for each in finding.outputs)
+        rows += zip(("Expected shape", "Actual shape"), shapes, strict=True)
+    found = finding.failure.difference
+    # The figures leave out NaN and Inf. Where nothing else is wrong, they would read as a pass.
+    finite = " (finite values)" if finding.failure.kind == "nonfinite" else ""
+    if found and (found.wrong_share or not finite):
+        rows += [
+            (f"Max error{finite}", f"{found.max_abs:.4g}"),
+            ("Mean error", f"{found.mean_abs:.4g}"),
+            ("Relative L2", f"{found.rel_l2:.4g}"),
+            ("Cosine", f"{found.cosine:.6f}"),
+            (f"Share wrong{finite}", f"{100 * found.wrong_share:.3g}%"),
+        ]
+    return rows
+
+
+def worst_values(finding: Finding) -> list[tuple[str, str, str]]:
+    """Index, expected and actual, for the elements that differ most."""
+    if finding.outputs is None or finding.failure.kind == "shape":
+        return []
+    expected, actual = (each.reshape(-1) for each in finding.outputs)
+    with np.errstate(all="ignore"):
+        want, got = expected.astype(np.float64), actual.astype(np.float64)
+        (differing,) = np.nonzero((expected != actual) & ~(np.isnan(want) & np.isnan(got)))
+        error = np.nan_to_num(np.abs(got[differing] - want[differing]), nan=np.inf, posinf=np.inf)
+    top = np.argpartition(-error, min(_SAMPLES, error.size) - 1)[:_SAMPLES]
+    shape = finding.outputs[0].shape
+    return [
+        (str([int(i) for i in np.unravel_index(at, shape)]), str(expected[at]), str(actual[at]))
+        for at in differing[sorted(top, key=lambda each: (-error[each], each))]
+    ]
+
+
+def experiments(diagnosis: Diagnosis) -> list[Experiment]:
+    """The telling ones first."""
+    return sorted(diagnosis.experiments, key=lambda each: list(OUTCOMES).index(each.outcome))
+
+
+def anonymization(result: Result) -> list[tuple[str, list[str]]]:
+    found = result.anonymization
+    if found is None:
+        return []
+    return [
+        ("Replaced with synthetic data", list(found["replaced"]) or ["Nothing."]),
+        ("Remains from the original", list(found["remains"]) or ["Nothing."]),
+    ]

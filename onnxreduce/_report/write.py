@@ -1,0 +1,140 @@
+"""The files of a run folder."""
+
+import shutil
+import zipfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._core import files
+from onnxreduce._core.job import Tensors
+from onnxreduce._core.results import Result
+from onnxreduce._graph import protos, weights
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle.differential import Evidence
+from onnxreduce._report import bundle, markdown, record
+from onnxreduce._report.commands import Command, commands
+from onnxreduce._report.finding import Finding
+from onnxreduce._report.material import Material
+from onnxreduce._report.page import page
+from onnxreduce._report.privacy import Scrubber
+from onnxreduce._report.script import script
+
+# The reports go in last, as they state the bundle's size. They compress to less than this.
+_REPORT_BYTES = 200_000
+
+
+def repro(directory: Path, case: Case, scratch: Path, *, linked: bool = False) -> None:
+    model_and_inputs(
+        directory / "repro.onnx", directory / "inputs.npz", case, scratch, linked=linked
+    )
+
+
+def model_and_inputs(
+    model: Path, inputs: Path, case: Case, scratch: Path, *, linked: bool = False
+) -> None:
+    """Both are written in full before either replaces its predecessor."""
+    with files.atomic(inputs) as temporary:
+        files.write_npz(temporary, case.feeds)
+        (weights.save_linked if linked else weights.save)(case.model, scratch, model)
+
+
+def read_inputs(directory: Path, case: Case) -> Tensors:
+    with np.load(directory / "inputs.npz") as archive:
+        return {
+            name: archive[f"{name}.npy"].astype(value.dtype) for name, value in case.feeds.items()
+        }
+
+
+def publish(result: Result, material: Material) -> Result:
+    """Write all that goes with a verified repro.onnx and inputs.npz, which are in place.
+
+    Returns the result with any note about the bundle.
+    """
+    directory = result.directory
+    scrubber = Scrubber(protos.all_names(material.case.model), [directory, material.scratch])
+    finding = Finding(scrubber.result(result), material)
+    steps = commands(finding)
+    log = scrubber.text(material.evidence.log)
+    _outputs(directory, material.evidence)
+    # Nothing replaces its predecessor until everything is written. report.json is then the last.
+    with ExitStack() as stack:
+
+        def stage(name: str) -> Path:
+            return stack.enter_context(files.atomic(directory / name))
+
+        json_path = stage("report.json")
+        archive = None
+        if _has_room(finding):
+            archive = stack.enter_context(zipfile.ZipFile(stage("bundle.zip"), "w"))
+            bundle.add_data(archive, finding, steps, log)
+        if note := _bundle_note(archive):
+            result = replace(result, notes=(*result.notes, note))
+            finding = Finding(scrubber.result(result), material)
+        for name, text in _texts(finding, steps, log).items():
+            data = text.encode(errors="replace")
+            (json_path if name == "report.json" else stage(name)).write_bytes(data)
+            if archive is not None and name != "build.log":
+                bundle.add(archive, name, data)
+        if archive is not None:
+            archive.close()  # It may fail, so it comes before any file is replaced.
+    return result
+
+
+def _texts(finding: Finding, steps: list[Command], log: str) -> dict[str, str]:
+    contents = bundle.contents(finding, steps, log)
+    return {
+        "repro.py": script(finding),
+        "report.md": markdown.issue(finding, steps, contents),
+        "report.html": page(finding, steps, contents),
+        "report.json": record.text(finding.result, finding.material.criterion),
+        **({"build.log": log} if log else {}),
+    }
+
+
+def _has_room(finding: Finding) -> bool:
+    directory = finding.result.directory
+    # Inputs and outputs go in again, in the forms that other tools read.
+    sizes = (p.stat().st_size * (4 if p.suffix == ".npz" else 1) for p in bundle.copied(directory))
+    return sum(sizes) + _REPORT_BYTES < shutil.disk_usage(directory).free
+
+
+def _bundle_note(archive: zipfile.ZipFile | None) -> str:
+    if archive is None:
+        return "The disk had no room for bundle.zip. Free some, and run the same command again."
+    size = sum(each.compress_size for each in archive.infolist())
+    if size + _REPORT_BYTES <= bundle.GITHUB_BYTES:
+        return ""
+    return (
+        f"bundle.zip has {size / 1e6:,.0f} MB, and GitHub takes attachments of up to "
+        f"{bundle.GITHUB_BYTES / 1e6:.0f} MB. Share it by a link."
+    )
+
+
+def _outputs(directory: Path, evidence: Evidence) -> None:
+    for name, values in (("expected.npz", evidence.expected), ("actual.npz", evidence.actual)):
+        if arrays := {k: v for k, v in values.items() if isinstance(v, np.ndarray)}:
+            with files.atomic(directory / name) as temporary:
+                files.write_npz(temporary, arrays)
+
+
+def to_json(result: Result) -> dict[str, Any]:
+    """The result as report.json holds it, but for the criterion."""
+    return record.data(_scrubbed(result))
+
+
+def json_report(result: Result) -> None:
+    files.write_text(result.directory / "report.json", record.text(_scrubbed(result)))
+
+
+def summary(result: Result) -> None:
+    """The reports of a result that has no repro."""
+    files.write_text(result.directory / "report.md", markdown.summary(_scrubbed(result)))
+    json_report(result)
+
+
+def _scrubbed(result: Result) -> Result:
+    return Scrubber((node.name for node in result.nodes), [result.directory]).result(result)
