@@ -1,0 +1,3 @@
+from onnxreduce._cli.app import main
+
+main()

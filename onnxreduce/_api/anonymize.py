@@ -1,0 +1,94 @@
+"""A result that says nothing of the user's model beyond what it lists."""
+
+from collections.abc import Mapping, Set
+from dataclasses import replace
+from typing import Any
+
+from onnxreduce._core.results import Diagnosis, Result
+from onnxreduce._graph import protos
+from onnxreduce._graph.rewrites import synthetic
+from onnxreduce._graph.source import Source
+
+_HIDDEN = "(hidden)"
+_SHOWN_VALUES = 8
+
+
+def anonymized(
+    result: Result, repro: Source, new_names: Mapping[str, str] | None, old_names: Set[str]
+) -> Result:
+    """`new_names` is None if the failure did not survive renaming."""
+    remains = [
+        "The repro's operators, their attributes and connections, and its shapes and types.",
+        "The order of magnitude of each tensor whose values were replaced.",
+        "The original's number of nodes, and the size of its error.",
+    ]
+    if new_names is None:
+        remains.append("The repro's node and tensor names: the failure is lost without them.")
+    if "check" in result.options:
+        remains.append("The check command, and whatever it prints.")
+    originals = synthetic.remaining(repro)
+    for name, value in originals:
+        shown = value.tolist() if value.size <= _SHOWN_VALUES else f"{value.size:,} values"
+        remains.append(f"The values of {name or 'a constant'!r}, {value.dtype}: {shown}.")
+    replaced = [
+        "The model's file name and metadata.",
+        *(["Every node's, tensor's and dimension's name."] if new_names is not None else []),
+        f"The values of all {'other ' * bool(originals)}weights and inputs.",
+    ]
+    names = dict.fromkeys(old_names, _HIDDEN)
+    names |= (
+        {name: name for name in protos.all_names(repro.case.model)}
+        if new_names is None
+        else new_names
+    )
+    first = result.original_failure
+    return replace(
+        result,
+        model="model.onnx",
+        options={key: _per_tensor(value, names) for key, value in result.options.items()},
+        original_failure=first and replace(first, output=None, message=first.signature),
+        other_failures=(),
+        diagnosis=result.diagnosis and _diagnosis(result.diagnosis, names),
+        notes=tuple(_text(note, names) for note in result.notes),
+        anonymization={"replaced": replaced, "remains": remains},
+    )
+
+
+def _per_tensor(value: Any, names: Mapping[str, str]) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {names.get(key, key): each for key, each in value.items() if names.get(key) != _HIDDEN}
+
+
+def _diagnosis(found: Diagnosis, names: Mapping[str, str]) -> Diagnosis:
+    return replace(
+        found,
+        summary=_text(found.summary, names),
+        experiments=tuple(
+            replace(each, evidence=_text(each.evidence, names), data=_data(each.data, names))
+            for each in found.experiments
+        ),
+        workarounds=tuple(
+            replace(each, description=_text(each.description, names)) for each in found.workarounds
+        ),
+        fusions=_data(found.fusions, names),
+    )
+
+
+def _text(text: str, names: Mapping[str, str]) -> str:
+    """Our own sentences always quote names."""
+    mentioned = [name for name in names if repr(name) in text]
+    # Through placeholders, since a new name may equal another old one.
+    for number, name in enumerate(mentioned):
+        text = text.replace(repr(name), f"\0{number}\0")
+    for number, name in enumerate(mentioned):
+        text = text.replace(f"\0{number}\0", repr(names[name]))
+    return text
+
+
+def _data(value: Any, names: Mapping[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _data(each, names) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_data(each, names) for each in value)
+    return names.get(value, value) if isinstance(value, str) else value

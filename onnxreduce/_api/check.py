@@ -1,0 +1,76 @@
+"""`check`: does the model fail, where, and by how much."""
+
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._api.session import Model, Session, disk_errors, open_session
+from onnxreduce._core.errors import Stopped
+from onnxreduce._core.observation import Difference
+from onnxreduce._core.options import Options
+from onnxreduce._core.results import CheckResult
+from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case
+from onnxreduce._inputs.samples import Inputs
+from onnxreduce._oracle.compare import measure
+from onnxreduce._oracle.differential import Differential, Evidence
+from onnxreduce._search.journal import Journal
+
+
+def check(
+    model: Model, inputs: Inputs = None, *, stop: threading.Event | None = None, **options: Any
+) -> CheckResult:
+    """Run the model on the target and on the reference, and compare them.
+
+    `inputs` is a path, a list of paths, a dict of arrays or an iterable of such dicts. `options`
+    are the command line's, with underscores. Raises `OnnxReduceError` for bad input or a broken
+    set-up. Setting `stop` from another thread ends it with `Stopped`.
+    """
+    parsed = Options.from_keywords(options)
+    with (
+        disk_errors(),
+        tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder,
+        open_session(model, inputs, parsed, Path(folder), stop) as session,
+    ):
+        try:
+            return check_session(session)
+        except Stopped as reason:
+            raise Stopped(f"Stopped ({reason}) before the check had finished.") from None
+
+
+def check_session(session: Session) -> CheckResult:
+    environment = session.environment
+    session.require_sound_check(Journal())
+    attempts = 0
+    for case in session.cases * session.repeats:
+        attempts += 1
+        evidence = session.examiner.examine(case)
+        session.require_verdict(evidence.observation)
+        if evidence.observation.failures:
+            break
+    if evidence.observation.failures and len(session.cases) > 1:
+        session.note(f"Sample {session.cases.index(case) + 1} of {len(session.cases)} fails.")
+    return CheckResult(
+        failures=evidence.observation.failures,
+        differences=_differences(session, case, evidence),
+        attempts=attempts,
+        environment=environment,
+        notes=tuple(session.notes),
+    )
+
+
+def _differences(session: Session, case: Case, evidence: Evidence) -> dict[str, Difference]:
+    if not isinstance(session.examiner, Differential):
+        return {}
+    random = ops.random_tensors(case.model)
+    return {
+        name: measure(value, evidence.actual[name], session.examiner.criterion(case, name))[0]
+        for name, value in evidence.expected.items()
+        if isinstance(value, np.ndarray)
+        and value.dtype != object
+        and getattr(evidence.actual.get(name), "shape", None) == value.shape
+        and name not in random
+    }

@@ -1,0 +1,61 @@
+"""Which runtimes and GPUs work here, and how to mend those that do not."""
+
+import importlib.util
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxreduce._core import machine
+from onnxreduce._core.budget import Budget
+from onnxreduce._core.errors import SetupError
+from onnxreduce._core.job import Settings
+from onnxreduce._core.options import TENSORRT_PACKAGES
+from onnxreduce._oracle.workers import Workers
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str
+    works: bool
+    detail: str
+
+
+def doctor() -> list[Finding]:
+    """The first finding is the reference's, which every job needs."""
+    probes = {
+        "ONNX Runtime on the CPU": Settings(runtime="onnxruntime"),
+        "ONNX Runtime on CUDA": Settings(runtime="onnxruntime", provider="cuda"),
+        "onnx-reference": Settings(runtime="onnx-reference"),
+    }
+    installed: list[str | None] = [*filter(importlib.util.find_spec, TENSORRT_PACKAGES)]
+    for package in installed or [None]:
+        label = package or "TensorRT"
+        probes[label] = Settings(runtime="tensorrt", package=package)
+        if package == "tensorrt_rtx":
+            probes[f"{label} --build-only"] = Settings(
+                runtime="tensorrt", package=package, build_only=True
+            )
+    findings = [probe(subject, settings) for subject, settings in probes.items()]
+    gpus = machine.query_gpus("name,memory.total,driver_version")
+    findings += [Finding(f"GPU {number}", True, line) for number, line in enumerate(gpus)]
+    if not gpus:
+        findings.append(Finding("GPU", False, "nvidia-smi lists none. Install NVIDIA's driver."))
+    return findings
+
+
+def probe(subject: str, settings: Settings) -> Finding:
+    with tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder:
+        workers = Workers(Path(folder), Budget())
+        try:
+            details = workers.describe(settings)
+        except SetupError as error:
+            return Finding(subject, False, str(error))
+        finally:
+            workers.close()
+    detail = details["version"] + (f" on {details['gpu']}" if "gpu" in details else "")
+    if len(details.get("distributions", ())) > 1:
+        detail += (
+            ". Both onnxruntime and onnxruntime-gpu are installed and overwrite each other: "
+            "uninstall both, then install one."
+        )
+    return Finding(subject, True, detail)

@@ -1,0 +1,340 @@
+"""The reduction of one fault: search, verify the written files, then explain and report."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxreduce._api import folder as run_folder
+from onnxreduce._api.anonymize import anonymized
+from onnxreduce._api.session import Session
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.errors import Stopped
+from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.results import (
+    Diagnosis,
+    HistoryStep,
+    OtherFailure,
+    Progress,
+    ReproNode,
+    Result,
+    Status,
+)
+from onnxreduce._diagnose.diagnose import diagnose
+from onnxreduce._graph import protos, weights
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.rename import renamed
+from onnxreduce._graph.space import OnnxSpace, case_of, source_of
+from onnxreduce._oracle.differential import Differential, Evidence
+from onnxreduce._report import write
+from onnxreduce._report.material import Material
+from onnxreduce._search import strategy
+from onnxreduce._search.checker import Checker
+from onnxreduce._search.search import Search, Step
+from onnxreduce._search.surroundings import is_fault_of_a_cut, undo_fault_of_a_cut
+
+# Side files are a convenience, and not worth a large copy of the weights.
+_SIDE_FILE_BYTES = 16 << 20
+_MOST_OTHER_FAILURES = 10
+_NEARLY_DONE = 16
+_REPRO_FILES = ("repro.onnx", "repro.onnx.data", "inputs.npz", "report.json")
+_FAULT_OF_A_CUT = (
+    "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
+    "That one was set aside, and the search started over."
+)
+
+
+def base_result(session: Session, checker: Checker, directory: Path) -> Result:
+    journal = checker.journal
+    return Result(
+        status="passes",
+        directory=directory,
+        model=session.name,
+        original_nodes=session.nodes,
+        environment=session.environment,
+        options=session.options.portable(),
+        checks=journal.checks,
+        resumed_checks=journal.resumed,
+        work=round(journal.nodes_built / max(1, session.nodes), 3),
+        seconds=round(checker.budget.elapsed, 2),
+        notes=tuple(session.notes),
+    )
+
+
+class Reduction:
+    def __init__(
+        self,
+        session: Session,
+        checker: Checker,
+        start: Candidate,
+        first: Observation,
+        directory: Path,
+        progress: Callable[[Progress], None],
+    ) -> None:
+        self.start = start
+        self.source = source_of(start)
+        self._session = session
+        self._checker = checker
+        self._first = first
+        self._directory = directory
+        self._progress = progress
+        self._search = Search(
+            checker, OnnxSpace(session.options.fp16), start, first, session.repeats
+        )
+        self._saved: Step | None = None
+        self._evidence: Evidence | None = None
+        self.result = self._describe("running")
+
+    def search_and_verify(self) -> None:
+        self._directory.mkdir(parents=True, exist_ok=True)
+        self._checker.before_running = self._checkpoint
+        status, notes = self._shrink()
+        self._checker.runner.abandon()
+        self._verify(status, notes)
+
+    def publish(self, further: Sequence[Result]) -> Result:
+        """Diagnose the verified repro and write its reports; or say that there is none."""
+        session = self._session
+        if not self.result.verified or self._evidence is None:
+            run_folder.remove_results(self._directory)
+            write.summary(self.result)
+            return self.result
+        run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, "faults"))
+        diagnosis = self._diagnose(self._evidence)
+        latest = base_result(session, self._checker, self._directory)
+        self.result = replace(
+            self.result,
+            further=tuple(further),
+            diagnosis=diagnosis,
+            checks=latest.checks,
+            work=latest.work,
+        )
+        if session.options.anonymize:
+            self._anonymize()
+        else:
+            self._save_neighbour()
+            self.result = replace(self.result, other_failures=self._save_other_failures())
+        result = replace(self.result, seconds=round(self._checker.budget.elapsed, 2))
+        return write.publish(result, self._material(result, self._evidence))
+
+    def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
+        session, result = self._session, self.result
+        wanted = session.options.diagnose and session.options.check is None
+        if not wanted or result.failure is None or self._checker.budget.spent:
+            return None
+        self._report_progress("diagnose")
+        lab = session.lab(
+            source_of(self._search.space.rebase(self._search.best)),
+            evidence,
+            result.failure,
+            is_minimal=result.minimal or len(result.nodes) == 1,
+            flaky=result.failed_builds < result.builds,
+        )
+        original = source_of(self._search.space.rebase(self.start))
+        return diagnose(lab, original, self._directory)
+
+    def _anonymize(self) -> None:
+        search, examiner, before = self._search, self._session.examiner, self.result
+        case, names = renamed(case_of(search.best))
+        if isinstance(examiner, Differential):
+            examiner.follow_renaming(names)
+        search.assume(self.source.derived(case).whole)
+        failure, _, _ = self._check_written_files(search.steps[-1], before.status)
+        if failure is None:
+            search.steps.pop()
+            write.repro(self._directory, case_of(search.best), self.source.scratch.folder)
+        else:
+            now = self._describe(before.status)
+            self.result = replace(
+                before,
+                failure=failure,
+                nodes=tuple(replace(node, position=None) for node in now.nodes),
+                profile=now.profile,
+                repro_bytes=self._repro_bytes(),
+            )
+        if isinstance(examiner, Differential):
+            examiner.follow_renaming(names if failure else {})
+        (self._directory / "timing.cache").unlink(missing_ok=True)
+        repro = source_of(search.space.rebase(search.best))
+        old_names = protos.all_names(self.source.case.model) | names.keys()
+        self.result = anonymized(self.result, repro, names if failure else None, old_names)
+
+    def _repro_bytes(self) -> int:
+        return sum(path.stat().st_size for path in self._directory.glob("repro.onnx*"))
+
+    def _material(self, result: Result, evidence: Evidence) -> Material:
+        session, case = self._session, case_of(self._search.best)
+        examiner = session.examiner if isinstance(session.examiner, Differential) else None
+        output = result.failure.output if result.failure else None
+        return Material(
+            case=case,
+            scratch=session.bench.scratch.folder,
+            original=None if session.options.anonymize else self.source.case,
+            evidence=evidence,
+            settings=session.bench.target if examiner else None,
+            criterion=examiner.criterion(case, output) if examiner and output else None,
+        )
+
+    def discard(self) -> None:
+        run_folder.remove_results(self._directory)
+        with contextlib.suppress(OSError):
+            self._directory.rmdir()
+            self._directory.parent.rmdir()
+
+    def culprits(self) -> set[int]:
+        """The nodes of the original that the repro came from."""
+        steps = self._search.steps
+        last = next(s.candidate for s in reversed(steps) if s.candidate.origin is self.source)
+        names = {node.name for node in case_of(steps[-1].candidate).model.graph.node}
+        return {i for i in last.nodes if last.topology.nodes[i].name in names} or set(last.nodes)
+
+    def _shrink(self) -> tuple[Status, list[str]]:
+        search, options = self._search, self._session.options
+        try:
+            status, notes = self._search_on(), []
+            if status == "reduced" and undo_fault_of_a_cut(search):
+                status = self._search_again()
+                notes.append(_FAULT_OF_A_CUT)
+            if status == "partial":
+                notes.append("Checks were too erratic to finish. A higher --repeats may help.")
+            if options.anonymize:
+                strategy.make_values_synthetic(search)
+            return status, notes
+        except Stopped as reason:
+            return "partial", [f"Cut short ({reason}). The same command goes on from here."]
+
+    def _search_on(self) -> Status:
+        search = self._search
+        if search.failure.rounding and not strategy.find_culprit_despite_rounding(search):
+            return "no-local-culprit"
+        is_done = strategy.reduce(search, keep_values=self._session.options.keep_values)
+        return "reduced" if is_done else "partial"
+
+    def _search_again(self) -> Status:
+        """With shared tensors kept as outputs, and then without, in case that only kept nodes."""
+        search = self._search
+        status, search.amend = self._search_on(), None
+        safe = search.steps[:]
+        try:
+            if (
+                status == "reduced"
+                and self._search_on() == status
+                and not is_fault_of_a_cut(search)
+            ):
+                safe = search.steps
+        finally:
+            # After a stop too, or the fault that was set aside could be the result.
+            search.steps = safe
+        return status
+
+    def _verify(self, status: Status, notes: list[str]) -> None:
+        search = self._search
+        while True:
+            self._report_progress("verify")
+            failure, failed, total = self._check_written_files(search.steps[-1], status)
+            if failure is not None:
+                break
+            if len(search.steps) == 1:
+                note = f"The model failed in {failed} of {total} builds: too rarely to reduce."
+                self.result = base_result(self._session, self._checker, self._directory)
+                self.result = replace(self.result, notes=(*self.result.notes, note))
+                return
+            search.steps.pop()
+            status, notes = "partial", ["A smaller model failed, but not again in a fresh process."]
+        result = self._describe(status)
+        self.result = replace(
+            result,
+            failure=failure,
+            verified=True,
+            seconds_to_repro=result.seconds,
+            minimal=status == "reduced",
+            repro_bytes=self._repro_bytes(),
+            failed_builds=failed,
+            builds=total,
+            notes=(*result.notes, *notes),
+        )
+
+    def _check_written_files(self, step: Step, status: Status) -> tuple[Failure | None, int, int]:
+        """The failure that they show in fresh processes, and how many of all builds failed."""
+        session, search = self._session, self._search
+        case = case_of(step.candidate)
+        write.repro(self._directory, case, session.bench.scratch.folder)
+        self._saved = step
+        case = Case(case.model, write.read_inputs(self._directory, case), case.profile)
+        failed, total = search.tally(step.candidate)
+        # One failure may be a fluke, so a candidate that was never confirmed has to show more.
+        wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
+        for _ in range(1 if session.repeats == 1 else 4 * session.repeats):
+            # A stopped run verifies too: an unverified repro may be a false one.
+            with session.bench.workers.fresh():
+                evidence = session.examine_verbosely(case, self._directory / "repro.onnx")
+            failure = evidence.observation.repeat_of(search.first)
+            failed, total = failed + bool(failure), total + 1
+            if failure and failed >= wanted and (failed >= total / 4 or status == "reduced"):
+                self._evidence = evidence
+                return failure, failed, total
+        return None, failed, total
+
+    def _checkpoint(self) -> None:
+        step = self._search.steps[-1]
+        self._report_progress(self._search.phase)
+        if step.nodes <= _NEARLY_DONE:
+            self._session.reserve_fresh_workers()
+        if self._saved is None or step.checks != self._saved.checks:
+            run_folder.remove_results(self._directory, keep=_REPRO_FILES)
+            scratch = self._session.bench.scratch.folder
+            case = case_of(step.candidate)
+            is_large = weights.external_bytes(case.model) > _SIDE_FILE_BYTES
+            if not is_large or scratch.parent == self._directory:
+                write.repro(self._directory, case, scratch, linked=is_large)
+                write.json_report(self._describe("running"))
+            self._saved = step
+
+    def _report_progress(self, phase: str) -> None:
+        checks, seconds = self._checker.journal.checks, self._checker.budget.elapsed
+        nodes = self._search.steps[-1].nodes
+        failure = self._first.failures[0]
+        self._progress(Progress(phase, nodes, self._session.nodes, checks, seconds, failure))
+
+    def _describe(self, status: Status) -> Result:
+        search = self._search
+        case = case_of(search.best)
+        positions = {node.name: index for index, node in enumerate(self.source.topology.nodes)}
+        nodes = list(protos.all_nodes(case.model))
+        # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
+        operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
+        fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
+        steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+        return replace(
+            base_result(self._session, self._checker, self._directory),
+            status=status,
+            original_failure=self._first.failures[0],
+            failure=search.failure,
+            fault=fault.hexdigest()[:12],
+            nodes=tuple(ReproNode(n.name, n.op_type, positions.get(n.name)) for n in nodes),
+            profile={
+                name: [list(each) for each in shapes] for name, shapes in case.profile.items()
+            },
+            history=tuple(steps),
+        )
+
+    def _save_neighbour(self) -> None:
+        if self._search.neighbour is not None:
+            self._save_side_file(self._search.neighbour, "passing")
+
+    def _save_other_failures(self) -> tuple[OtherFailure, ...]:
+        others = list(self._search.others.values())[:_MOST_OTHER_FAILURES]
+        return tuple(
+            OtherFailure(failure, len(each.nodes), self._save_side_file(each, f"other/{number}"))
+            for number, (failure, each) in enumerate(others, 1)
+        )
+
+    def _save_side_file(self, candidate: Candidate, stem: str) -> str | None:
+        case = case_of(candidate)
+        if weights.external_bytes(case.model) > _SIDE_FILE_BYTES:
+            return None
+        path = self._directory / f"{stem}.onnx"
+        path.parent.mkdir(exist_ok=True)
+        write.model_and_inputs(path, path.with_suffix(".npz"), case, self.source.scratch.folder)
+        return f"{stem}.onnx"

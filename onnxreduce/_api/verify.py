@@ -1,0 +1,136 @@
+"""`verify`: does a written repro still fail here."""
+
+import importlib.util
+import os
+import tempfile
+import threading
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxreduce._api.check import check
+from onnxreduce._api.session import disk_errors
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.observation import Failure
+from onnxreduce._core.options import TENSORRT_PACKAGES, Options, by_name
+from onnxreduce._core.results import CheckResult
+from onnxreduce._graph import ops, protos
+from onnxreduce._report import record, unpack
+
+# Only these are taken from a report. None of them names a file or a program.
+_TARGET_OPTIONS = ("provider", "fp16", "bf16", "int8", "strongly_typed", "workspace", "opt_level")
+_COMMON_OPTIONS = ("target", "reference_provider", "tf32", "min_cosine", "timeout")
+_CHECK_OPTIONS = ("fail_regex", "fail_code", "ignore_fail_code")
+_TOLERANCES = {"atol": "atol", "rtol": "rtol", "check_error_stat": "stat"}
+# Other providers can load a compiled engine, which is code, from inside a model.
+_PLAIN_PROVIDERS = ("cpu", "cuda")
+
+
+def verify(
+    path: str | os.PathLike[str], *, stop: threading.Event | None = None, **options: Any
+) -> CheckResult:
+    """Replay a run's folder or its bundle.zip, with the recorded target, tolerances and profile.
+
+    `options` are those of `check`, and override the recorded ones. Nothing in the bundle is run
+    as code: a `check` or `plugins` that the run used must be passed again. The first note says
+    whether the failure is the recorded one.
+    """
+    source = Path(path)
+    with disk_errors(), tempfile.TemporaryDirectory(prefix="onnxreduce-") as temporary:
+        folder = unpack.folder_of(source, Path(temporary))
+        report = unpack.read_report(folder, source)
+        model = unpack.read_repro(folder, source)
+        try:
+            failure = Failure.from_json(report["failure"])
+            failure.repeats(failure)  # Trips over figures that are no numbers.
+            runtime = _runtime(report["environment"])
+            stored = _stored_options(report, model, options)
+            Options.from_keywords(stored | {"check": options.get("check")})
+        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+            raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
+        del model
+        found = check(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
+    notes = [_comparison(found, failure, runtime), *found.notes]
+    if not report.get("verified"):
+        notes.append("The run had not finished, so it never verified this repro itself.")
+    return replace(found, notes=tuple(notes))
+
+
+def _stored_options(
+    report: dict[str, Any], model: ModelProto, given: dict[str, Any]
+) -> dict[str, Any]:
+    recorded = report["options"]
+    target = recorded.get("target", Options.target)
+    names = list(_COMMON_OPTIONS)
+    if given.get("check") is None:
+        names.append("build_only")
+        if "check" in recorded and "target" not in given:
+            raise _pass_again("check", recorded)
+        if given.get("target", target) == target:
+            names += _TARGET_OPTIONS
+            _require_code_again(recorded, given)
+    elif not callable(given["check"]):
+        names += _CHECK_OPTIONS
+    stored = {name: recorded[name] for name in names if name in recorded}
+    if not any(node.op_type in ops.QDQ for node in protos.all_nodes(model)):
+        stored.pop("int8", None)
+    package = report["environment"]["target"].get("package")
+    if package in TENSORRT_PACKAGES and importlib.util.find_spec(package):
+        stored["tensorrt_package"] = package
+    if (tries := record.tries(report["failed_builds"], report["builds"])) > 1:
+        stored["repeats"] = tries
+    for index, name in enumerate(("min_shapes", "opt_shapes", "max_shapes")):
+        stored[name] = {
+            tensor: [int(size) for size in shapes[index]]
+            for tensor, shapes in report["profile"].items()
+        }
+    return stored | _tolerances(report, model)
+
+
+def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:
+    if recorded.get("plugins") and "plugins" not in given:
+        raise _pass_again("plugins", recorded)
+    provider = recorded.get("provider", "cpu").lower().removesuffix("executionprovider")
+    if provider not in _PLAIN_PROVIDERS and "provider" not in given:
+        raise _pass_again("provider", recorded)
+
+
+def _pass_again(option: str, recorded: dict[str, Any]) -> InputError:
+    return InputError(
+        f"This repro was made with --{option} {str(recorded[option])[:300]!r}. Nothing that can "
+        f"run code is taken from a report: pass --{option} again yourself."
+    )
+
+
+def _tolerances(report: dict[str, Any], model: ModelProto) -> dict[str, Any]:
+    """Tolerances by name were given for the original's outputs, which the repro may not have."""
+    outputs = {"", *(each.name for each in model.graph.output)}
+    criterion = report.get("criterion")
+    tolerances = {}
+    for option, field in _TOLERANCES.items():
+        values = by_name(report["options"].get(option))
+        if criterion and criterion["atol"] is not None:
+            values[report["failure"]["output"]] = criterion[field]
+        # JSON holds an infinite tolerance as a string.
+        convert = str if field == "stat" else float
+        tolerances[option] = {k: convert(v) for k, v in values.items() if k in outputs} or None
+    return tolerances
+
+
+def _runtime(environment: dict[str, Any]) -> str:
+    target = environment["target"]
+    name = f"{target['runtime']} {target['version']}".strip()
+    return f"{name} on {target['gpu']}" if "gpu" in target else name
+
+
+def _comparison(found: CheckResult, recorded: Failure, runtime: str) -> str:
+    about = f"recorded with {runtime} ({recorded.signature})"
+    if not found.fails:
+        return f"The failure {about} does not show with {_runtime(found.environment)}."
+    if any(each.repeats(recorded) for each in found.failures):
+        return f"This is the same failure as {about}."
+    if any(each.signature == recorded.signature for each in found.failures):
+        return f"This is not the failure {about}: the error is far smaller, or mere rounding."
+    return f"This is not the failure {about}, but a different one."

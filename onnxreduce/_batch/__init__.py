@@ -1,0 +1,1 @@
+"""Many models in one night: a plan, isolated jobs under joblib, and one summary."""

@@ -1,0 +1,116 @@
+"""A turn as the job's own process takes it: call `reduce`, and record what came of it."""
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import onnxreduce
+from onnxreduce._api.fingerprint import programs
+from onnxreduce._batch.fingerprint import fingerprint
+from onnxreduce._batch.plan import Job
+from onnxreduce._batch.summary import Record, Repro
+from onnxreduce._batch.task import Task, Turn
+from onnxreduce._core.errors import OnnxReduceError, Stopped
+from onnxreduce._core.options import script_and_function
+from onnxreduce._core.results import Progress, Result
+from onnxreduce._graph import load, protos
+from onnxreduce._inputs.samples import input_paths
+
+
+class _FailureSeen(Exception):
+    """Ends `reduce` after its first check, which the journal keeps for the next turn."""
+
+
+def attempt(
+    task: Task, seconds: float | None, stop: threading.Event, report: Callable[[str], None]
+) -> Turn:
+    job, started = task.job, time.monotonic()
+
+    def is_cut_short() -> bool:
+        return stop.is_set() or (seconds is not None and time.monotonic() - started >= seconds)
+
+    def progress(state: Progress) -> None:
+        nonlocal task
+        failure = task.record.failure or state.failure
+        record = replace(task.record, original_nodes=state.original_nodes, failure=failure)
+        task = replace(task, record=record)
+        if task.check_only and failure:
+            raise _FailureSeen
+        report(f"{state.phase}: {state.nodes:,} nodes, {state.checks} checks")
+
+    try:
+        os.chdir(job.home)
+        files = _files_read(job)
+        stamp = fingerprint(job, files, task.environment)
+        if stamp != task.record.fingerprint:
+            record = replace(task.record, files=files, fingerprint=stamp, failure=None)
+            task = replace(task, record=record.reopened())
+        result = onnxreduce.reduce(
+            job.model,
+            job.inputs or None,
+            output_dir=task.directory,
+            progress=progress,
+            stop=stop,
+            **{**job.keywords, "max_time": seconds},
+        )
+    except (_FailureSeen, Stopped):
+        return Turn(task.cut_short(), wants_more=True)
+    except OnnxReduceError as error:
+        # A SIGTERM for the whole session kills the runtimes too, which is no fault of the job.
+        return Turn(task.cut_short() if stop.is_set() else task.failed(str(error)))
+    except Exception:
+        return Turn(
+            task.failed(f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}")
+        )
+    # Time may also have run out after the search, in the diagnosis or the hunt for more faults.
+    unfinished = result.verified and is_cut_short()
+    return Turn(replace(_record(task, result), finished=not unfinished), wants_more=unfinished)
+
+
+def _files_read(job: Job) -> list[str]:
+    paths = {job.model, *programs(job.options)}
+    for path in input_paths(job.inputs):
+        paths.update([path, *path.rglob("*")])
+    if script := job.keywords.get("data_loader_script"):
+        paths.add(Path(script_and_function(script)[0]))
+    with contextlib.suppress(OnnxReduceError):
+        for tensor in protos.all_tensors(load.parse(job.model)):
+            locations = (each.value for each in tensor.external_data if each.key == "location")
+            paths.update(job.model.parent / str(each) for each in locations)
+    return sorted(str(path.absolute()) for path in paths)
+
+
+def _record(task: Task, result: Result) -> Record:
+    record = replace(
+        task.record, original_nodes=result.original_nodes, notes=list(result.notes), repros=[]
+    )
+    if not result.verified:
+        return replace(record, state="flaky" if record.failure else "passes")
+    record = replace(record, failure=result.original_failure)
+    if result.status == "no-local-culprit":
+        return replace(record, state="no-local-culprit")
+    repros = [_repro(task, each) for each in (result, *result.further)]
+    return replace(record, state="reduced" if result.minimal else "partial", repros=repros)
+
+
+def _repro(task: Task, result: Result) -> Repro:
+    assert result.failure
+    target, diagnosis = result.environment["target"], result.diagnosis
+    return Repro(
+        job=task.job.name,
+        fault=result.fault,
+        directory=result.directory.relative_to(task.batch).as_posix(),
+        failure=result.failure,
+        operators=list(dict.fromkeys(node.op_type for node in result.nodes)),
+        nodes=len(result.nodes),
+        bytes=result.repro_bytes,
+        minimal=result.minimal,
+        runtime=f"{target['runtime']} {target['version']}".strip(),
+        verdict=diagnosis.verdict if diagnosis else "",
+        headline=diagnosis.headline if diagnosis else "",
+    )

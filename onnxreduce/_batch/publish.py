@@ -1,0 +1,52 @@
+"""The summary as files: JSON, a page for the morning, and JUnit XML for CI."""
+
+import json
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from onnxreduce._batch.folder import SUMMARY
+from onnxreduce._batch.summary import LABELS, Record, Summary
+from onnxreduce._core import files
+from onnxreduce._report.rendering import render
+from onnxreduce._report.wording import count
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def publish(summary: Summary, path: Path) -> None:
+    # JSON has no NaN or Infinity, so they become strings.
+    strict = json.loads(json.dumps(summary.to_json()), parse_constant=str)
+    files.write_text(path / SUMMARY, json.dumps(strict, indent=2) + "\n")
+    page = render("batch.html", summary=summary, name=path.name, labels=LABELS)
+    files.write_text(path / "summary.html", page)
+    files.write_text(path / "junit.xml", _junit(summary))
+
+
+def _junit(summary: Summary) -> str:
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", name="onnxreduce", timestamp=summary.started)
+    for record in summary.records.values():
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="onnxreduce", name=record.name, time=str(record.seconds)
+        )
+        if record.state != "passes":
+            tag = "failure" if record.failure else "error" if record.error else "skipped"
+            message = record.detail.partition("\n")[0] or record.label
+            outcome = ElementTree.SubElement(case, tag, type=record.state, message=message)
+            outcome.text = _story(record)
+    suite.set("tests", str(len(summary.records)))
+    for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(attribute, str(len(suite.findall(f"testcase/{tag}"))))
+    ElementTree.indent(root)
+    text = _NOT_XML.sub("?", ElementTree.tostring(root, encoding="unicode"))
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{text}\n'
+
+
+def _story(record: Record) -> str:
+    lines = [record.failure.message if record.failure else "", record.error, *record.notes]
+    lines += [
+        f"Fault {each.fault}, {count(each.nodes, 'node')}: {each.directory}/bundle.zip"
+        for each in record.repros
+    ]
+    return "\n".join(filter(None, lines))

@@ -1,0 +1,78 @@
+"""Options as a manifest or the command line gives them, made ready for a job to use anywhere."""
+
+import difflib
+import os
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxreduce._core.conform import conform
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.options import Options, script_and_function
+from onnxreduce._inputs.paths import located
+
+Spellings = Mapping[str, Callable[[str, str], Any]]
+"""By option, what reads a value that is written as text, such as "20m"."""
+
+_TYPES = {**typing.get_type_hints(Options), "inputs": Sequence[str]}
+_ALIASES = {"all": "all_faults", "model_time": "max_time"}
+
+
+def read_settings(table: Mapping[str, Any], spellings: Spellings) -> dict[str, Any]:
+    """A manifest's table as keywords for `reduce`."""
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        name = _ALIASES.get(name, name)
+        if name == "gpus":
+            raise InputError("GPUs are given to the whole batch. Use --gpus on the command line.")
+        if name not in _TYPES:
+            raise InputError(f"There is no option {key!r}.{suggestion(name, [*_TYPES])}")
+        if name in settings:
+            raise InputError(f"{name} is set twice, in two spellings. Keep one.")
+        if name in spellings and isinstance(value, str):
+            value = spellings[name](key, value)
+        if typing.get_origin(_TYPES[name]) is Sequence and isinstance(value, str | int):
+            value = [value]
+        settings[name] = conform(key, value, _TYPES[name])
+    return settings
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def anchored(settings: Mapping[str, Any], home: Path) -> dict[str, Any]:
+    """The settings with their paths made absolute. Raises `InputError` if a file is missing."""
+    found = dict(settings)
+    if inputs := found.get("inputs"):
+        found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
+    if "plugins" in found:
+        found["plugins"] = [_existing("plugin", each, home) for each in found["plugins"]]
+    if "data_loader_script" in found:
+        script, function = script_and_function(found["data_loader_script"])
+        found["data_loader_script"] = f"{_existing('data loader script', script, home)}:{function}"
+    return found
+
+
+def absolute(text: str, home: Path) -> Path:
+    return home / os.path.expanduser(text)
+
+
+def _existing(what: str, text: str, home: Path) -> str:
+    if not os.path.isfile(path := absolute(text, home)):
+        raise InputError(f"The {what} {path} does not exist.")
+    return str(path)
+
+
+def _inputs(words: Sequence[str], home: Path) -> list[str]:
+    # Only the disk can tell a NAME:FILE from a path, and it is asked from the current folder.
+    previous = os.getcwd()
+    os.chdir(home)
+    try:
+        found = [each for word in words for each in located(os.path.expanduser(word))]
+    finally:
+        os.chdir(previous)
+    return [f"{name}:{home / path}" if name else str(home / path) for name, path in found]

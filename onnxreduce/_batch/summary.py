@@ -1,0 +1,229 @@
+"""What is known of each job. summary.json holds it, and a batch resumes from it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from onnxreduce._core.observation import Failure
+from onnxreduce._report.wording import count
+
+FORMAT = {"format": "onnxreduce-summary", "version": 1}
+
+State = Literal[
+    "reduced",
+    "partial",
+    "fails",
+    "no-local-culprit",
+    "flaky",
+    "error",
+    "out-of-time",
+    "waiting",
+    "passes",
+]
+# In the order in which jobs are listed: what needs attention comes first.
+LABELS = {
+    "running": "running",
+    "reduced": "reduced",
+    "partial": "partly reduced",
+    "fails": "not yet reduced",
+    "no-local-culprit": "rounding only",
+    "flaky": "flaky",
+    "error": "error",
+    "out-of-time": "out of time",
+    "waiting": "waiting",
+    "passes": "passed",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Repro:
+    job: str
+    fault: str
+    directory: str
+    """Relative to the batch's folder."""
+    failure: Failure
+    operators: list[str]
+    nodes: int
+    bytes: int
+    minimal: bool
+    runtime: str
+    verdict: str = ""
+    headline: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    name: str
+    model: str
+    directory: str
+    options: dict[str, Any]
+    state: State = "waiting"
+    finished: bool = False
+    """Running the batch again would skip it."""
+    failure: Failure | None = None
+    """How the whole model fails."""
+    error: str = ""
+    original_nodes: int | None = None
+    repros: list[Repro] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    seconds: float = 0.0
+    progress: str = ""
+    """What it is doing, while it runs."""
+    files: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+
+    @property
+    def shown_state(self) -> str:
+        return "running" if self.progress else self.state
+
+    @property
+    def label(self) -> str:
+        return LABELS[self.shown_state]
+
+    @property
+    def detail(self) -> str:
+        return self.progress or self.error or (title(self.failure) if self.failure else "")
+
+    @property
+    def size(self) -> str:
+        whole = "" if self.original_nodes is None else f"{self.original_nodes:,}"
+        return f"{whole} to {self.repros[0].nodes:,}" if self.repros else whole
+
+    @property
+    def time(self) -> str:
+        minutes, rest = divmod(round(self.seconds), 60)
+        if minutes >= 60:
+            return f"{minutes // 60} h {minutes % 60} min"
+        return f"{minutes} min {rest} s" if minutes else f"{self.seconds:.1f} s"
+
+    @property
+    def has_work_left(self) -> bool:
+        return not self.finished and self.state != "error"
+
+    def reopened(self) -> Record:
+        """Without what rests on the files of its folder."""
+        return replace(
+            self, state="fails" if self.failure else "waiting", finished=False, repros=[]
+        )
+
+    def as_on_disk(self, batch: Path) -> Record:
+        """`reduce` removes a folder's reports as soon as it starts to replace the repro."""
+        folders = {self.directory, *(repro.directory for repro in self.repros)}
+        is_intact = all((batch / each / "report.md").exists() for each in folders)
+        return self if is_intact else self.reopened()
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Record:
+        repros = [
+            Repro(**{**r, "failure": Failure.from_json(r["failure"])}) for r in data["repros"]
+        ]
+        failure = data["failure"] and Failure.from_json(data["failure"])
+        if data["state"] not in LABELS:
+            raise ValueError(data["state"])
+        return cls(**{**data, "failure": failure, "repros": repros})
+
+
+@dataclass(frozen=True)
+class Fault:
+    best: Repro
+    jobs: list[str]
+
+    @property
+    def title(self) -> str:
+        return title(self.best.failure)
+
+    @property
+    def operators(self) -> str:
+        shown, rest = self.best.operators[:8], self.best.operators[8:]
+        return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
+
+
+@dataclass(kw_only=True)
+class Summary:
+    state: Literal["running", "finished", "unfinished"]
+    started: str
+    updated: str
+    records: dict[str, Record]
+
+    @property
+    def listed(self) -> list[Record]:
+        rank = {state: number for number, state in enumerate(LABELS)}
+        return sorted(self.records.values(), key=lambda r: (rank[r.shown_state], r.name))
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return Counter(record.shown_state for record in self.listed)
+
+    @property
+    def faults(self) -> list[Fault]:
+        """Those that hit the most jobs come first."""
+        groups: dict[str, list[Repro]] = {}
+        for repro in (each for record in self.records.values() for each in record.repros):
+            groups.setdefault(repro.fault, []).append(repro)
+        faults = [
+            Fault(
+                min(repros, key=lambda each: (not each.minimal, each.nodes, each.bytes, each.job)),
+                sorted(each.job for each in repros),
+            )
+            for repros in groups.values()
+        ]
+        return sorted(faults, key=lambda each: (not each.best.minimal, -len(each.jobs), each.jobs))
+
+    @property
+    def headline(self) -> str:
+        failing = sum(record.failure is not None for record in self.records.values())
+        total = count(len(self.records), "job")
+        if all(record.state == "passes" for record in self.records.values()):
+            return f"{len(self.records)} of {total} passed"
+        faults = f", from {count(len(self.faults), 'fault')}" if self.faults else ""
+        return f"{failing} of {total} failed{faults}"
+
+    @property
+    def advice(self) -> str:
+        return {
+            "running": "The batch is still running.",
+            "unfinished": "Work is left. The same command goes on from here.",
+        }.get(self.state, "")
+
+    @property
+    def exit_code(self) -> int:
+        records = self.records.values()
+        if self.state != "finished":
+            return 3
+        if any(record.failure for record in records):
+            return 1
+        return 4 if any(record.error for record in records) else 0
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            **FORMAT,
+            "state": self.state,
+            "started": self.started,
+            "updated": self.updated,
+            "counts": self.counts,
+            "faults": [
+                {"fault": each.best.fault, "jobs": each.jobs, "repro": asdict(each.best)}
+                for each in self.faults
+            ],
+            "jobs": [asdict(record) for record in self.records.values()],
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Summary:
+        records = {each["name"]: Record.from_json(each) for each in data["jobs"]}
+        return cls(
+            state=data["state"], started=data["started"], updated=data["updated"], records=records
+        )
+
+
+def title(failure: Failure) -> str:
+    """An error's signature is its message with names blanked out, which reads worse."""
+    if failure.kind != "error":
+        return failure.signature
+    text = " ".join(failure.message.split())
+    # The cause tends to come last, after source paths and C++ signatures.
+    text = text if len(text) <= 190 else f"{text[:70]} ... {text[-115:]}"
+    return f"error in {failure.stage}: {text}"

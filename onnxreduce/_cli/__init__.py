@@ -1,0 +1,1 @@
+"""Commands and live progress. No logic lives here, and nothing heavy is imported early."""

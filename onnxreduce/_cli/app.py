@@ -1,0 +1,165 @@
+"""The `onnxreduce` command."""
+
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import onnxreduce
+from onnxreduce._cli import batch, live, show
+from onnxreduce._cli.command import App
+from onnxreduce._cli.options import (
+    AllFaults,
+    Anonymize,
+    Diagnose,
+    KeepValues,
+    common,
+    with_output_options,
+    with_shared_options,
+)
+from onnxreduce._core.errors import OnnxReduceError
+
+app = App(
+    help="Shrink an ONNX model that TensorRT gets wrong to the few nodes that show the failure.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+ModelPath = Annotated[
+    Path, typer.Argument(metavar="MODEL", help="The ONNX model.", show_default=False)
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"onnxreduce {onnxreduce.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(short_help="Shrink a failing model to a repro, and write a report.")
+@with_shared_options
+def reduce(
+    model: ModelPath,
+    options: dict[str, Any],
+    output: Annotated[
+        Path | None,
+        common("-o", "--output", metavar="DIR", help="The folder to write. Default: MODEL-repro."),
+    ] = None,
+    all_faults: AllFaults = False,
+    keep_values: KeepValues = False,
+    diagnose: Diagnose = True,
+    anonymize: Anonymize = False,
+) -> None:
+    """Shrink a failing model to a verified repro, say why it fails, and write a report.
+
+    Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up.
+    """
+    options |= {"all_faults": all_faults, "keep_values": keep_values}
+    _reduce(model, output, {**options, "diagnose": diagnose, "anonymize": anonymize})
+
+
+@app.command()
+@with_shared_options
+def check(model: ModelPath, options: dict[str, Any]) -> None:
+    """Say whether a model fails, where, and by how much.
+
+    Exits with 0 if the runtimes agree, 1 if they do not, 2 on bad input or set-up.
+    """
+    with live.stop_on_signal() as stop:
+        result = onnxreduce.check(model, stop=stop, **options)
+    show.check_result(result)
+    raise typer.Exit(int(result.fails))
+
+
+@app.command()
+@with_shared_options
+def diagnose(
+    model: ModelPath,
+    options: dict[str, Any],
+    output: Annotated[
+        Path | None,
+        common("-o", "--output", metavar="DIR", help="A new folder for a workaround model."),
+    ] = None,
+) -> None:
+    """Run the experiments on the whole model, without reducing it.
+
+    Exits with 0 if the runtimes agree, 1 if they do not, 2 on bad input or set-up.
+    """
+    with live.stop_on_signal() as stop:
+        found = onnxreduce.diagnose(model, output_dir=output, stop=stop, **options)
+    show.diagnose_result(found)
+    raise typer.Exit(int(found.verdict != "passes"))
+
+
+batch.register(app)
+
+
+@app.command(short_help="Run the whole job on a built-in model.")
+@with_output_options
+def demo(
+    output: Annotated[
+        Path, common("-o", "--output", metavar="DIR", help="Default: demo-repro.")
+    ] = Path("demo-repro"),
+) -> None:
+    """Run the whole job on a built-in model with an FP16 overflow deep inside."""
+    from onnxreduce._api.demo import choose_target, demo_model, save_demo
+
+    target, reason = choose_target()
+    show.say(reason)
+    model, inputs = demo_model()
+    try:
+        _reduce(model, output, {"inputs": inputs, "target": target})
+    except typer.Exit:
+        save_demo(output, model, inputs)
+        raise
+
+
+@app.command(short_help="Say which runtimes and GPUs work here.")
+@with_output_options
+def doctor() -> None:
+    """Say which runtimes and GPUs work here, and how to mend those that do not."""
+    from onnxreduce._api.doctor import doctor as examine
+
+    findings = examine()
+    show.emit(show.document("doctor", findings=[asdict(each) for each in findings]))
+    for each in findings:
+        show.say(f"{'ok' if each.works else 'NO'}  {each.subject}: {each.detail}")
+    raise typer.Exit(0 if findings[0].works else 2)
+
+
+def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
+    with live.stop_on_signal() as stop, live.show_progress() as progress:
+        result = onnxreduce.reduce(
+            model, output_dir=output, progress=progress, stop=stop, **options
+        )
+    show.reduce_result(result)
+    raise typer.Exit(0 if result.verified else 1)
+
+
+def main() -> None:
+    try:
+        app(prog_name="onnxreduce")
+    except OnnxReduceError as error:
+        if show.style.verbose and error.__cause__:
+            traceback.print_exception(error.__cause__)
+        show.error(type(error).__name__, str(error))
+        sys.exit(2)
+    except Exception:
+        # Python would exit with 1, which scripts read as a verdict on the model.
+        traceback.print_exc()
+        show.error("Bug", "this is a bug in onnxreduce. Please report it with the lines above.")
+        sys.exit(2)

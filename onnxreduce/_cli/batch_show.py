@@ -1,0 +1,102 @@
+"""A batch's plan, progress and results, for the terminal."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import shutil
+import sys
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxreduce._cli import show
+
+if TYPE_CHECKING:
+    from onnxreduce._batch.plan import Job
+    from onnxreduce._batch.replay import Replay
+    from onnxreduce._batch.summary import Record, Summary
+
+_WIDEST_COLUMN = 48
+_LEAST_LAST_COLUMN = 30
+_LINE_IN_A_LOG = 300
+_MOST_NAMES = 5
+
+
+def plan(jobs: Sequence[Job], records: Mapping[str, Record]) -> None:
+    planned, rows = [], []
+    for job in jobs:
+        record = records[job.name]
+        action = "skip" if record.finished else "resume" if record.failure else "run"
+        entry = {"name": job.name, "action": action, "model": job.model, "inputs": job.inputs}
+        planned.append({**entry, "options": record.options})
+        inputs = " ".join(Path(each).name for each in job.inputs)
+        inputs = inputs or record.options.get("data_loader_script", "random")
+        options = " ".join(f"{key}={json.dumps(value)}" for key, value in record.options.items())
+        rows.append((job.name, action, inputs, options))
+    show.emit(show.document("plan", jobs=planned))
+    _table(("JOB", "ACTION", "INPUTS", "OPTIONS"), rows)
+
+
+def start(jobs: int, place: str, deadline: float | None) -> None:
+    until = "" if deadline is None else time.strftime(", until %a %H:%M", time.localtime(deadline))
+    _log(f"Jobs: {jobs}, {place}{until}.")
+
+
+def turn(record: Record) -> None:
+    label = "fails" if record.state == "fails" else record.label
+    detail = f" ({' '.join(record.detail.split())[:_LINE_IN_A_LOG]})" if record.detail else ""
+    _log(f"{record.name}: {label}{detail}")
+
+
+def summary(found: Summary, path: Path) -> None:
+    show.emit(found.to_json())
+    dull = () if show.style.verbose else ("passed", "waiting")
+    rows = [
+        (r.name, r.label, r.size, r.time, r.detail) for r in found.listed if r.label not in dull
+    ]
+    _table(("JOB", "STATE", "NODES", "TIME", "DETAIL"), rows)
+    for number, fault in enumerate(found.faults, 1):
+        best, rest = fault.best, len(fault.jobs) - _MOST_NAMES
+        partial = "" if best.minimal else " (partly reduced)"
+        show.say(f"Fault {number}: {fault.operators}: {fault.title}", bold=True)
+        show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}" + f" and {rest} more" * (rest > 0))
+        show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")
+    counts = ", ".join(
+        f"{n} {label}" for label, n in Counter(r.label for r in found.listed).items()
+    )
+    show.say(f"{found.headline} ({counts}).", bold=True)
+    if found.advice:
+        show.say(found.advice)
+    show.say(f"Summary: {path / 'summary.html'}")
+
+
+def replays(found: Sequence[Replay]) -> None:
+    rows = [(each.job, each.fault, each.outcome.replace("-", " "), each.detail) for each in found]
+    _table(("JOB", "FAULT", "NOW", "DETAIL"), rows)
+    counts = ", ".join(f"{word}: {count}" for word, count in Counter(r[2] for r in rows).items())
+    show.say(f"{counts.capitalize()}." if rows else "The batch has no repro.", bold=True)
+
+
+def _log(text: str) -> None:
+    # A closed terminal or a full log must not end the night.
+    with contextlib.suppress(OSError):
+        if not show.style.quiet:
+            show.say(f"[{time.strftime('%H:%M:%S')}] {text}", err=True)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """One line a row, so that grep works. On a terminal the last column is cut to fit."""
+    if not rows:
+        return
+    cells = [[" ".join(cell.split()) for cell in row] for row in (header, *rows)]
+    widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells, strict=True)]
+    is_cut = sys.stdout.isatty() and not show.style.verbose
+    for number, (*first, last) in enumerate(cells):
+        line = "".join(f"{cell:{width}}  " for cell, width in zip(first, widths, strict=False))
+        room = max(_LEAST_LAST_COLUMN, shutil.get_terminal_size().columns - len(line))
+        last = f"{last[: room - 3]}..." if is_cut and len(last) > room else last
+        show.say((line + last).rstrip(), bold=number == 0)
+    show.say("")

@@ -1,0 +1,83 @@
+"""What every command shares: other tools' spellings, usage errors as our own, and grouped help."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import typer
+from typer.core import TyperCommand, TyperGroup, TyperOption
+
+from onnxreduce._cli import habits, show
+from onnxreduce._core.errors import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_GROUPS = (
+    "Arguments",
+    "Common",
+    "Options",
+    "Inputs",
+    "Comparison",
+    "Runtimes",
+    "Your own check",
+    "Effort",
+    "Output",
+)
+
+
+class Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        takes = {
+            flag: habits.NONE if each.is_flag else habits.MANY if each.multiple else habits.ONE
+            for each in self.get_params(ctx)
+            if isinstance(each, TyperOption)
+            for flag in (*each.opts, *each.secondary_opts)
+        }
+        if ctx.resilient_parsing:
+            return super().parse_args(ctx, args)
+        # Known early, so that a mistake in the flags is reported as JSON too.
+        show.style = show.Style(json="--json" in args)
+        try:
+            return super().parse_args(ctx, habits.respelled(args, takes))
+        except Exception as error:
+            # A usage error's class is Click's in some releases of Typer, and private in others.
+            if not hasattr(error, "format_message"):
+                raise
+            message = error.format_message().rstrip(".")
+            raise InputError(f"{message}. See {ctx.command_path} --help.") from None
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """Typer groups flags only through Rich, which takes longer to load than all the rest."""
+        groups: dict[str, list[tuple[str, str]]] = {name: [] for name in _GROUPS}
+        for each in self.get_params(ctx):
+            if record := each.get_help_record(ctx):
+                usual = "Options" if isinstance(each, TyperOption) else "Arguments"
+                group = "Output" if each.name == "help" else getattr(each, "rich_help_panel", None)
+                groups.setdefault(group or usual, []).append(record)
+        for name, records in groups.items():
+            if records:
+                with formatter.section(name):
+                    formatter.write_dl(records, col_max=26)
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if (
+            len(args) == 2
+            and args[0] in self.commands
+            and args[1] in ctx.help_option_names
+            and not ctx.resilient_parsing
+        ):
+            # Parsing would load Typer's validators, which doubles the wait.
+            command = self.commands[args[0]]
+            typer.echo(command.get_help(command.context_class(command, ctx, args[0])))
+            raise typer.Exit
+        return super().parse_args(ctx, args)
+
+
+class App(typer.Typer):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(cls=_Commands, rich_markup_mode=None, **settings)
+
+    def command(self, *arguments: Any, **settings: Any) -> Callable[[F], F]:
+        settings.setdefault("cls", Command)
+        return super().command(*arguments, **settings)

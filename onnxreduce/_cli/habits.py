@@ -1,0 +1,103 @@
+"""Command lines as users of Polygraphy and trtexec type them, respelled for our parser."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from onnxreduce._core.errors import InputError
+
+SPELLINGS = {
+    "--inputs": ("--load-inputs", "--load-input-data", "--loadInputs"),
+    "--input-shapes": ("--model-input-shapes", "--model-inputs", "--shapes"),
+    "--min-shapes": ("--trt-min-shapes", "--minShapes"),
+    "--opt-shapes": ("--trt-opt-shapes", "--optShapes"),
+    "--max-shapes": ("--trt-max-shapes", "--maxShapes"),
+    "--iterations": ("--iters",),
+    "--atol": ("--abs-tol",),
+    "--rtol": ("--rel-tol",),
+    "--no-tf32": ("--noTF32",),
+    "--strongly-typed": ("--stronglyTyped",),
+    "--opt-level": ("--builder-optimization-level", "--builderOptimizationLevel"),
+    "--workspace": ("--memPoolSize",),
+    "--plugins": ("--staticPlugins", "--dynamicPlugins"),
+    "--build-only": ("--skipInference", "--buildOnly"),
+    "--gpus": ("--device",),
+    "--check": ("--check-inference",),
+    "--fail-code": ("--fail-returncode",),
+    "--ignore-fail-code": ("--ignore-fail-returncode",),
+}
+_OURS = {theirs: ours for ours, spellings in SPELLINGS.items() for theirs in spellings}
+_IMPLIED = ("--trt", "--onnxrt")
+_ELSEWHERE = {
+    "--best": "Name the precisions: --fp16, --bf16, --int8.",
+    "--pool-limit": "Use --workspace SIZE.",
+    "--mode": "One search does the work of both modes.",
+    "--load-outputs": "The reference computes the outputs of each candidate anew.",
+    "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
+}
+# After a lone word, these are more likely meant for the check, since we would not use them.
+_OF_NO_USE_TO_A_CHECK = {"--atol", "--rtol", "--check-error-stat"}
+
+NONE, ONE, MANY = range(3)
+
+
+def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
+    """`takes` says how many values each of the command's own flags takes."""
+    result: list[str] = []
+    further: list[int] = []
+    """Where `result` holds a second or later value of a flag."""
+    has_argument, collecting = False, ""
+    pending = list(words)
+    while pending:
+        word = pending.pop(0)
+        if word == "--":
+            return [*result, word, *pending]
+        if not _is_flag(word):
+            further += [len(result)] * bool(collecting)
+            has_argument = has_argument or not collecting
+            result.append(f"{collecting}={word}" if collecting else word)
+            continue
+        typed, equals, value = word.partition("=")
+        flag, collecting = _canonical(typed, takes), ""
+        if flag in _ELSEWHERE and flag not in takes:
+            raise InputError(f"There is no {flag}. {_ELSEWHERE[flag]}")
+        if flag == "--onnx" and equals:
+            result.append(value)
+            has_argument = True
+        elif flag in _IMPLIED and "--target" in takes:
+            continue
+        elif equals or takes.get(flag, NONE) == NONE or not pending:
+            result.append(flag + equals + value)
+        elif flag == "--check":
+            count = 1 if _is_whole_command(pending, takes) else len(pending)
+            result += [f"{flag}={each}" for each in pending[:count]]
+            del pending[:count]
+        else:
+            result += [flag, pending.pop(0)]
+            collecting = flag if takes[flag] == MANY else ""
+    if further and not has_argument:
+        # As in `--atol 1e-3 model.onnx`: one of the values was the command's argument.
+        values = {index: result[index].partition("=")[2] for index in reversed(further)}
+        index = max(values, key=lambda each: _likeness_to_a_model(values[each]))
+        result[index] = values[index]
+    return result
+
+
+def _canonical(flag: str, takes: Mapping[str, int]) -> str:
+    return _OURS[flag] if flag not in takes and _OURS.get(flag) in takes else flag
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and not re.match(r"-[\d.]|-$", word)
+
+
+def _is_whole_command(rest: Sequence[str], takes: Mapping[str, int]) -> bool:
+    """Whether the first word after --check is all of it. If not, it takes the rest of the line."""
+    if re.search(r"\s", rest[0]) and not os.path.isfile(rest[0]):
+        return True
+    flags = {_canonical(word.partition("=")[0], takes) for word in rest[1:] if _is_flag(word)}
+    return all(map(_is_flag, rest[1:2])) and flags <= takes.keys() - _OF_NO_USE_TO_A_CHECK
+
+
+def _likeness_to_a_model(word: str) -> tuple[bool, bool]:
+    return word.lower().endswith((".onnx", ".toml")), os.path.exists(word)

@@ -1,0 +1,80 @@
+"""Progress while a job runs, and stopping it on a signal."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from onnxreduce._cli import show
+
+if TYPE_CHECKING:
+    from onnxreduce import Progress
+
+_LEAST_PAUSE_SECONDS = 5
+_LONGEST_PAUSE_SECONDS = 60
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM sets the event. The second quits; workers go with us."""
+    stop = threading.Event()
+
+    def handle(number: int, _frame: object) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+        os.write(2, b"\nFinishing with the best so far. Press Ctrl-C again to quit at once.\n")
+
+    previous = {each: signal.signal(each, handle) for each in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def show_progress() -> Iterator[Callable[[Progress], None]]:
+    """One live line on a terminal; otherwise a plain line now and then."""
+    if show.style.quiet:
+        yield lambda state: None
+        return
+    if show.style.verbose or not sys.stderr.isatty():
+        yield _plain_lines()
+        return
+    from rich import progress
+    from rich.console import Console
+
+    columns = (
+        progress.SpinnerColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TimeElapsedColumn(),
+    )
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as display:
+        task = display.add_task("loading", total=None)
+        yield lambda state: display.update(task, description=_line(state))
+
+
+def _plain_lines() -> Callable[[Progress], None]:
+    shown, shown_at = (0, ""), 0.0
+
+    def update(state: Progress) -> None:
+        nonlocal shown, shown_at
+        least = 0 if show.style.verbose or not shown[1] else _LEAST_PAUSE_SECONDS
+        pause = least if (state.nodes, state.phase) != shown else _LONGEST_PAUSE_SECONDS
+        if state.seconds - shown_at >= pause:
+            shown, shown_at = (state.nodes, state.phase), state.seconds
+            print(f"[{state.seconds:6.1f} s] {_line(state)}", file=sys.stderr, flush=True)
+
+    return update
+
+
+def _line(state: Progress) -> str:
+    return (
+        f"{state.nodes:,} of {state.original_nodes:,} nodes, {state.checks} checks: {state.phase}"
+    )

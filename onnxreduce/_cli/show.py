@@ -1,0 +1,149 @@
+"""Results as text for the terminal, or as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING, Any, TextIO
+
+import typer
+
+if TYPE_CHECKING:
+    from onnxreduce import CheckResult, Diagnosis, Failure, Result
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MOST_NODES = 12
+
+
+@dataclass(frozen=True)
+class Style:
+    json: bool = False
+    quiet: bool = False
+    verbose: bool = False
+    stdout: TextIO = field(default_factory=lambda: sys.stdout)
+
+
+style = Style()
+
+
+def say(text: str, *, bold: bool = False, err: bool = False) -> None:
+    """Names and messages come from the model, and must not steer the terminal."""
+    if err or not (style.json or style.quiet):
+        encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
+        text = _CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)
+        is_bold = bold and not os.environ.get("NO_COLOR")
+        typer.echo(typer.style(text, bold=True) if is_bold else text, err=err)
+
+
+def emit(data: Any) -> None:
+    """Under --json, the one thing on standard output."""
+    if style.json:
+        # JSON has no NaN or Infinity, so they become strings.
+        strict = json.loads(json.dumps(data, default=str), parse_constant=str)
+        print(json.dumps(strict, indent=2), file=style.stdout, flush=True)
+
+
+def document(kind: str, **content: Any) -> dict[str, Any]:
+    return {"format": f"onnxreduce-{kind}", "version": 1, **content}
+
+
+def error(kind: str, message: str) -> None:
+    say(f"Error: {message}", err=True)
+    emit(document("error", error=kind, message=message))
+
+
+def failure_line(failure: Failure) -> str:
+    if failure.output is not None:
+        explained = " (rounding explains it)" if failure.rounding else ""
+        return f"{failure.signature} in {failure.output!r}: {failure.message}{explained}"
+    stage = f" in {failure.stage}" if failure.stage else ""
+    kind = "the check fails" if failure.kind == "check" else failure.kind
+    return f"{kind}{stage}: {failure.message.strip()}"
+
+
+def check_result(result: CheckResult) -> None:
+    emit(document("check", fails=result.fails, **asdict(result)))
+    target = result.environment["target"]
+    name = f"{target['runtime']} {target['version']}".strip()
+    tries = f" ({result.attempts} tries)" if result.attempts > 1 else ""
+    say(f"The model {'fails' if result.fails else 'passes'} with {name}{tries}.", bold=True)
+    for failure in result.failures:
+        say(f"  {failure_line(failure)}")
+    for output, each in result.differences.items():
+        say(
+            f"  {output!r}: max error {each.max_abs:.3g}, mean {each.mean_abs:.3g}, relative L2 "
+            f"{each.rel_l2:.3g}, cosine {each.cosine:.6f}, wrong {each.wrong_share:.1%}"
+        )
+    _footer(result.notes, result.environment)
+
+
+def reduce_result(result: Result) -> None:
+    from onnxreduce._report.write import to_json
+
+    data = to_json(result)
+    # Only report.json knows the criterion, and only we may say where that file is.
+    data.pop("criterion", None)
+    emit({**data, "directory": result.directory})
+    _reduction(result)
+
+
+def diagnose_result(found: Diagnosis) -> None:
+    emit(document("diagnosis", headline=found.headline, **asdict(found)))
+    diagnosis(found)
+
+
+def _footer(notes: tuple[str, ...], environment: dict[str, Any]) -> None:
+    for note in notes:
+        say(f"Note: {note}")
+    for subject, value in environment.items() if style.verbose else ():
+        parts = (f"{k} {v}" for k, v in value.items()) if isinstance(value, dict) else [str(value)]
+        if value is not None:
+            say(f"{subject}: {', '.join(parts)}")
+
+
+def _reduction(result: Result) -> None:
+    say(_headline(result), bold=True)
+    if result.failure is not None:
+        say(f"  {failure_line(result.failure)}")
+        for node in result.nodes if len(result.nodes) <= _MOST_NODES or style.verbose else ():
+            say(f"    {node.op_type}  {node.name}")
+        say(
+            f"  It failed in {result.failed_builds} of {result.builds} builds, "
+            "last from the written files in a fresh process."
+        )
+    if result.diagnosis is not None:
+        diagnosis(result.diagnosis, brief=not style.verbose)
+    _footer(result.notes, result.environment)
+    if result.repro is not None:
+        say(f"Repro and reports: {result.directory}")
+    for further in result.further:
+        say("")
+        _reduction(further)
+
+
+def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:
+    say(f"{found.headline}. {found.summary}".strip(), bold=True)
+    for each in found.experiments if not brief else ():
+        outcome = {"untested": "could not be tested here", "ruled-out": "ruled out"}
+        say(
+            f"  {each.question} {outcome.get(each.outcome, each.outcome).capitalize()}. "
+            f"{each.evidence}"
+        )
+    for workaround in found.workarounds:
+        state = {True: "verified on", False: "not enough for", None: "not tried on"}
+        say(f"  Workaround ({state[workaround.verified]} the original): {workaround.description}")
+
+
+def _headline(result: Result) -> str:
+    effort = f"{result.checks} checks, {result.seconds:.1f} s"
+    sizes = f"{result.original_nodes:,} nodes to {len(result.nodes):,}"
+    if result.status == "reduced":
+        return f"Reduced {sizes}, 1-minimal, {result.repro_bytes:,} bytes ({effort})."
+    if result.status == "partial":
+        return f"Partial: reduced {sizes}, not yet minimal ({effort})."
+    if result.status == "no-local-culprit":
+        return f"No local culprit: rounding adds up along the model, so it stays whole ({effort})."
+    return f"The model does not fail, so there is no repro ({effort})."

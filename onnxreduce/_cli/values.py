@@ -1,0 +1,91 @@
+"""Flags' text, turned into values."""
+
+import os
+import re
+from typing import Any
+
+from onnxreduce._core.errors import InputError
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_MEBIBYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10}
+_NUMBER = r"\d+(?:\.\d+)?"
+_SHAPE = r"\[ *(?:\d+ *, *)*(?:\d+ *)?\]|\d+(?:x\d+)*|scalar"
+_LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^\]]*\]|[^,])+""")
+
+
+def duration(flag: str, text: str) -> float:
+    if not re.fullmatch(rf"(?:{_NUMBER}[smhd])*(?:{_NUMBER}[smhd]?)", text.lower()):
+        raise InputError(f"{flag} takes a time such as 90s, 20m or 1h30m, not {text!r}.")
+    parts = re.findall(rf"({_NUMBER})([smhd]?)", text.lower())
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def mebibytes(flag: str, text: str) -> int:
+    match = re.fullmatch(rf"(?:workspace:)?({_NUMBER})\s*([kmg]?)(?:i?b)?", text.lower())
+    if match is None:
+        raise InputError(f"{flag} takes a size such as 512M or 2G, not {text!r}.")
+    return round(float(match[1]) * _MEBIBYTES[match[2]])
+
+
+def integers(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\d+(,\d+)*", text):
+        raise InputError(f"{flag} takes numbers such as 0 or 0,1, not {text!r}.")
+    return [int(each) for each in text.split(",")]
+
+
+def words_by_name(flag: str, items: list[str]) -> dict[str, str]:
+    """NAME:word, split at the last colon. A word with no name goes under ""."""
+    words: dict[str, str] = {}
+    for name, _, word in (item.rpartition(":") for item in items):
+        # trtexec wants quotes around a name with a colon.
+        name = re.sub(r"""^(['"])(.*)\1$""", r"\2", name)
+        if words.setdefault(name, word) != word:
+            whom = f" for {name!r}" if name else ""
+            raise InputError(f"{flag} has two values{whom}, {words[name]} and {word}. Give one.")
+    return words
+
+
+def numbers_by_name(flag: str, items: list[str]) -> dict[str, float]:
+    try:
+        return {name: float(word) for name, word in words_by_name(flag, items).items()}
+    except ValueError:
+        raise InputError(f"{flag} takes a number or NAME:number, not {items}.") from None
+
+
+def ranges_by_name(flag: str, items: list[str]) -> dict[str, list[float]]:
+    try:
+        return {
+            name: [_number(each) for each in word.strip("[]()").split(",")]
+            for name, word in words_by_name(flag, items).items()
+        }
+    except ValueError:
+        raise InputError(f"{flag} takes [0,1] or NAME:[0,1], not {items}.") from None
+
+
+def shapes(flag: str, items: list[str]) -> dict[str, list[int]]:
+    # A comma outside brackets and quotes starts the next input, as in trtexec.
+    pairs = [pair for item in items for pair in _LIST_ITEM.findall(item) or [item]]
+    for pair in pairs:
+        if not re.fullmatch(rf".+:(?:{_SHAPE})", pair):
+            raise InputError(f"{flag} takes NAME:[1,3,224,224] or NAME:1x3x224x224, not {pair!r}.")
+    return {
+        name: [int(size) for size in re.findall(r"\d+", shape)]
+        for name, shape in words_by_name(flag, pairs).items()
+    }
+
+
+def one_or_several(flag: str, items: list[str]) -> Any:
+    return items[0] if len(items) == 1 else items
+
+
+def command(flag: str, words: list[str]) -> str | list[str]:
+    """One word is a whole command line, unless it names a program with a space in its path."""
+    is_line = len(words) == 1 and not (" " in words[0] and os.path.isfile(words[0]))
+    return words[0] if is_line else words
+
+
+def _number(text: str) -> float:
+    try:
+        return int(text)
+    except ValueError:
+        return float(text)
