@@ -1,0 +1,1 @@
+"""Benchmarks, and the generated networks that the tests share with them."""

@@ -1,0 +1,60 @@
+"""Running a command for its time and memory, and printing tables."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_bytes: int
+    """Of the largest single process, mapped files included."""
+    code: int | None
+    """None if it was cut off."""
+
+
+def measure(command, folder, limit=None):
+    started, peak = time.perf_counter(), 0
+    with (Path(folder) / "log.txt").open("ab") as log:
+        process = psutil.Popen([str(word) for word in command], cwd=folder, stdout=log, stderr=log)
+    while True:
+        with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+            code = process.wait(0.1)
+            return Measured(time.perf_counter() - started, peak, code)
+        with contextlib.suppress(psutil.Error):
+            family = [process, *process.children(recursive=True)]
+            peak = max(peak, *(each.memory_info().rss for each in family))
+            if limit and time.perf_counter() - started > limit:
+                for each in family:
+                    each.kill()
+                return Measured(limit, peak, None)
+
+
+def run_onnxreduce(folder, model, inputs, *flags):
+    """The measurement and report.json, with `own_share`: the time when no runtime was at work."""
+    folder = Path(folder)
+    launcher = [sys.executable, Path(__file__).with_name("timed_cli.py")]
+    run = measure([*launcher, "reduce", model, "--inputs", inputs, "-o", "out", *flags], folder)
+    if run.code not in (0, 1):
+        raise RuntimeError((folder / "log.txt").read_text()[-2000:])
+    report = json.loads((folder / "out" / "report.json").read_text())
+    report["own_share"] = 1 - float((folder / "runtime-seconds").read_text()) / run.seconds
+    return run, report
+
+
+def print_row(*cells):
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*titles):
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
