@@ -1,0 +1,28 @@
+import functools
+
+import pytest
+
+from benchmarks.networks import fixture
+from onnxreduce._api.doctor import probe
+from onnxreduce._api.session import open_session
+from onnxreduce._core.job import Settings
+from onnxreduce._core.options import Options
+from onnxreduce._graph.case import Case
+
+
+@functools.cache
+def _tensorrt():
+    return probe("TensorRT", Settings(runtime="tensorrt"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _tensorrt().works:
+        pytest.skip("needs TensorRT and a GPU")
+
+
+@pytest.fixture(scope="session")
+def source_of(tmp_path_factory):
+    """Turns a network into a source to carve, with one warm reference for all tests."""
+    first, folder = fixture("transpose_matvec"), tmp_path_factory.mktemp("scratch")
+    with open_session(first.model, None, Options(target="onnxruntime"), folder, None) as session:
+        yield lambda net, **more: session.source(Case(net.model, net.inputs, **more))

@@ -1,0 +1,90 @@
+"""What many tests need: the command line, small models, and a look at a run folder."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+
+from benchmarks.networks import Network
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "onnxreduce"]
+
+
+def _version(*distributions):
+    found = (each.version for name in distributions for each in metadata.distributions(name=name))
+    return next(found, None)
+
+
+_ORT = _version("onnxruntime-gpu", "onnxruntime")
+_RTX = _version("tensorrt-rtx-cu13", "tensorrt-rtx")
+ort_faults = pytest.mark.skipif(
+    not str(_ORT).startswith(("1.30.", "1.32.")),
+    reason=f"uses a fault of ONNX Runtime 1.30 and 1.32, and this is {_ORT}",
+)
+rtx_faults = pytest.mark.skipif(
+    _RTX != "1.4.0.76", reason=f"uses a fault of TensorRT-RTX 1.4.0.76, and this is {_RTX}"
+)
+
+
+def cli(*arguments, expect=None, cwd=None, env=None):
+    """Run onnxreduce as a user would. It must never print a traceback of its own."""
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, **(env or {})},
+    )
+    output = done.stdout + done.stderr
+    assert "this is a bug in onnxreduce" not in output, output
+    if expect is not None:
+        assert done.returncode == expect, output
+    return done
+
+
+def parsed(text, opset=17, **inputs):
+    """A network from ONNX's text syntax. Inputs that are not given get seeded normal values."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>\n{text}'
+    )
+    random = np.random.default_rng(0)
+    for each in model.graph.input:
+        kind = each.type.tensor_type
+        shape = [dim.dim_value or 2 for dim in kind.shape.dim]
+        value = inputs.get(each.name, random.standard_normal(shape))
+        inputs[each.name] = np.asarray(value, onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+    return Network(model, inputs)
+
+
+def report(folder):
+    return json.loads((Path(folder) / "report.json").read_text(encoding="utf-8"))
+
+
+def repro(folder):
+    """The written repro, which must be valid ONNX."""
+    path = Path(folder) / "repro.onnx"
+    onnx.checker.check_model(path)
+    with np.load(path.with_name("inputs.npz")) as inputs:
+        return Network(onnx.load(path), dict(inputs))
+
+
+def operators(folder):
+    return [node.op_type for node in repro(folder).model.graph.node]
+
+
+def reduce_and_recheck(network, folder, *flags):
+    """Reduce by the command line, see the repro fail again in a new process, return its folder."""
+    model, inputs = network.save(folder)
+    out = Path(folder) / "out"
+    print(cli("reduce", model, "--inputs", inputs, "-o", out, *flags, expect=0).stdout)
+    assert report(out)["minimal"]
+    cli("check", out / "repro.onnx", "--inputs", out / "inputs.npz", *flags, expect=1)
+    return out

@@ -1,0 +1,89 @@
+"""Nothing of the original gets into an anonymised bundle unless the report lists it."""
+
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import onnxreduce
+from benchmarks.networks import fixture
+from tests.helpers import ort_faults, parsed, report, repro, rtx_faults
+
+
+def secret(name):
+    net = fixture(name)
+    net.model = onnx.compose.add_prefix(net.model, "secret/")
+    net.inputs = {f"secret/{name}": value for name, value in net.inputs.items()}
+    net.model.graph.name = net.model.producer_name = net.model.doc_string = "secret"
+    onnx.helper.set_model_props(net.model, {"secret": "secret"})
+    return net
+
+
+def assert_no_secret(folder):
+    with zipfile.ZipFile(folder / "bundle.zip") as bundle:
+        assert [n for n in bundle.namelist() if b"secret" in n.encode() + bundle.read(n)] == []
+
+
+@ort_faults
+def test_names_weights_and_inputs_are_replaced(tmp_path):
+    net = secret("transpose_matvec")
+    net.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "secret_batch"
+    model, inputs = net.save(tmp_path, "secret")
+    options = {"target": "onnxruntime", "atol": {"secret/y": 0.01}, "keep_values": True}
+    result = onnxreduce.reduce(
+        model, inputs, output_dir=tmp_path / "out", anonymize=True, **options
+    )
+    assert_no_secret(tmp_path / "out")
+    written = repro(tmp_path / "out")
+    originals = [*net.inputs.values(), *map(numpy_helper.to_array, net.model.graph.initializer)]
+    values = [
+        *written.inputs.values(),
+        *map(numpy_helper.to_array, written.model.graph.initializer),
+    ]
+    assert not np.isin(np.concatenate(originals, None), np.concatenate(values, None)).any()
+    assert not [line for line in result.anonymization["remains"] if line.startswith("The values")]
+    assert "'tensor_" in result.diagnosis.summary
+    assert onnxreduce.verify(tmp_path / "out" / "bundle.zip").fails
+
+
+@rtx_faults
+def test_names_are_gone_from_errors_and_logs(tmp_path):
+    net = parsed("secret (float[4] secret) => (float[4] y) { [secret_node] y = local.Odd(secret) }")
+    result = onnxreduce.reduce(net.model, output_dir=tmp_path, anonymize=True, build_only=True)
+    assert "'node_0'" in result.failure.message
+    assert_no_secret(tmp_path)
+
+
+def test_a_constant_that_holds_a_plain_list_is_replaced(tmp_path):
+    net = parsed(
+        "g (float[3] x) => (float[3] y) "
+        "{ w = Constant<value_floats=[1.234, 5.678, 9.012]>() y = Mul(x, w) }"
+    )
+
+    def check(model, inputs):
+        return [node.op_type for node in model.graph.node] == ["Constant", "Mul"]
+
+    options = {"check": check, "keep_values": True, "anonymize": True}
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    assert np.float32(5.678).tobytes() not in result.repro.read_bytes()
+    assert not [line for line in result.anonymization["remains"] if line.startswith("The values")]
+
+
+def test_what_the_failure_needs_is_listed(tmp_path):
+    net = parsed("g (float[4] x) => (float[4] y) <float[4] w = {1.25, 7, 3, 9}> { y = Mul(x, w) }")
+
+    def check(model, inputs):
+        return any(
+            numpy_helper.to_array(each).flat[0] == 1.25
+            for each in model.graph.initializer
+            if each.name == "w"
+        )
+
+    options = {"check": check, "keep_values": True, "anonymize": True}
+    onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    remains = report(tmp_path)["anonymization"]["remains"]
+    assert "The values of 'w', float32: [1.25, 7.0, 3.0, 9.0]." in remains
+    assert any("names" in line for line in remains)
+    assert repro(tmp_path).inputs["x"] != pytest.approx(net.inputs["x"])

@@ -1,0 +1,100 @@
+"""Real TensorRT on a real GPU."""
+
+import numpy as np
+import pytest
+
+import onnxreduce
+from benchmarks.exports import timm_network
+from benchmarks.networks import fixture, network, splice, spliced
+from tests.helpers import cli, operators, parsed, reduce_and_recheck, report, repro, rtx_faults
+
+pytestmark = pytest.mark.gpu
+
+
+@rtx_faults
+def test_stock_pvt_v2_b0_shrinks_and_keeps_a_large_error(tmp_path):
+    pytest.importorskip("timm")
+    out = reduce_and_recheck(timm_network("pvt_v2_b0", batch=2), tmp_path)
+    assert len(operators(out)) <= 10
+    assert report(out)["diagnosis"]["verdict"] == "runtime-bug"
+    assert report(out)["failure"]["difference"]["rel_l2"] > 0.1
+    assert (out / "repro.onnx").stat().st_size + (out / "inputs.npz").stat().st_size < 100 << 10
+
+
+def test_demo_uses_tensorrt(tmp_path):
+    done = cli("demo", "-o", tmp_path / "out", expect=0)
+    print(done.stdout)
+    assert "Using TensorRT" in done.stdout
+    assert "Pow" in operators(tmp_path / "out")
+
+
+@rtx_faults
+@pytest.mark.parametrize(
+    ("host", "fault", "culprit", "most", "kind"),
+    [
+        ("resnet50", "gridsample_linear", "GridSample", 1, "values"),
+        ("densenet121", "clip_min_above_max", "Clip", 1, "values"),
+        ("inception_v2", "fp16_layernorm", "Pow", 5, "values"),
+        ("resnet50", "maxpool_ceil", "MaxPool", 1, "shape"),
+        ("transformer", "min_nan", "Min", 1, "nonfinite"),
+    ],
+)
+def test_spliced_fault_comes_back_alone(tmp_path, host, fault, culprit, most, kind):
+    out = reduce_and_recheck(spliced(host, fault, where=0.7), tmp_path)
+    nodes = repro(out).model.graph.node
+    assert all(node.name.startswith("fault/") for node in nodes)
+    assert culprit in operators(out) and len(nodes) <= most
+    assert report(out)["failure"]["kind"] == kind
+
+
+@pytest.mark.parametrize("name", ["resnet50", "transformer"])
+def test_healthy_network_gets_no_repro(tmp_path, name):
+    model, inputs = network(name).save(tmp_path)
+    print(cli("reduce", model, "--inputs", inputs, "-o", tmp_path / "out", expect=1).stdout)
+    assert not (tmp_path / "out" / "repro.onnx").exists()
+
+
+@rtx_faults
+def test_dynamic_model_reduces_under_its_profile(tmp_path):
+    broken = splice(network("inception_v2", 20), fixture("gridsample_linear"), 0.5)
+    image = broken.model.graph.input[0]
+    for axis in (2, 3):
+        image.type.tensor_type.shape.dim[axis].dim_param = f"side{axis}"
+    model, inputs = broken.save(tmp_path)
+    profile = [
+        "--min-shapes",
+        f"{image.name}:1x3x192x192",
+        "--max-shapes",
+        f"{image.name}:1x3x256x256",
+    ]
+    print(
+        cli("reduce", model, "--inputs", inputs, "-o", tmp_path / "out", *profile, expect=0).stdout
+    )
+    assert operators(tmp_path / "out") == ["GridSample"]
+    assert report(tmp_path / "out")["profile"] == {}
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs"),
+    [
+        ("g (float[2,3] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }", {"s": [3, 2]}),
+        ("g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }", {"x": np.zeros((0, 3))}),
+        ("g (double[4] x) => (double[4] y) { y = Add(x, x) }", {}),
+        ("g (bfloat16[4] x) => (bfloat16[4] y) { y = Mul(x, x) }", {}),
+        ("g (float[N,3] x) => (int64[2] s, float[N,3] x) { s = Shape(x) }", {}),
+        ("g (float x, bool[3] m) => (float[3] y) { n = Neg(x) y = Where(m, x, n) }", {}),
+    ],
+    ids=[
+        "shape input",
+        "empty",
+        "float64",
+        "bfloat16",
+        "input as output",
+        "scalar",
+    ],
+)
+def test_awkward_bindings_agree_with_the_reference(text, inputs):
+    healthy = parsed(text, **inputs)
+    result = onnxreduce.check(healthy.model, healthy.inputs, repeats=1)
+    assert result.failures == ()
+    assert set(result.differences) == {each.name for each in healthy.model.graph.output}
