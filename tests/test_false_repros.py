@@ -7,6 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnxreduce
+from onnxreduce._graph import protos
 from tests.helpers import operators, ort_faults, parsed
 
 # ONNX Runtime fuses Add and this LayerNormalization wrongly, but only if nothing else needs `s`.
@@ -64,6 +65,79 @@ def test_a_stop_never_returns_to_the_fault_that_was_set_aside(tmp_path):
     options = {"check": check, "progress": progress, "stop": stop}
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
     assert stop.is_set() and len(result.nodes) == 4
+
+
+@ort_faults
+def test_a_stop_before_the_search_ends_sets_it_aside_too(tmp_path):
+    net = blocked("float[2,8] y", f"r = Mul(l, s) {REAL_FAULT}")
+    stop = threading.Event()
+
+    def progress(now):
+        if now.phase == "shapes":
+            stop.set()
+
+    options = {"target": "onnxruntime", "output_dir": tmp_path}
+    result = onnxreduce.reduce(net.model, net.inputs, progress=progress, stop=stop, **options)
+    assert result.status == "partial" and result.verified
+    assert {"Transpose", "MatMul"} <= set(operators(tmp_path))
+    assert any("does not meet" in note for note in result.notes)
+    onnxreduce.reduce(net.model, net.inputs, **options)
+    assert operators(tmp_path) == ["Transpose", "MatMul"]
+
+
+def in_a_body(kind, nodes):
+    """A network whose nodes turn `v` into `w`, inside an If or a Loop."""
+    around = {
+        "If": f"""y = If(yes) <then_branch = a () => (float[8] w) {{ v = Abs(x) {nodes} }},
+            else_branch = b () => (float[8] n) {{ n = Relu(x) }}>""",
+        "Loop": f"""y = Loop(two, yes, x) <body = a (int64 i, bool go, float[8] v)
+            => (bool go, float[8] w) {{ {nodes} }}>""",
+    }
+    constants = "bool yes = {1}, int64 two = {2}"
+    return parsed(f"g (float[8] x) => (float[8] y) <{constants}> {{ {around[kind]} }}")
+
+
+def real_in_a_body_or_fused(model, inputs):
+    """Tanh with Exp fails in a body. Sin would fuse wrongly with an Exp that alone reads it."""
+    graphs = protos.all_graphs(model)
+    is_real = any({"Tanh", "Exp"} <= {node.op_type for node in body.node} for body in graphs[1:])
+    return is_real or any(
+        [each.op_type for each in graph.node if node.output[0] in each.input] == ["Exp"]
+        and node.output[0] not in [each.name for each in graph.output]
+        for graph in graphs
+        for node in graph.node
+        if node.op_type == "Sin"
+    )
+
+
+@pytest.mark.parametrize("kind", ["If", "Loop"])
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "s = Sin(v) t = Tanh(s) w = Exp(t)",
+        "t = Tanh(v) s = Sin(t) e = Exp(s) w = Add(e, s)",
+        "s = Sin(v) e = Exp(s) a = Add(e, s) w = Tanh(a)",
+    ],
+    ids=["bypass", "reader below the fault", "reader above the fault"],
+)
+def test_shrinking_a_body_in_place_keeps_its_own_fault(tmp_path, kind, nodes):
+    net = in_a_body(kind, nodes)
+    options = {"check": real_in_a_body_or_fused, "output_dir": tmp_path}
+    result = onnxreduce.reduce(net.model, net.inputs, **options)
+    assert sorted(node.op_type for node in result.nodes) == ["Exp", kind, "Tanh"]
+
+
+def test_bodies_that_use_the_same_names_are_told_apart(tmp_path):
+    body = "b (int64 i, bool go, float[8] v) => (bool go, float[8] w) {{ s = {}(v) w = Exp(s) }}"
+    net = parsed(
+        f"""g (float[8] x) => (float[8] y) <bool yes = {{1}}, int64 two = {{2}}> {{
+          a = Loop(two, yes, x) <body = {body.format("Cos")}>
+          y = Loop(two, yes, a) <body = {body.format("Sin")}> }}"""
+    )
+    options = {"check": real_in_a_body_or_fused, "output_dir": tmp_path}
+    result = onnxreduce.reduce(net.model, net.inputs, **options)
+    assert operators(tmp_path) == ["Sin", "Exp"]
+    assert not any("does not meet" in note for note in result.notes)
 
 
 @ort_faults

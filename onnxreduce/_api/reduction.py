@@ -41,7 +41,7 @@ _NEARLY_DONE = 16
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "inputs.npz", "report.json")
 _FAULT_OF_A_CUT = (
     "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
-    "That one was set aside, and the search started over."
+    "That one was set aside, and the search went back to before the cut."
 )
 
 
@@ -191,18 +191,19 @@ class Reduction:
 
     def _shrink(self) -> tuple[Status, list[str]]:
         search, options = self._search, self._session.options
+        notes = []
         try:
-            status, notes = self._search_on(), []
+            status = self._search_on()
             if status == "reduced" and undo_fault_of_a_cut(search):
-                status = self._search_again()
                 notes.append(_FAULT_OF_A_CUT)
+                status = self._search_again()
             if status == "partial":
                 notes.append("Checks were too erratic to finish. A higher --repeats may help.")
             if options.anonymize:
                 strategy.make_values_synthetic(search)
             return status, notes
         except Stopped as reason:
-            return "partial", [f"Cut short ({reason}). The same command goes on from here."]
+            return "partial", [*notes, f"Cut short ({reason}). The same command goes on from here."]
 
     def _search_on(self) -> Status:
         search = self._search
@@ -231,6 +232,11 @@ class Reduction:
     def _verify(self, status: Status, notes: list[str]) -> None:
         search = self._search
         while True:
+            if status == "partial":
+                # The search did not get as far as this check, and no repro goes without it.
+                with self._checker.budget.overtime():
+                    if undo_fault_of_a_cut(search) and _FAULT_OF_A_CUT not in notes:
+                        notes.append(_FAULT_OF_A_CUT)
             self._report_progress("verify")
             failure, failed, total = self._check_written_files(search.steps[-1], status)
             if failure is not None:

@@ -14,6 +14,7 @@ class Budget:
         self._seconds = seconds
         self._stop = stop
         self._withdrawn = False
+        self._in_overtime = False
 
     @property
     def elapsed(self) -> float:
@@ -22,10 +23,11 @@ class Budget:
     @property
     def spent(self) -> str:
         """Why the run must stop, or an empty string while it may go on."""
-        if self._stop is not None and self._stop.is_set():
-            return "interrupted"
-        if self._seconds is not None and self.elapsed >= self._seconds:
-            return "out of time"
+        if not self._in_overtime:
+            if self._stop is not None and self._stop.is_set():
+                return "interrupted"
+            if self._seconds is not None and self.elapsed >= self._seconds:
+                return "out of time"
         return "no longer needed" if self._withdrawn else ""
 
     @contextmanager
@@ -36,6 +38,15 @@ class Budget:
             yield
         finally:
             self._withdrawn = False
+
+    @contextmanager
+    def overtime(self) -> Iterator[None]:
+        """Within this neither time nor a signal stops the work, for checks that a result needs."""
+        self._in_overtime = True
+        try:
+            yield
+        finally:
+            self._in_overtime = False
 
     def enforce(self) -> None:
         if reason := self.spent:

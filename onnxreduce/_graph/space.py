@@ -1,17 +1,18 @@
 """The models that the search can ask for: cuts of a source, and rewrites that start a new one."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Set
 from typing import Any, cast
 
 import numpy as np
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.job import Run
-from onnxreduce._graph import protos
+from onnxreduce._graph import protos, readers
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import hazards
-from onnxreduce._graph.rewrites import REWRITES, Edit, bypass
+from onnxreduce._graph.rewrites import CONTROLS, REWRITES, Edit
 from onnxreduce._graph.source import Source, Uncarvable
 
 
@@ -62,12 +63,24 @@ class OnnxSpace:
             return
 
     def control(self, candidate: Candidate, kind: str, label: Hashable) -> Candidate | None:
-        if kind != "bypass":
+        if kind not in CONTROLS:
             return None
         source = source_of(self.rebase(candidate))
-        case = bypass.with_spacer(source, *cast(tuple[str, str], label))
-        case = case and _validated(source, case)
-        return source.derived(case).whole if case else None
+        return _as_candidate(source, CONTROLS[kind](source, *cast(tuple[Any, ...], label)))
+
+    def readers_in_bodies(self, candidate: Candidate) -> Counter[tuple[str, str]]:
+        graph = source_of(candidate).case.model.graph
+        return readers.in_bodies(graph.node[index] for index in candidate.nodes)
+
+    def with_extra_readers(self, candidate: Candidate, names: Set[str]) -> Candidate | None:
+        source = source_of(self.rebase(candidate))
+        model = readers.with_extra(source.case.model, names)
+        return None if model is None else _as_candidate(source, source.case.edited(model))
+
+
+def _as_candidate(source: Source, case: Case | None) -> Candidate | None:
+    case = case and _validated(source, case)
+    return source.derived(case).whole if case else None
 
 
 def _validated(source: Source, case: Case) -> Case | None:

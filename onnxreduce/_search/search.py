@@ -1,7 +1,8 @@
 """The state of one reduction: the best candidate so far, and how far checks can be trusted."""
 
 import math
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Set
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -31,6 +32,12 @@ class Space(Protocol):
 
     def control(self, candidate: Candidate, kind: str, label: Hashable) -> Candidate | None:
         """A model that has to fail too, if that rewrite is to count."""
+
+    def readers_in_bodies(self, candidate: Candidate) -> Counter[tuple[str, str]]:
+        """By body and name, how often each tensor inside an If, Loop or Scan is read."""
+
+    def with_extra_readers(self, candidate: Candidate, names: Set[str]) -> Candidate | None:
+        """The same values, with one more reader for each of these tensors, wherever it is."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class Search:
         """The smallest candidate seen for each other signature."""
         self.neighbour: Candidate | None = None
         """A candidate near the best one that passes."""
-        self.amend: Callable[[Candidate], Candidate] | None = None
+        self.amend: Callable[[Candidate], Candidate | None] | None = None
         """While set, every candidate goes through this before it is checked."""
         self._rate = _ASSUMED_RATE
         self._neighbour_of: Step | None = None
@@ -146,6 +153,8 @@ class Search:
         if candidate is None or self.amend is None:
             return candidate
         candidate, best = self.amend(candidate), self.best
+        if candidate is None:
+            return None
         is_best = replace(candidate, outputs=best.outputs) == best
         return None if is_best and set(candidate.outputs) >= set(best.outputs) else candidate
 

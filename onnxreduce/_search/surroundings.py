@@ -7,28 +7,39 @@ away can set off a faulty fusion that the model never meets.
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import networkx as nx
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._search.search import Search
+from onnxreduce._search.search import Search, Space
+
+_BodyReaders = Counter[tuple[str, str]]
 
 
 def undo_fault_of_a_cut(search: Search) -> bool:
     """If a cut made the best's failure, go back to before the cuts.
 
-    From then on, a tensor that loses a reader becomes an output.
+    From then on, a tensor that loses a reader becomes an output; in a body it may not lose one.
     """
     if not is_fault_of_a_cut(search):
         return False
     search.others["made by a cut"] = search.failure, search.best
-    del search.steps[_origin_step(search) + 1 :]
-    search.amend = partial(_exposing_unshared, search.best, _readers(search.best))
+    del search.steps[min([_origin_step(search), *_cuts_in_bodies(search)]) + 1 :]
+    best, space = search.best, search.space
+    in_bodies = space.readers_in_bodies(best)
+    # A body's tensors come into the main graph when it is inlined.
+    readers = _readers(best) | Counter({name: count for (_, name), count in in_bodies.items()})
+    search.amend = partial(_keeping_shared, space, best, readers, in_bodies)
     return True
 
 
 def is_fault_of_a_cut(search: Search) -> bool:
     """Whether the best stops failing once its tensors have their readers back."""
+    return _needs_a_cut_in_the_graph(search) or _needs_a_cut_in_a_body(search)
+
+
+def _needs_a_cut_in_the_graph(search: Search) -> bool:
     best, origin = search.best, search.steps[_origin_step(search)].candidate
     shared = _unshared(origin, _readers(origin), best)
     if not shared:
@@ -47,6 +58,27 @@ def is_fault_of_a_cut(search: Search) -> bool:
     )
     # If even the bare nodes pass, the failure hangs on something else, and this tells nothing.
     return bool(outputs) and search.spares(around, outputs) and not search.spares(bare, outputs)
+
+
+def _needs_a_cut_in_a_body(search: Search) -> bool:
+    """The real readers cannot be put back once a body has been edited, so others stand in."""
+    unshared = set().union(*_cuts_in_bodies(search).values())
+    control = search.space.with_extra_readers(search.best, unshared) if unshared else None
+    if control is None:
+        return False
+    search.phase = "surroundings"
+    return search.spares(control, search.best.outputs)
+
+
+def _cuts_in_bodies(search: Search) -> dict[int, set[str]]:
+    """By step, the tensors in bodies that lost a reader on the way to the next one."""
+    counts = (search.space.readers_in_bodies(step.candidate) for step in search.steps)
+    lost = (_read_less(before, after) for before, after in pairwise(counts))
+    return {position: names for position, names in enumerate(lost) if names}
+
+
+def _read_less(before: _BodyReaders, after: _BodyReaders) -> set[str]:
+    return {name for (body, name), count in after.items() if count < before[body, name]}
 
 
 def _origin_step(search: Search) -> int:
@@ -77,7 +109,15 @@ def _unshared(origin: Candidate, before: Counter[str], candidate: Candidate) -> 
     ]
 
 
-def _exposing_unshared(origin: Candidate, before: Counter[str], candidate: Candidate) -> Candidate:
+def _keeping_shared(
+    space: Space,
+    origin: Candidate,
+    before: Counter[str],
+    in_bodies: _BodyReaders,
+    candidate: Candidate,
+) -> Candidate | None:
+    if _read_less(in_bodies, space.readers_in_bodies(candidate)):
+        return None
     return replace(candidate, outputs=(*candidate.outputs, *_unshared(origin, before, candidate)))
 
 

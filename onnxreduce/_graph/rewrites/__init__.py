@@ -8,11 +8,12 @@ edits were adopted, so that a refused one is not tried again at once.
 
 from collections.abc import Callable
 
+from onnxreduce._graph.case import Case
 from onnxreduce._graph.rewrites import bodies, bypass, freeze, inline, shapes, synthetic, values
 from onnxreduce._graph.rewrites.edit import Edit, Edits
 from onnxreduce._graph.source import Source
 
-__all__ = ["REWRITES", "Edit", "bypass"]
+__all__ = ["CONTROLS", "REWRITES", "Edit"]
 
 REWRITES: dict[str, Callable[[Source], Edits]] = {
     "inline": inline.edits,
@@ -23,4 +24,10 @@ REWRITES: dict[str, Callable[[Source], Edits]] = {
     "shapes": shapes.edits,
     "values": values.edits,
     "synthetic": synthetic.edits,
+}
+
+# From a source and the parts of an edit's label: a model that has to fail too, for it to count.
+CONTROLS: dict[str, Callable[..., Case | None]] = {
+    "bodies": bodies.with_spacer,
+    "bypass": bypass.with_spacer,
 }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from onnx import helper
+from onnx import GraphProto, helper
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
@@ -48,18 +48,27 @@ def with_spacer(source: Source, name: str, earlier: str) -> Case | None:
     Nodes that a bypass brings together may set off a fusion that the model never meets. The Negs
     pass the same values on and keep the nodes apart.
     """
-    is_float = source.case.element_type(name) in ops.SIGNIFICANT_BITS
-    skipped, kept = (np.asarray(source.recording.value(each)) for each in (name, earlier))
-    if not is_float or np.array_equal(skipped, kept):
+    if not needs_spacer(source, name, earlier):
         return None
     model = protos.copy(source.case.model)
-    taken = protos.all_names(model)
-    first, second = (protos.unused_name("spacer", taken) for _ in range(2))
-    protos.redirect(model.graph.node, {name: second})
-    index = source.topology.producer[name]
-    model.graph.node.insert(index, helper.make_node("Neg", [first], [second], second))
-    model.graph.node.insert(index, helper.make_node("Neg", [earlier], [first], first))
+    spaced = add_spacer(model.graph, name, earlier, protos.all_names(model))
+    protos.redirect(model.graph.node, {name: spaced})
     return source.case.edited(model)
+
+
+def needs_spacer(source: Source, name: str, earlier: str) -> bool:
+    is_float = source.case.element_type(name) in ops.SIGNIFICANT_BITS
+    skipped, kept = (np.asarray(source.recording.value(each)) for each in (name, earlier))
+    return is_float and not np.array_equal(skipped, kept)
+
+
+def add_spacer(graph: GraphProto, name: str, earlier: str, taken: set[str]) -> str:
+    """Negate `earlier` twice, just before `name` is computed, and return the result's name."""
+    first, second = (protos.unused_name("spacer", taken) for _ in range(2))
+    index = next(index for index, node in enumerate(graph.node) if name in node.output)
+    graph.node.insert(index, helper.make_node("Neg", [first], [second], second))
+    graph.node.insert(index, helper.make_node("Neg", [earlier], [first], first))
+    return second
 
 
 def _bypass(case: Case, name: str, earlier: str) -> Case:
