@@ -212,7 +212,9 @@ def test_a_job_that_cannot_write_costs_that_job_alone(tmp_path):
     large.save(tmp_path, "large")
     out = tmp_path / "out"
     command = [*COMMAND, "batch", tmp_path, "-o", out, "--target", "onnxruntime"]
-    assert subprocess.run(["sh", "-c", 'ulimit -f 1000; exec "$@"', "sh", *command]).returncode == 4
+    limited = ["sh", "-c", 'ulimit -f 1000; exec "$@"', "sh", *command]
+    done = subprocess.run(limited, capture_output=True, text=True)
+    assert done.returncode == 4 and "1 of 2 jobs could not be checked" in done.stdout
     assert states(out) == {"large": "error", "small": "passes"}
     summary, turns = run(from_paths([str(tmp_path)], ORT, out), out)
     assert (turns, summary.exit_code) == ([("large", "passes")], 0)
