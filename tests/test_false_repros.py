@@ -1,5 +1,7 @@
 """Failures that are not the model's own, or are no bug, must never be reported as its bug."""
 
+import itertools
+import random
 import threading
 
 import numpy as np
@@ -8,7 +10,7 @@ from onnx import numpy_helper
 
 import onnxreduce
 from onnxreduce._graph import protos
-from tests.helpers import operators, ort_faults, parsed
+from tests.helpers import operators, ort_faults, parsed, repro
 
 # ONNX Runtime fuses Add and this LayerNormalization wrongly, but only if nothing else needs `s`.
 BLOCKED_FUSION = "c = Cos(x) s = Add(x, c) l = LayerNormalization<axis=1>(s, w, w)"
@@ -97,14 +99,17 @@ def in_a_body(kind, nodes):
     return parsed(f"g (float[8] x) => (float[8] y) <{constants}> {{ {around[kind]} }}")
 
 
+def has_the_real_fault(model):
+    bodies = protos.all_graphs(model)[1:]
+    return any({"Tanh", "Exp"} <= {node.op_type for node in body.node} for body in bodies)
+
+
 def real_in_a_body_or_fused(model, inputs):
-    """Tanh with Exp fails in a body. Sin would fuse wrongly with an Exp that alone reads it."""
-    graphs = protos.all_graphs(model)
-    is_real = any({"Tanh", "Exp"} <= {node.op_type for node in body.node} for body in graphs[1:])
-    return is_real or any(
+    """Sin would fuse wrongly with an Exp that alone reads it."""
+    return has_the_real_fault(model) or any(
         [each.op_type for each in graph.node if node.output[0] in each.input] == ["Exp"]
         and node.output[0] not in [each.name for each in graph.output]
-        for graph in graphs
+        for graph in protos.all_graphs(model)
         for node in graph.node
         if node.op_type == "Sin"
     )
@@ -117,14 +122,35 @@ def real_in_a_body_or_fused(model, inputs):
         "s = Sin(v) t = Tanh(s) w = Exp(t)",
         "t = Tanh(v) s = Sin(t) e = Exp(s) w = Add(e, s)",
         "s = Sin(v) e = Exp(s) a = Add(e, s) w = Tanh(a)",
+        "k = Constant<value = float[8] {1,2,3,4,5,6,7,8}>() t = Tanh(k) m = Mul(t, v) w = Exp(m)",
     ],
-    ids=["bypass", "reader below the fault", "reader above the fault"],
+    ids=["bypass", "reader below the fault", "reader above the fault", "constants"],
 )
 def test_shrinking_a_body_in_place_keeps_its_own_fault(tmp_path, kind, nodes):
     net = in_a_body(kind, nodes)
     options = {"check": real_in_a_body_or_fused, "output_dir": tmp_path}
     result = onnxreduce.reduce(net.model, net.inputs, **options)
     assert sorted(node.op_type for node in result.nodes) == ["Exp", kind, "Tanh"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_body_keeps_its_own_fault_wherever_the_run_stops(tmp_path, seed):
+    choose = random.Random(seed)
+    blocks = ["{y} = Tanh({x})", "{y}s = Sin({x}) {y}e = Exp({y}s) {y} = Add({y}e, {y}s)"]
+    blocks += choose.choices(["{y} = Atan({x})", "{y} = Mul({x}, v)", "{y} = Add({x}, v)"], k=3)
+    choose.shuffle(blocks)
+    names = itertools.pairwise(["v", "t1", "t2", "t3", "t4", "w"])
+    nodes = " ".join(block.format(x=x, y=y) for block, (x, y) in zip(blocks, names, strict=True))
+    net = in_a_body(choose.choice(["If", "Loop"]), nodes)
+    stop, last_check = threading.Event(), choose.randint(6, 20)
+
+    def progress(now):
+        if now.checks >= last_check:
+            stop.set()
+
+    options = {"check": real_in_a_body_or_fused, "progress": progress, "stop": stop}
+    onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    assert has_the_real_fault(repro(tmp_path).model)
 
 
 def test_bodies_that_use_the_same_names_are_told_apart(tmp_path):

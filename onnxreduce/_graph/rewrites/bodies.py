@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, product
 
 from onnx import GraphProto, numpy_helper
 
@@ -20,7 +21,7 @@ _Name = tuple[str | int, ...]
 
 def edits(source: Source) -> Edits:
     for body, place, lifted in _bodies(source):
-        for name, earlier in shortcuts(lifted):
+        for name, earlier in chain(shortcuts(lifted), _shortcuts_among_constants(lifted)):
             bypass = partial(_bypass, name, earlier)
             yield (body, name, earlier), partial(_shrink, source.case, place, bypass)
         for name in reversed(lifted.topology.producer):
@@ -53,6 +54,22 @@ def _bodies(
                 lifted, place = scope.derived(first), (*outer, (index, number))
                 yield (*within, node.name, number), place, lifted
                 yield from _bodies(lifted, place, (*within, node.name, number))
+
+
+def _shortcuts_among_constants(lifted: Source) -> Iterator[tuple[str, str]]:
+    """Once a tensor is pinned, what follows it counts as constant, and `shortcuts` skips that."""
+    topology, element_type, shape = (
+        lifted.topology,
+        lifted.case.element_type,
+        lifted.recording.shape,
+    )
+    for node in reversed(topology.nodes):
+        operands = (
+            each for each in node.inputs if each in lifted.fixed and each in topology.producer
+        )
+        for earlier, name in product(operands, node.outputs):
+            if element_type(earlier) == element_type(name) and shape(earlier) == shape(name):
+                yield name, earlier
 
 
 def _shrink(case: Case, place: _Place, change: Callable[[GraphProto], None]) -> Case | None:
