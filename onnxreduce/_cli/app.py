@@ -1,5 +1,7 @@
 """The `onnxreduce` command."""
 
+import atexit
+import gc
 import sys
 import traceback
 from dataclasses import asdict
@@ -151,6 +153,8 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
 
 
 def main() -> None:
+    # Collecting a large graph only to exit takes a noticeable share of a short run.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="onnxreduce")
     except OnnxReduceError as error:

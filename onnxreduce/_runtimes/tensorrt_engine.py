@@ -114,7 +114,7 @@ def _dtype(engine: Any, name: str) -> np.dtype:
     if kind not in _DTYPES:
         raise Unfit(f"{name!r} has the type {kind}, which cannot be copied to or from an engine")
     if kind in ("BF16", "FP8"):
-        import ml_dtypes  # noqa: F401  # Teaches NumPy these types, and takes most of a second.
+        import ml_dtypes  # noqa: F401  # Teaches NumPy these types, and can take a second.
     return np.dtype(_DTYPES[kind])
 
 
