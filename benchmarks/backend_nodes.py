@@ -34,7 +34,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rewrites import REWRITES
-from onnxreduce._graph.source import Source, Uncarvable
+from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.space import OnnxSpace, case_of
 from onnxreduce._oracle.workers import Workers
 
@@ -144,7 +144,7 @@ def _require_same(untouched, failure, session):
 def _carve(session):
     bench = session.bench
     original = session.cases[0]
-    source = Source(_padded(original), bench.scratch, bench.run_reference)
+    source = session.source(_padded(original))
     whole, space = source.whole, OnnxSpace(fp32_as_fp16=False)
     before = bench.run_reference(source.case)
     is_valid = _invalidity(source.case, session) is None

@@ -46,7 +46,7 @@ def ours(case, folder, check, flags):
         run.seconds,
         run.peak_bytes,
     )
-    # Diagnosis and reports come after the verified repro, and Polygraphy has neither.
+    # The diagnosis comes after the verified repro, and Polygraphy has none.
     to_repro = run.seconds - (report["seconds"] - report["seconds_to_repro"])
     return row, to_repro, report["own_share"]
 

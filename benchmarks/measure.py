@@ -10,8 +10,6 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).parents[1]
-
 
 @dataclass
 class Measured:

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from onnxreduce._api.demo import encoder
 from onnxreduce._core.files import write_npz
+from onnxreduce._graph import protos
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _TOPOLOGIES = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
@@ -151,10 +152,7 @@ def splice(host, fault, where):
         changed = add("Add", tensor, add("Mul", add("Tanh", values), scale))
         for node in graph.node[index + 1 :]:
             node.input[:] = [changed if each == tensor else each for each in node.input]
-    ordered = [*graph.node[: index + 1], *nodes, *graph.node[index + 1 :]]
-    ordered = [onnx.NodeProto.FromString(node.SerializeToString()) for node in ordered]
-    del graph.node[:]
-    graph.node.extend(ordered)
+    protos.assign(graph.node, [*graph.node[: index + 1], *nodes, *graph.node[index + 1 :]])
     return host
 
 

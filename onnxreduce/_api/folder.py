@@ -12,7 +12,9 @@ from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
+from onnxreduce._graph import weights
 
+_FORMAT = "onnxreduce-run"
 FORMAT_VERSION = 1
 MARKER = "run.json"
 JOURNAL = "journal.jsonl"
@@ -51,7 +53,7 @@ class RunFolder:
 
         The files of any other run move into a folder below it, whose name is returned.
         """
-        stored = _read_marker(self.path).get("fingerprint")
+        stored = read_marker(self.path / MARKER, _FORMAT).get("fingerprint")
         moved = None
         old = [self.path / name for name in (*RESULT_FILES, JOURNAL) if (self.path / name).exists()]
         if stored != fingerprint and old:
@@ -116,7 +118,7 @@ def _clear_scratch(folder: RunFolder) -> None:
     for leftover in folder.path.glob(f".*{files.PARTIAL_SUFFIX}"):
         leftover.unlink()
     for each in folder.scratch.glob("*"):
-        if each.name != "weights.bin" or not _links_to_scratch(folder.path / "repro.onnx"):
+        if each.name != weights.FILE_NAME or not _links_to_scratch(folder.path / "repro.onnx"):
             shutil.rmtree(each, ignore_errors=True)
             with contextlib.suppress(OSError):
                 each.unlink()
@@ -128,15 +130,14 @@ def _links_to_scratch(repro: Path) -> bool:
     """An unfinished run's best repro borrows the weights there, and is small for it."""
     if not repro.is_file() or repro.stat().st_size > 256 << 20:
         return False
-    return f"{_SCRATCH}/weights.bin".encode() in repro.read_bytes()
+    return f"{_SCRATCH}/{weights.FILE_NAME}".encode() in repro.read_bytes()
 
 
 def _require_ours(path: Path, sources: Sequence[object]) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Name a folder with -o.")
-    marker = _read_marker(path)
-    harmless = {LOCK, f".{MARKER}{files.PARTIAL_SUFFIX}"}
-    if not marker and any(each.name not in harmless for each in path.glob("*")):
+    marker = read_marker(path / MARKER, _FORMAT)
+    if not marker and holds_files(path, MARKER):
         raise InputError(
             f"{path} holds files that onnxreduce did not write. Name a new or empty folder with -o."
         )
@@ -147,14 +148,21 @@ def _require_ours(path: Path, sources: Sequence[object]) -> None:
             raise InputError(f"This run would replace {source}. Choose another folder with -o.")
 
 
-def _read_marker(path: Path) -> dict[str, object]:
+def holds_files(path: Path, marker_name: str) -> bool:
+    """Other than those that a kill leaves before the folder has its marker."""
+    harmless = {LOCK, f".{marker_name}{files.PARTIAL_SUFFIX}"}
+    return any(each.name not in harmless for each in path.glob("*"))
+
+
+def read_marker(file: Path, format_name: str) -> dict[str, object]:
+    """Empty if it is missing, damaged or of another format."""
     try:
-        marker = json.loads((path / MARKER).read_bytes())
+        marker = json.loads(file.read_bytes())
     except (OSError, ValueError):
         return {}
-    return marker if isinstance(marker, dict) and marker.get("format") == "onnxreduce-run" else {}
+    return marker if isinstance(marker, dict) and marker.get("format") == format_name else {}
 
 
 def _write_marker(path: Path, fingerprint: str | None) -> None:
-    marker = {"format": "onnxreduce-run", "version": FORMAT_VERSION, "fingerprint": fingerprint}
+    marker = {"format": _FORMAT, "version": FORMAT_VERSION, "fingerprint": fingerprint}
     files.write_text(path / MARKER, json.dumps(marker) + "\n")

@@ -140,7 +140,7 @@ class Reduction:
         if isinstance(examiner, Differential):
             examiner.follow_renaming(names)
         search.assume(self.source.derived(case).whole)
-        failure, _, _ = self._check_written_files(search.steps[-1], before.status)
+        failure, _, _ = self._check_written_files(before.status)
         if failure is None:
             search.steps.pop()
             write.repro(self._directory, case_of(search.best), self.source.scratch.folder)
@@ -238,7 +238,7 @@ class Reduction:
                     if undo_fault_of_a_cut(search) and _FAULT_OF_A_CUT not in notes:
                         notes.append(_FAULT_OF_A_CUT)
             self._report_progress("verify")
-            failure, failed, total = self._check_written_files(search.steps[-1], status)
+            failure, failed, total = self._check_written_files(status)
             if failure is not None:
                 break
             if len(search.steps) == 1:
@@ -261,14 +261,14 @@ class Reduction:
             notes=(*result.notes, *notes),
         )
 
-    def _check_written_files(self, step: Step, status: Status) -> tuple[Failure | None, int, int]:
+    def _check_written_files(self, status: Status) -> tuple[Failure | None, int, int]:
         """The failure that they show in fresh processes, and how many of all builds failed."""
         session, search = self._session, self._search
-        case = case_of(step.candidate)
+        case = case_of(search.best)
         write.repro(self._directory, case, session.bench.scratch.folder)
-        self._saved = step
+        self._saved = search.steps[-1]
         case = Case(case.model, write.read_inputs(self._directory, case), case.profile)
-        failed, total = search.tally(step.candidate)
+        failed, total = search.tally(search.best)
         # One failure may be a fluke, so a candidate that was never confirmed has to show more.
         wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
         for _ in range(1 if session.repeats == 1 else 4 * session.repeats):

@@ -17,7 +17,7 @@ from onnxreduce._core.observation import Failure
 from onnxreduce._core.options import TENSORRT_PACKAGES, Options, by_name
 from onnxreduce._core.results import CheckResult
 from onnxreduce._graph import ops, protos
-from onnxreduce._report import record, unpack
+from onnxreduce._report import record, unpack, wording
 
 # Only these are taken from a report. None of them names a file or a program.
 _TARGET_OPTIONS = ("provider", "fp16", "bf16", "int8", "strongly_typed", "workspace", "opt_level")
@@ -121,7 +121,7 @@ def _tolerances(report: dict[str, Any], model: ModelProto) -> dict[str, Any]:
 
 def _runtime(environment: dict[str, Any]) -> str:
     target = environment["target"]
-    name = f"{target['runtime']} {target['version']}".strip()
+    name = wording.runtime_name(target)
     return f"{name} on {target['gpu']}" if "gpu" in target else name
 
 

@@ -18,8 +18,9 @@ from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._graph import load, protos
+from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
+from onnxreduce._report import wording
 
 
 class _FailureSeen(Exception):
@@ -79,9 +80,7 @@ def _files_read(job: Job) -> list[str]:
     if script := job.keywords.get("data_loader_script"):
         paths.add(Path(script_and_function(script)[0]))
     with contextlib.suppress(OnnxReduceError):
-        for tensor in protos.all_tensors(load.parse(job.model)):
-            locations = (each.value for each in tensor.external_data if each.key == "location")
-            paths.update(job.model.parent / str(each) for each in locations)
+        paths.update(job.model.parent / each for each in weights.locations(load.parse(job.model)))
     return sorted(str(path.absolute()) for path in paths)
 
 
@@ -100,7 +99,7 @@ def _record(task: Task, result: Result) -> Record:
 
 def _repro(task: Task, result: Result) -> Repro:
     assert result.failure
-    target, diagnosis = result.environment["target"], result.diagnosis
+    diagnosis = result.diagnosis
     return Repro(
         job=task.job.name,
         fault=result.fault,
@@ -110,7 +109,7 @@ def _repro(task: Task, result: Result) -> Repro:
         nodes=len(result.nodes),
         bytes=result.repro_bytes,
         minimal=result.minimal,
-        runtime=f"{target['runtime']} {target['version']}".strip(),
+        runtime=wording.runtime(result),
         verdict=diagnosis.verdict if diagnosis else "",
         headline=diagnosis.headline if diagnosis else "",
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from onnxreduce._api.folder import LOCK, holds_files, read_marker
 from onnxreduce._batch.summary import Summary
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
@@ -17,7 +18,6 @@ from onnxreduce._core.errors import InputError
 MARKER = "batch.json"
 SUMMARY = "summary.json"
 _FORMAT = {"format": "onnxreduce-batch", "version": 1}
-LOCK = ".lock"
 _WORK = ".work"
 # `status` takes the lock for a moment.
 _LOCK_SECONDS = 2
@@ -49,11 +49,8 @@ def claim(path: Path) -> Iterator[Path]:
 
 
 def is_batch(path: Path) -> bool:
-    try:
-        marker = json.loads((path / MARKER).read_bytes())
-    except (OSError, ValueError):
-        return False
-    if not isinstance(marker, dict) or marker.get("format") != _FORMAT["format"]:
+    marker = read_marker(path / MARKER, str(_FORMAT["format"]))
+    if not marker:
         return False
     if marker.get("version") != _FORMAT["version"]:
         raise InputError(f"{path} was written by a newer onnxreduce. Upgrade to use it.")
@@ -63,8 +60,7 @@ def is_batch(path: Path) -> bool:
 def require_ours(path: Path) -> None:
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. Name a folder with -o.")
-    harmless = {LOCK, f".{MARKER}{files.PARTIAL_SUFFIX}"}
-    if not is_batch(path) and any(each.name not in harmless for each in path.glob("*")):
+    if not is_batch(path) and holds_files(path, MARKER):
         raise InputError(
             f"{path} holds files that are not a batch's. Name a new or empty folder with -o."
         )

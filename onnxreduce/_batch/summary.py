@@ -178,10 +178,9 @@ class Summary:
         total = count(len(self.records), "job")
         if all(record.state == "passes" for record in self.records.values()):
             return f"{len(self.records)} of {total} passed"
-        if not failing and self.state == "finished":
-            errors = sum(record.state == "error" for record in self.records.values())
-            if errors:
-                return f"{errors} of {total} could not be checked"
+        errors = sum(record.state == "error" for record in self.records.values())
+        if errors and not failing and self.state == "finished":
+            return f"{errors} of {total} could not be checked"
         faults = f", from {count(len(self.faults), 'fault')}" if self.faults else ""
         return f"{failing} of {total} failed{faults}"
 

@@ -65,9 +65,10 @@ def failure_line(failure: Failure) -> str:
 
 
 def check_result(result: CheckResult) -> None:
+    from onnxreduce._report import wording
+
     emit(document("check", fails=result.fails, **asdict(result)))
-    target = result.environment["target"]
-    name = f"{target['runtime']} {target['version']}".strip()
+    name = wording.runtime(result)
     tries = f" ({result.attempts} tries)" if result.attempts > 1 else ""
     say(f"The model {'fails' if result.fails else 'passes'} with {name}{tries}.", bold=True)
     for failure in result.failures:
@@ -125,16 +126,14 @@ def _reduction(result: Result) -> None:
 
 
 def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:
+    from onnxreduce._report import wording
+
     say(f"{found.headline}. {found.summary}".strip(), bold=True)
     for each in found.experiments if not brief else ():
-        outcome = {"untested": "could not be tested here", "ruled-out": "ruled out"}
-        say(
-            f"  {each.question} {outcome.get(each.outcome, each.outcome).capitalize()}. "
-            f"{each.evidence}"
-        )
+        say(f"  {each.question} {wording.OUTCOMES[each.outcome]}. {each.evidence}")
     for workaround in found.workarounds:
-        state = {True: "verified on", False: "not enough for", None: "not tried on"}
-        say(f"  Workaround ({state[workaround.verified]} the original): {workaround.description}")
+        state = wording.WORKAROUND_STATES[workaround.verified].lower()
+        say(f"  Workaround ({state}): {workaround.description}")
 
 
 def _headline(result: Result) -> str:

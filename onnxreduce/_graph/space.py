@@ -49,12 +49,11 @@ class OnnxSpace:
                 case = edit()
             except Uncarvable:
                 return None
-            if case is None or (case := _validated(source, case)) is None:
+            if (edited := _as_candidate(source, case)) is None:
                 return None
-            edited = source.derived(case)
             # A new overflow could pass for the failure, and take its place.
-            found = hazards(edited, self._fp32_as_fp16)
-            return None if found and not found <= known_hazards() else edited.whole
+            found = hazards(source_of(edited), self._fp32_as_fp16)
+            return None if found and not found <= known_hazards() else edited
 
         try:
             for label, edit in REWRITES[kind](source):

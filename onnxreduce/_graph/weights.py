@@ -69,6 +69,12 @@ def external_bytes(model: ModelProto) -> int:
     return sum(_span(each)[1] for each in protos.all_tensors(model) if _is_external(each))
 
 
+def locations(model: ModelProto) -> set[str]:
+    """The files that its external data names, as written."""
+    entries = (entry for tensor in protos.all_tensors(model) for entry in tensor.external_data)
+    return {str(each.value) for each in entries if each.key == "location"}
+
+
 def array(tensor: TensorProto, folder: Path) -> np.ndarray:
     if _is_external(tensor):
         tensor = protos.copy(tensor)

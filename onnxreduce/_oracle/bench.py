@@ -112,4 +112,4 @@ class Bench:
                 return run
         run = self.run(widen(case), self.reference, store=store)
         outputs = {name: narrowed(case, name, value) for name, value in run.outputs.items()}
-        return replace(run, outputs=outputs, details={"widened": True})
+        return replace(run, outputs=outputs)

@@ -116,10 +116,11 @@ class Workers:
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
         """Within this, jobs go to processes that have never seen a model, and have no deadline."""
-        warm, budget = self._idle, self.budget
-        self._idle, self._unused, self.budget = self._unused, {}, Budget()
+        warm = self._idle
+        self._idle, self._unused = self._unused, {}
         try:
-            yield
+            with self.budget.overtime():
+                yield
         finally:
             for kind, workers in self._idle.items():
                 if warm.get(kind):
@@ -128,7 +129,7 @@ class Workers:
                         worker.close()
                 else:
                     warm[kind] = workers
-            self._idle, self.budget = warm, budget
+            self._idle = warm
 
     def run(self, job: Job, timeout: Timeout) -> Run:
         self.budget.enforce()

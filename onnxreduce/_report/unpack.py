@@ -14,7 +14,7 @@ from onnx import ModelProto
 from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.files import require_space
-from onnxreduce._graph import load, protos
+from onnxreduce._graph import load, weights
 from onnxreduce._report import record
 
 MOST_MEMBERS = 100_000
@@ -61,8 +61,7 @@ def read_report(folder: Path, source: Path) -> dict[str, Any]:
 def read_repro(folder: Path, source: Path) -> ModelProto:
     """The model without its external data, once it is known that no file leads elsewhere."""
     model = load.parse(_inside(folder, "repro.onnx", source))
-    entries = (entry for tensor in protos.all_tensors(model) for entry in tensor.external_data)
-    for location in {str(each.value) for each in entries if each.key == "location"}:
+    for location in weights.locations(model):
         _inside(folder, PurePosixPath(*PureWindowsPath(location).parts).as_posix(), source)
     with _archive(_inside(folder, "inputs.npz", source)) as inputs:
         if sum(each.file_size for each in inputs.infolist()) > machine.free_memory():

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.results import Diagnosis, Experiment, Result
+from onnxreduce._core.results import CheckResult, Diagnosis, Experiment, Result
 from onnxreduce._report.finding import Finding
 
 Rows = list[tuple[str, str]]
@@ -43,8 +45,11 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def runtime(result: Result, side: str = "target") -> str:
-    details = result.environment[side]
+def runtime(result: Result | CheckResult, side: str = "target") -> str:
+    return runtime_name(result.environment[side])
+
+
+def runtime_name(details: Mapping[str, Any]) -> str:
     return f"{details['runtime']} {details['version']}".strip()
 
 
