@@ -248,3 +248,57 @@ def test_the_evaluator_is_no_judge_of_itself():
         pytest.skip("this release of onnx has the old Softmax right")
     found = onnxreduce.diagnose(net.model, net.inputs, target="onnx-reference")
     assert found.verdict == "unknown" and "ONNX Runtime" not in found.summary
+
+
+def real_or(other_fault):
+    """The model's own fault needs Sin, Exp and Tanh, and at least 4 values."""
+
+    def check(model, inputs):
+        present = {node.op_type for node in model.graph.node}
+        is_real = {"Sin", "Exp", "Tanh"} <= present and inputs["x"].size >= 4
+        return is_real or ("Exp" in present and other_fault(model, inputs))
+
+    return check
+
+
+THREE_NEEDED = "g (float[8,8] x) => (float[8,8] y) { s = Sin(x) e = Exp(s) t = Tanh(e) y = Neg(t) }"
+OTHER_FAULTS = {
+    "constant folding": lambda model, inputs: not inputs,
+    "a size of one": lambda model, inputs: any(1 in each.shape for each in inputs.values()),
+    "whole numbers": lambda model, inputs: "x" in inputs and not np.any(inputs["x"] % 1),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_FAULTS)
+def test_a_fault_that_needs_other_bindings_shapes_or_values_is_not_taken(tmp_path, name):
+    net, check = parsed(THREE_NEEDED), real_or(OTHER_FAULTS[name])
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, check=check)
+    written = repro(tmp_path)
+    assert result.minimal and operators(tmp_path) == ["Sin", "Exp", "Tanh"]
+    assert written.inputs["x"].size == 4
+    # Once the model's own fault is fixed, the repro must pass.
+    assert not OTHER_FAULTS[name](written.model, written.inputs)
+
+
+def test_a_fault_that_needs_static_shapes_is_not_taken(tmp_path):
+    def is_static(model, inputs):
+        dims = (dim for each in model.graph.input for dim in protos.dims(each.type))
+        return all(isinstance(dim, int) for dim in dims)
+
+    net = parsed(THREE_NEEDED.replace("8,8", "N,8"))
+    onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, check=real_or(is_static))
+    assert operators(tmp_path) == ["Sin", "Exp", "Tanh"]
+    assert not is_static(repro(tmp_path).model, None)
+
+
+@pytest.mark.parametrize("last_check", range(14, 40, 5))
+def test_a_stop_while_shapes_shrink_keeps_the_models_own_nodes(tmp_path, last_check):
+    net, stop = parsed(THREE_NEEDED), threading.Event()
+
+    def progress(now):
+        if now.checks >= last_check:
+            stop.set()
+
+    options = {"check": real_or(OTHER_FAULTS["a size of one"]), "progress": progress, "stop": stop}
+    onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    assert operators(tmp_path) == ["Sin", "Exp", "Tanh"]

@@ -28,6 +28,10 @@ class Candidate:
     def topology(self) -> Topology:
         return self.origin.topology
 
+    @property
+    def node_names(self) -> set[str]:
+        return {self.topology.nodes[index].name for index in self.nodes}
+
     def keeping(
         self, nodes: Iterable[int], *, idle_support: bool = False, expose_cuts: bool = False
     ) -> Candidate | None:

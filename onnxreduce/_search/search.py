@@ -72,6 +72,8 @@ class Search:
         """A candidate near the best one that passes."""
         self.amend: Callable[[Candidate], Candidate | None] | None = None
         """While set, every candidate goes through this before it is checked."""
+        self.veto: Callable[[Candidate], bool] | None = None
+        """While set, a rewrite that it objects to is refused, even if the failure survives."""
         self._rate = _ASSUMED_RATE
         self._neighbour_of: Step | None = None
 
@@ -93,6 +95,10 @@ class Search:
                 return position
             self._set_aside(candidate, observation)
         return None
+
+    def fails(self, candidate: Candidate) -> bool:
+        """Whether the candidate shows the failure. It does not become the best."""
+        return any(self._judge(each[2]) for each in self.checker.observe_each([candidate]))
 
     def spares(self, candidate: Candidate, outputs: Container[str]) -> bool:
         """Whether the check shows the candidate to be free of the failure, at these outputs."""

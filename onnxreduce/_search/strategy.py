@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from onnxreduce._search.data import shrink_data
 from onnxreduce._search.passes import delete, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
@@ -19,12 +20,12 @@ _COARSE: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
     ("constants", delete.fold_support),
 ]
-_FINE: _Passes = [
+_DELETIONS: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.all_nodes)),
     ("single nodes", delete.delete_singles),
     ("pairs", delete.delete_pairs),
-    ("outputs", drop_outputs),
 ]
+_FINE: _Passes = [*_DELETIONS, ("outputs", drop_outputs)]
 _LONG_PATH = 16
 _MOST_ROLLBACKS = 8
 
@@ -75,13 +76,28 @@ def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
         kinds = ["inline", *([] if search.failure.output else ["inline untaken"])]
         if _run(search, _rewrites(*kinds)):
             fine_only = False
-        elif _run(search, _rewrites("freeze", "bypass", "bodies")):
+        elif _freeze(search) or _run(search, _rewrites("bypass", "bodies")):
             fine_only = True
         else:
             return search.steps[-1].nodes < start
 
 
+def _freeze(search: Search) -> bool:
+    return shrink_data(search, partial(_run, passes=_rewrites("freeze")), _deletes_a_main_node)
+
+
+def _deletes_a_main_node(search: Search) -> bool:
+    """Those that only work out a shape are meant to go once it is static."""
+    before = len(delete.main_nodes(search.best))
+    _run(search, _DELETIONS)
+    return len(delete.main_nodes(search.best)) < before
+
+
 def _shrink_data(search: Search) -> bool:
+    return shrink_data(search, _edit_data, partial(_run, passes=_DELETIONS))
+
+
+def _edit_data(search: Search) -> bool:
     changed = _until_stuck(search, _rewrites("shapes"))
     return _run(search, _rewrites("values")) or changed
 

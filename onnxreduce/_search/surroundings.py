@@ -45,7 +45,7 @@ def _needs_a_cut_in_the_graph(search: Search) -> bool:
     if not shared:
         return False
     search.phase = "surroundings"
-    topology, names = origin.topology, _node_names(best)
+    topology, names = origin.topology, best.node_names
     nodes = _with_paths(origin, {i for i in origin.nodes if topology.nodes[i].name in names})
     readers = {each for name in shared for each in topology.consumers.get(name, ())}
     outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
@@ -83,12 +83,8 @@ def _read_less(before: _BodyReaders, after: _BodyReaders) -> set[str]:
 
 def _origin_step(search: Search) -> int:
     """The first with all of the best's nodes: those of bodies show only once they are inlined."""
-    names = _node_names(search.best)
-    return next(i for i, step in enumerate(search.steps) if names <= _node_names(step.candidate))
-
-
-def _node_names(candidate: Candidate) -> set[str]:
-    return {candidate.topology.nodes[index].name for index in candidate.nodes}
+    names = search.best.node_names
+    return next(i for i, step in enumerate(search.steps) if names <= step.candidate.node_names)
 
 
 def _readers(candidate: Candidate) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._search.passes.slice import slice_to_failure
@@ -35,7 +36,9 @@ def fold_support(search: Search) -> None:
 
 
 def delete_singles(search: Search) -> None:
-    _sweep(search, all_nodes, 1, _every_way)
+    # A runtime has other code for constants than for inputs, with other faults. Only an error's
+    # message can tell that the failure is still the same.
+    _sweep(search, all_nodes, 1, partial(_every_way, rebind=search.failure.kind == "error"))
 
 
 def delete_pairs(search: Search) -> None:
@@ -47,13 +50,13 @@ def delete_pairs(search: Search) -> None:
             return
 
 
-def _every_way(best: Candidate, chunk: list[int]) -> Iterator[Candidate | None]:
+def _every_way(best: Candidate, chunk: list[int], *, rebind: bool) -> Iterator[Candidate | None]:
     rest = best.nodes.difference(chunk)
     plain = best.keeping(rest)
     yield plain
     yield best.keeping(rest, idle_support=True)
     yield best.keeping(rest, idle_support=True, expose_cuts=True)
-    if plain is not None:
+    if rebind and plain is not None:
         cuts = best.topology.cuts(plain.nodes) - best.topology.cuts(best.nodes)
         yield replace(plain, flipped=plain.flipped | cuts)
 

@@ -23,7 +23,8 @@ def rewrite(search: Search, kind: str) -> None:
         refused.update(labels[:found])
         step = search.steps.pop()
         control = search.space.control(search.best, kind, labels[found])
-        if control is not None and search.spares(control, control.outputs):
+        is_spared = control is not None and search.spares(control, control.outputs)
+        if is_spared or (search.veto and search.veto(step.candidate)):
             refused.add(labels[found])
         else:
             search.steps.append(step)
