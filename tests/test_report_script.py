@@ -16,6 +16,7 @@ from tests.reports import (
     RTX,
     hostile,
     negation,
+    printed,
     publish,
     read,
     run_polygraphy,
@@ -129,6 +130,16 @@ def test_script_holds_outputs_to_the_criterion(tmp_path, criterion, forgiven, wr
         faulty = faulty_onnxruntime(tmp_path, f"outputs[0]{change}")
         done = run_script(tmp_path / "out", PYTHONDONTWRITEBYTECODE="1", **faulty)
         assert done.returncode == code and "CANNOT" not in done.stdout
+
+
+def test_script_and_command_forgive_what_check_does_in_a_tiny_fp16_output(tmp_path):
+    text = "g (float16[4] x) => (float16[4] y) { y = Neg(x) }"
+    publish(tmp_path / "out", parsed(text, x=[1e-5] * 4))
+    assert "--atol 1.2e-06 " in printed(tmp_path / "out", "polygraphy")
+    for error, code in ((9e-7, 0), (3e-6, 1)):
+        faulty = faulty_onnxruntime(tmp_path, f"outputs[0] += {error}")
+        done = run_script(tmp_path / "out", PYTHONDONTWRITEBYTECODE="1", **faulty)
+        assert done.returncode == code
 
 
 @pytest.mark.parametrize(

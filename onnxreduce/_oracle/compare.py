@@ -77,6 +77,13 @@ def compare(name: str, expected: Any, actual: Any, criterion: Criterion) -> Fail
     return Failure("values", "wrong values", message, output=name, difference=difference)
 
 
+def least_error(expected: Any) -> float:
+    """Up to this, the default criterion ignores an error in this output."""
+    if isinstance(expected, list):
+        return max(map(least_error, expected), default=_LEAST_DEFAULT)
+    return _LEAST_ERROR.get(np.asarray(expected).dtype.name, _LEAST_DEFAULT)
+
+
 def measure(
     expected: np.ndarray, actual: np.ndarray, criterion: Criterion
 ) -> tuple[Difference, bool]:
@@ -100,7 +107,7 @@ def measure(
         product = float(np.dot(want / unit, got / unit))
         cosine = product / (size * other) if size * other else float(size == other)
         rel_l2, rel_max = _ratio(distance, size), _ratio(float(error.max()), peak)
-        least = _LEAST_ERROR.get(expected.dtype.name, _LEAST_DEFAULT)
+        least = least_error(expected)
 
         if criterion.atol is not None and criterion.rtol is not None:
             relative = error / np.where(want == 0, _POLYGRAPHY_ZERO, np.abs(want))

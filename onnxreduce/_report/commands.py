@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnxreduce._core.job import Settings, Shape, ShapeRange
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.compare import Criterion, least_error
 from onnxreduce._report.finding import Finding, is_numeric
 
 INPUTS_JSON = "inputs.json"
@@ -160,7 +160,9 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
         # Polygraphy has no limit relative to a tensor's scale, so that is worked out here.
         want = expected[failure.output or ""]
         peak = float(np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0))
-        atol = 0 if want.dtype.kind in "iub" else limits.rel_max * peak or 1e-6
+        atol = (
+            0 if want.dtype.kind in "iub" else max(limits.rel_max * peak or 1e-6, least_error(want))
+        )
         atol, rest = float(f"{min(atol, seen.max_abs / 2 if seen else atol):.2g}"), ["--rtol", "0"]
     # The other outputs may round or be random, and would keep a fixed runtime from passing.
     others = [name for name in expected if name != failure.output]

@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnxreduce._core.observation import Failure
 from onnxreduce._graph import ops
 from onnxreduce._oracle.bench import FIRST_TIMEOUT
+from onnxreduce._oracle.compare import least_error
 from onnxreduce._report import commands, record, wording
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._report.rendering import render
@@ -52,6 +53,7 @@ def _comparison(finding: Finding) -> dict[str, Any]:
     is_tensor = isinstance(expected, np.ndarray)
     return {
         "limits": finding.limits,
+        "least_error": least_error(expected),
         "is_sequence": isinstance(expected, list),
         "is_text": is_tensor and not is_numeric(expected),
         "is_exact": is_tensor and np.asarray(expected).dtype.kind in "iub",
