@@ -11,6 +11,7 @@ import typer.main
 
 import onnxreduce
 from onnxreduce import CheckResult, Progress
+from onnxreduce._api import doctor
 from onnxreduce._cli import habits, live, show
 from onnxreduce._cli.app import app, main
 from onnxreduce._core.options import Options
@@ -184,6 +185,46 @@ def test_quiet_and_verbose(run, tmp_path):
     assert run("reduce", *flags, "-q") == (0, "", "")
     code, output, errors = run("reduce", *flags, "--verbose")
     assert code == 0 and "reference: runtime ONNX Runtime" in output and ": verify" in errors
+
+
+@ort_faults
+def test_reduce_names_the_failure_first_and_the_next_step_last(run, tmp_path):
+    code, output, errors = run("reduce", *FAILING, "-o", tmp_path, "--keep-values")
+    assert code == 0 and errors.count("The model fails: wrong values in 'y'") == 1
+    assert "See workaround.onnx." in output and output.endswith("attach bundle.zip.\n")
+    original = report(tmp_path)["original_failure"]["difference"]["rel_l2"]
+    text = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert f"On the original, the relative L2 error is {original:.3g}." in text
+
+
+def test_precision_loss_is_nothing_to_file(run, tmp_path):
+    overflow = ROOT / "fixtures" / "tensorrt" / "fp16_layernorm"
+    flags = ["--inputs", f"{overflow}.npz", "--target", "onnx-reference", "--keep-values"]
+    assert run("reduce", f"{overflow}.onnx", *flags, "-o", tmp_path)[1].endswith("to file.\n")
+
+
+def test_check_lists_the_worst_of_many_outputs(run, tmp_path):
+    names = [f"y{index}" for index in range(11)]
+    outputs, nodes = ", ".join(names), " ".join(f"{name} = Neg(x)" for name in names)
+    text = f"g (float16[64] x) => ({outputs}, z) {{ {nodes} e = Exp(x) z = Log(e) }}"
+    flags = [parsed(text).save(tmp_path)[0], "--target", "onnx-reference"]
+    lines = run("check", *flags)[1].splitlines()
+    assert lines[1].startswith("  'z'") and lines[9].startswith("  And 4 more")
+    assert run("check", *flags, "--verbose")[1].count("max error") == 12
+
+
+@pytest.mark.parametrize(
+    ("working", "says"),
+    [
+        ([], "Nothing can run"),
+        (["reference"], "You can use --target"),
+        (["reference", "tensorrt_rtx --build-only"], "You can use --build-only and"),
+        (["reference", "tensorrt_rtx"], "Ready"),
+    ],
+)
+def test_doctor_says_what_its_findings_come_to(working, says):
+    subjects = ["reference", "tensorrt_rtx", "tensorrt_rtx --build-only"]
+    assert says in doctor.advice([doctor.Finding(each, each in working, "") for each in subjects])
 
 
 @pytest.mark.parametrize(("verbose", "lines"), [(False, 2), (True, 100)])

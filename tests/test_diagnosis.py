@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import onnxreduce
 from benchmarks.networks import Network, fixture, network, splice, with_opset
 from onnxreduce._api.demo import encoder
-from onnxreduce._diagnose.experiments import undefined
+from onnxreduce._diagnose.experiments import drift, undefined
 from onnxreduce._diagnose.lab import fewest
 from tests.helpers import cli, ort_faults, parsed, rtx_faults
 
@@ -133,6 +133,20 @@ def test_drift_has_no_culprit_and_shows_where_it_grows(tmp_path):
     assert result.diagnosis.verdict == "precision-loss"
     growth = experiment(result.diagnosis, "drift").data["growth"]
     assert growth[-1][0] == "hidden_states" and growth[-1][2] > growth[0][2]
+
+
+def test_an_error_that_is_there_from_the_start_is_not_said_to_grow(source_of):
+    net = parsed("g (float16[256] x) => (float16[256] y) { e = Exp(x) n = Neg(e) y = Abs(n) }")
+    growth = {"e": 0.2, "n": 0.2, "y": 0.21}
+    lab = SimpleNamespace(
+        source=source_of(net),
+        failure=onnxreduce.Failure("values", "", "", output="y", rounding=True),
+        examine=lambda case: SimpleNamespace(actual=None, expected=None),
+        error_of=lambda actual, expected, name: growth[name],
+    )
+    assert drift.run(lab).experiment.evidence.endswith("is 0.2 as early as 'e'.")
+    growth["e"] = 0.001
+    assert drift.run(lab).experiment.evidence.endswith("from 'e' (0.001) to 'n' (0.2).")
 
 
 @pytest.mark.parametrize(

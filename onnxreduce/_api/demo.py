@@ -1,5 +1,6 @@
 """The built-in example: an FP16 text encoder whose spelled-out LayerNorm overflows once."""
 
+import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ def choose_target() -> tuple[str, str]:
     """The target to use, and a sentence that says why."""
     tensorrt = probe("TensorRT", Settings(runtime="tensorrt"))
     if tensorrt.works:
-        return "tensorrt", f"Using TensorRT {tensorrt.detail}."
+        name = "TensorRT" if importlib.util.find_spec("tensorrt") else "TensorRT-RTX"
+        return "tensorrt", f"Using {name} {tensorrt.detail}."
     return "onnx-reference", (
         "TensorRT cannot run here (onnxreduce doctor says why), so the target is onnx-reference: "
         "it rounds FP16 at every node, as a GPU does."

@@ -2,6 +2,7 @@
 
 import importlib.util
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,17 @@ def doctor() -> list[Finding]:
     if not gpus:
         findings.append(Finding("GPU", False, "nvidia-smi lists none. Install NVIDIA's driver."))
     return findings
+
+
+def advice(findings: Sequence[Finding]) -> str:
+    """What the findings come to, since few jobs need all of them."""
+    working = {each.subject for each in findings if each.works}
+    if not findings[0].works:
+        return "Nothing can run until ONNX Runtime does."
+    if not working.isdisjoint(TENSORRT_PACKAGES):
+        return "Ready: TensorRT and ONNX Runtime on the CPU are all that a run needs."
+    build_only = "--build-only and " if "tensorrt_rtx --build-only" in working else ""
+    return f"TensorRT cannot run a model here. You can use {build_only}--target onnxruntime."
 
 
 def probe(subject: str, settings: Settings) -> Finding:

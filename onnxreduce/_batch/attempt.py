@@ -18,6 +18,7 @@ from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
 from onnxreduce._core.results import Progress, Result
+from onnxreduce._core.words import count
 from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
 from onnxreduce._report import wording
@@ -42,7 +43,7 @@ def attempt(
         task = replace(task, record=record)
         if task.check_only and failure:
             raise _FailureSeen
-        report(f"{state.phase}: {state.nodes:,} nodes, {state.checks} checks")
+        report(f"{state.phase}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}")
 
     try:
         os.chdir(job.home)

@@ -13,6 +13,7 @@ from typing import Any
 from onnxreduce._batch.settings import absolute, anchored
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
+from onnxreduce._oracle.external import reads_fixed_path
 
 _LONGEST_FOLDER_NAME = 80
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
@@ -50,9 +51,7 @@ def make_job(name: str, model: Path, settings: Mapping[str, Any], home: Path) ->
     if not inputs and not keywords.get("data_loader_script") and beside.is_file():
         inputs = [str(beside)]
     job = Job(name, model, list(inputs), keywords, home)
-    check = job.options.check
-    words = [check] if isinstance(check, str) else check
-    if isinstance(words, Sequence) and not any("{model}" in word for word in words):
+    if reads_fixed_path(job.options):
         raise InputError(
             "In a batch a check command needs {model}, as in 'python check.py {model}': jobs "
             "cannot share one polygraphy_debug.onnx."

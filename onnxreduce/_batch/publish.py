@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 from onnxreduce._batch.folder import SUMMARY
 from onnxreduce._batch.summary import LABELS, Record, Summary
 from onnxreduce._core import files
+from onnxreduce._core.words import count
 from onnxreduce._report.rendering import render
-from onnxreduce._report.wording import count
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

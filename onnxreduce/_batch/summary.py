@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onnxreduce._core.observation import Failure
-from onnxreduce._report.wording import count
+from onnxreduce._core.words import count
 
 FORMAT = {"format": "onnxreduce-summary", "version": 1}
 

@@ -134,12 +134,14 @@ def demo(
 @with_output_options
 def doctor() -> None:
     """Say which runtimes and GPUs work here, and how to mend those that do not."""
+    from onnxreduce._api.doctor import advice
     from onnxreduce._api.doctor import doctor as examine
 
     findings = examine()
     show.emit(show.document("doctor", findings=[asdict(each) for each in findings]))
     for each in findings:
         show.say(f"{'ok' if each.works else 'NO'}  {each.subject}: {each.detail}")
+    show.say(advice(findings), bold=True)
     raise typer.Exit(0 if findings[0].works else 2)
 
 

@@ -8,15 +8,18 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from onnxreduce._cli import show
+from onnxreduce._core.words import count
 
 if TYPE_CHECKING:
     from onnxreduce import Progress
 
 _LEAST_PAUSE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 60
+_LONGEST_FAILURE = 300
 
 
 @contextmanager
@@ -45,7 +48,7 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
         yield lambda state: None
         return
     if show.style.verbose or not sys.stderr.isatty():
-        yield _plain_lines()
+        yield _naming_the_failure(_plain_lines(), partial(show.say, err=True))
         return
     from rich import progress
     from rich.console import Console
@@ -57,7 +60,26 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
     )
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as display:
         task = display.add_task("loading", total=None)
-        yield lambda state: display.update(task, description=_line(state))
+        yield _naming_the_failure(
+            lambda state: display.update(task, description=_line(state)),
+            lambda text: display.console.out(show.printable(text, sys.stderr), highlight=False),
+        )
+
+
+def _naming_the_failure(
+    update: Callable[[Progress], None], say: Callable[[str], None]
+) -> Callable[[Progress], None]:
+    """Says it as soon as it is known, so that nobody waits hours for the wrong one."""
+    named = None
+
+    def updated(state: Progress) -> None:
+        nonlocal named
+        if state.failure is not None and state.failure != named:
+            named = state.failure
+            say(f"The model fails: {show.failure_line(named).splitlines()[0][:_LONGEST_FAILURE]}")
+        update(state)
+
+    return updated
 
 
 def _plain_lines() -> Callable[[Progress], None]:
@@ -75,6 +97,5 @@ def _plain_lines() -> Callable[[Progress], None]:
 
 
 def _line(state: Progress) -> str:
-    return (
-        f"{state.nodes:,} of {state.original_nodes:,} nodes, {state.checks} checks: {state.phase}"
-    )
+    nodes = f"{state.nodes:,} of {count(state.original_nodes, 'node')}"
+    return f"{nodes}, {count(state.checks, 'check')}: {state.phase}"

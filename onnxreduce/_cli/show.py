@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
+from onnxreduce._core.words import count
+
 if TYPE_CHECKING:
     from onnxreduce import CheckResult, Diagnosis, Failure, Result
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_NODES = 12
+_MOST_OUTPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -29,11 +32,15 @@ class Style:
 style = Style()
 
 
-def say(text: str, *, bold: bool = False, err: bool = False) -> None:
+def printable(text: str, stream: TextIO) -> str:
     """Names and messages come from the model, and must not steer the terminal."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return _CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def say(text: str, *, bold: bool = False, err: bool = False) -> None:
     if err or not (style.json or style.quiet):
-        encoding = getattr(sys.stderr if err else sys.stdout, "encoding", None) or "utf-8"
-        text = _CONTROL.sub("?", text).encode(encoding, "backslashreplace").decode(encoding)
+        text = printable(text, sys.stderr if err else sys.stdout)
         is_bold = bold and not os.environ.get("NO_COLOR")
         typer.echo(typer.style(text, bold=True) if is_bold else text, err=err)
 
@@ -73,11 +80,15 @@ def check_result(result: CheckResult) -> None:
     say(f"The model {'fails' if result.fails else 'passes'} with {name}{tries}.", bold=True)
     for failure in result.failures:
         say(f"  {failure_line(failure)}")
-    for output, each in result.differences.items():
+    worst = sorted(result.differences.items(), key=lambda item: -item[1].severity)
+    shown = worst if style.verbose else worst[:_MOST_OUTPUTS]
+    for output, each in shown:
         say(
             f"  {output!r}: max error {each.max_abs:.3g}, mean {each.mean_abs:.3g}, relative L2 "
             f"{each.rel_l2:.3g}, cosine {each.cosine:.6f}, wrong {each.wrong_share:.1%}"
         )
+    if rest := len(worst) - len(shown):
+        say(f"  And {rest} more, with no larger error; --verbose lists them.")
     _footer(result.notes, result.environment)
 
 
@@ -112,7 +123,7 @@ def _reduction(result: Result) -> None:
         for node in result.nodes if len(result.nodes) <= _MOST_NODES or style.verbose else ():
             say(f"    {node.op_type}  {node.name}")
         say(
-            f"  It failed in {result.failed_builds} of {result.builds} builds, "
+            f"  It failed in {result.failed_builds} of {count(result.builds, 'build')}, "
             "last from the written files in a fresh process."
         )
     if result.diagnosis is not None:
@@ -120,6 +131,7 @@ def _reduction(result: Result) -> None:
     _footer(result.notes, result.environment)
     if result.repro is not None:
         say(f"Repro and reports: {result.directory}")
+        say(_next_step(result))
     for further in result.further:
         say("")
         _reduction(further)
@@ -133,12 +145,20 @@ def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:
         say(f"  {each.question} {wording.OUTCOMES[each.outcome]}. {each.evidence}")
     for workaround in found.workarounds:
         state = wording.WORKAROUND_STATES[workaround.verified].lower()
-        say(f"  Workaround ({state}): {workaround.description}")
+        file = f" See {workaround.file}." if workaround.file else ""
+        say(f"  Workaround ({state}): {workaround.description}{file}")
+
+
+def _next_step(result: Result) -> str:
+    verdict = result.diagnosis.verdict if result.diagnosis else None
+    if verdict in ("precision-loss", "model-problem") or result.status == "no-local-culprit":
+        return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
+    return "Open report.html there. To file it, post report.md and attach bundle.zip."
 
 
 def _headline(result: Result) -> str:
-    effort = f"{result.checks} checks, {result.seconds:.1f} s"
-    sizes = f"{result.original_nodes:,} nodes to {len(result.nodes):,}"
+    effort = f"{count(result.checks, 'check')}, {result.seconds:.1f} s"
+    sizes = f"{count(result.original_nodes, 'node')} to {len(result.nodes):,}"
     if result.status == "reduced":
         return f"Reduced {sizes}, 1-minimal, {result.repro_bytes:,} bytes ({effort})."
     if result.status == "partial":

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxreduce._core.results import Result
-from onnxreduce._report.wording import count, line
+from onnxreduce._core.words import count
+from onnxreduce._report.wording import line
 
 WIDTH, HEIGHT = 440, 230
 LEFT, RIGHT, TOP, BOTTOM = 58, 422, 12, 188

@@ -7,10 +7,11 @@ from statistics import fmean
 import networkx as nx
 from onnx import NodeProto
 
+from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import constant_text, node_text, type_text
-from onnxreduce._report.wording import count, line
+from onnxreduce._report.wording import line
 
 _MOST_NODES = 16
 _MOST_TENSORS = 12

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import TYPE_ATTRIBUTES, Case
-from onnxreduce._report.wording import count, line
+from onnxreduce._report.wording import line
 
 _MOST_VALUES = 8
 _LONGEST_LINE = 300

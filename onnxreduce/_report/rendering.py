@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from onnxreduce._core.words import count
 from onnxreduce._report import wording
 
 
@@ -27,7 +28,7 @@ def _environment() -> jinja2.Environment:
         "python": _python,
         "line": wording.line,
         "visible": wording.visible,
-        "count": wording.count,
+        "count": count,
     }
     return environment
 

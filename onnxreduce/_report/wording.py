@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core.results import CheckResult, Diagnosis, Experiment, Result
+from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
 
 Rows = list[tuple[str, str]]
@@ -39,10 +40,6 @@ def visible(text: str, most: int = 2000) -> str:
 
 def line(text: str, most: int = 200) -> str:
     return visible(text, most).replace("\n", " ")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def runtime(result: Result | CheckResult, side: str = "target") -> str:
@@ -110,7 +107,11 @@ def extent(result: Result) -> str:
         state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
     else:
         state = f"The repro has {size}. The reduction was cut short, so a smaller one may exist."
-    return f"{state} It failed in {result.failed_builds} of {count(result.builds, 'build')}."
+    state += f" It failed in {result.failed_builds} of {count(result.builds, 'build')}."
+    first = result.original_failure
+    if first and first.kind == "values" and first.difference and not first.rounding:
+        state += f" On the original, the relative L2 error is {first.difference.rel_l2:.3g}."
+    return state
 
 
 def expectation(finding: Finding) -> str:

@@ -114,7 +114,7 @@ def _session(ort: Any, model: str | bytes, settings: Settings) -> Any:
     if provider not in session.get_providers():
         raise SetupError(
             f"ONNX Runtime could not start {provider} and would run on the CPU instead. Check the "
-            "GPU, its driver and the CUDA and cuDNN libraries: onnxreduce doctor."
+            "GPU, its driver and the CUDA and cuDNN libraries."
         )
     return session
 

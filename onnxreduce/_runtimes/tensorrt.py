@@ -94,7 +94,7 @@ def _load(package: str | None, plugins: tuple[str, ...]) -> Any:
     try:
         trt = importlib.import_module(package)
     except (ImportError, OSError) as error:
-        raise SetupError(f"{package} cannot be imported: {error}. Reinstall it.") from error
+        raise SetupError(f"{package} cannot be imported ({error}). Reinstall it.") from error
     if package == "tensorrt":
         trt.init_libnvinfer_plugins(_logger(trt), "")
     for path in plugins:

@@ -31,7 +31,9 @@ def run(lab: Lab) -> Finding | None:
     if not growth:
         return QUESTION.answer("untested", "The model does not run with more outputs.")
     text = "Rounding alone moves the reference as far, so there is no local culprit."
-    if len(growth) > 1:
+    if len(growth) > 1 and growth[0][2] >= growth[-1][2] / 2:
+        text += f" The relative error is {growth[0][2]:.2g} as early as {growth[0][0]!r}."
+    elif len(growth) > 1:
         least = 2.0**-23
         before, after = max(pairwise(growth), key=lambda pair: pair[1][2] / max(pair[0][2], least))
         text += (
