@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from onnxreduce._core.observation import Difference, Failure
     from onnxreduce._core.results import CheckResult, Diagnosis, Progress, Result
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "CheckResult",
     "Diagnosis",

@@ -16,6 +16,8 @@ from onnxreduce._oracle.external import command_words
 EFFORT_OPTIONS = frozenset(
     {"jobs", "gpus", "max_time", "repeats", "all_faults", "keep_values", "diagnose", "anonymize"}
 )
+# The release that last changed what a check says. Journals from then on stay good.
+_CHECKS_SINCE = "0.1.0"
 _SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
 
 
@@ -34,7 +36,7 @@ def fingerprint(session: Session) -> str:
         "weights": session.weights_digest,
         "settings": settings,
         "programs": [file_digest(path) for path in programs(options)],
-        "environment": session.environment,
+        "environment": session.environment | {"onnxreduce": _CHECKS_SINCE},
     }
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 

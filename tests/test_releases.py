@@ -1,0 +1,53 @@
+"""What was written with an earlier release, or against it, still works.
+
+Each archive in `released/` holds a model, a manifest, a run and a batch that the release itself
+wrote, and its interface as `released/interface.py` lists it.
+"""
+
+import json
+import zipfile
+
+import pytest
+
+import onnxreduce
+from onnxreduce._api.session import Session
+from tests.helpers import ROOT, cli, operators, report
+from tests.released.interface import interface
+
+ARCHIVES = sorted((ROOT / "tests" / "released").glob("*.zip"))
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
+def old(request, tmp_path):
+    with zipfile.ZipFile(request.param) as archive:
+        archive.extractall(tmp_path)
+    return tmp_path
+
+
+def test_every_flag_argument_and_field_is_still_there(old):
+    assert set((old / "interface.txt").read_text().splitlines()) - set(interface()) == set()
+
+
+@pytest.mark.parametrize("path", ["run", "run/bundle.zip"])
+def test_a_repro_replays(old, path):
+    assert "the same failure" in onnxreduce.verify(old / path).notes[0]
+
+
+def test_a_run_goes_on_from_its_journal(old, monkeypatch):
+    before, nodes = report(old / "run"), operators(old / "run")
+    machine = {**before["environment"], "onnxreduce": onnxreduce.__version__}
+    monkeypatch.setattr(Session, "environment", machine)
+    model, inputs = old / "fp16_layernorm.onnx", old / "fp16_layernorm.npz"
+    result = onnxreduce.reduce(model, inputs, output_dir=old / "run", target="onnx-reference")
+    assert result.resumed_checks == before["checks"] and operators(old / "run") == nodes
+    assert set(before) <= set(report(old / "run"))
+
+
+def test_a_batch_opens_replays_and_goes_on(old):
+    night = old / "night"
+    stored = json.loads((night / "summary.json").read_text(encoding="utf-8"))
+    assert json.loads(cli("status", night, "--json", expect=1).stdout) == stored
+    replays = json.loads(cli("verify", night, "--json", expect=1).stdout)["repros"]
+    assert [each["outcome"] for each in replays] == ["still-fails"]
+    again = json.loads(cli("batch", old / "nightly.toml", "-o", night, "--json", expect=1).stdout)
+    assert [each["fault"] for each in again["faults"]] == [stored["faults"][0]["fault"]]
