@@ -91,3 +91,10 @@ def test_a_check_that_fails_once_by_chance_gives_no_repro(tmp_path):
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, check=check)
     assert (result.status, result.repro) == ("passes", None)
     assert not (tmp_path / "repro.onnx").exists()
+
+
+def test_a_log_in_utf_16_is_readable(tmp_path):
+    body = "sys.stdout.buffer.write('no kernel'.encode('utf-16-le') * (b'Sin' in model))"
+    result = reduce(tmp_path, body, fail_regex=["no kernel"], keep_values=True, repeats=1)
+    assert kept(result) == ["Sin"]
+    assert (tmp_path / "out" / "build.log").read_text().strip() == "no kernel"

@@ -49,6 +49,17 @@ def portable(value: Any) -> np.ndarray:
     return array
 
 
+def map_and_remove(path: Path) -> np.ndarray:
+    """The file's bytes. Its space is freed as soon as they are dropped."""
+    # Windows cannot unlink a mapped file, but can delete one when its last handle closes.
+    on_close = getattr(os, "O_TEMPORARY", 0)
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | on_close)) as file:
+        data = np.memmap(file, np.uint8, "r")
+    if not on_close:
+        path.unlink()
+    return data
+
+
 def require_space(folder: Path, size: int, purpose: str) -> None:
     free = shutil.disk_usage(folder).free
     if size > free:

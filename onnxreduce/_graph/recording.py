@@ -1,8 +1,8 @@
 """The reference's value of every tensor: recorded once, in pieces, on disk, when first needed."""
 
-import contextlib
 import math
 import threading
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -108,7 +108,8 @@ class Recording:
         if all(map(self._case.element_type, names)):
             case = widen(case)
         files.require_space(self._scratch.folder, self._bytes(piece), "Recording tensor values")
-        path = self._scratch.new_path(".values")
+        # On Windows an earlier run's file keeps its name for as long as its values are held.
+        path = self._scratch.new_path(f"-{uuid.uuid4().hex[:8]}.values")
         run = self._reference(case, path)
         if not run.problem:
             self._values |= _mapped(run.outputs, path)
@@ -149,10 +150,7 @@ def _mapped(outputs: dict[str, Any], path: Path) -> dict[str, Any]:
     if not any(isinstance(entry, Stored) for entry in outputs.values()):
         path.unlink()
         return outputs
-    data = np.memmap(path, np.uint8, "r")
-    # Where a mapped file can be unlinked, its space is freed as soon as its values are dropped.
-    with contextlib.suppress(OSError):
-        path.unlink()
+    data = files.map_and_remove(path)
     return {
         name: np.ndarray(entry.shape, entry.dtype, data, entry.offset)
         if isinstance(entry, Stored)

@@ -85,7 +85,8 @@ class Worker:
         with self._log.open("rb") as file:
             head = file.read(_LOG_LIMIT // 2)
             file.seek(max(len(head), os.fstat(file.fileno()).st_size - _LOG_LIMIT // 2))
-            return (head + file.read(_LOG_LIMIT // 2)).decode("utf-8", "replace")
+            # On Windows, ONNX Runtime logs in UTF-16.
+            return (head + file.read(_LOG_LIMIT // 2)).replace(b"\0", b"").decode(errors="replace")
 
 
 class Workers:
