@@ -16,6 +16,8 @@ def test_stock_pvt_v2_b0_shrinks_and_keeps_a_large_error(tmp_path):
     pytest.importorskip("timm")
     out = reduce_and_recheck(timm_network("pvt_v2_b0", batch=2), tmp_path)
     assert len(operators(out)) <= 10
+    # Smaller shapes come close to another fault, in folding a Transpose and Reshape of a constant.
+    assert "MatMul" in operators(out) and repro(out).inputs
     assert report(out)["diagnosis"]["verdict"] == "runtime-bug"
     assert report(out)["failure"]["difference"]["rel_l2"] > 0.1
     assert (out / "repro.onnx").stat().st_size + (out / "inputs.npz").stat().st_size < 100 << 10
