@@ -282,6 +282,23 @@ def test_no_damage_to_a_file_gives_a_traceback(folder):
     assert refused > 500
 
 
+@pytest.mark.parametrize("method", ["DEFLATED", "BZIP2", "LZMA", "ZSTANDARD"])
+def test_an_archive_is_read_or_called_damaged_however_it_is_compressed(folder, method):
+    np.save("x.npy", X)
+    try:
+        with zipfile.ZipFile("in.npz", "w", getattr(zipfile, f"ZIP_{method}")) as archive:
+            archive.write("x.npy")
+    except (AttributeError, RuntimeError):
+        pytest.skip(f"this Python has no {method}")
+    np.testing.assert_array_equal(formats.read_samples(folder / "in.npz")[0].values["x"], X)
+
+    data = bytearray((folder / "in.npz").read_bytes())
+    stream = data.index(b"x.npy") + len("x.npy")
+    data[stream + 4 : stream + 20] = b"\xff" * 16
+    (folder / "in.npz").write_bytes(data)
+    assert "damaged" in refusal("in.npz") and "Save it again" in refusal("in.npz")
+
+
 def test_sizes_are_weighed_before_anything_is_allocated(folder, monkeypatch):
     with open("huge.npy", "wb") as file:
         header = {"descr": "<f4", "fortran_order": False, "shape": (10**6, 10**6)}

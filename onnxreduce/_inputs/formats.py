@@ -6,7 +6,6 @@ import json
 import math
 import os
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -73,7 +72,7 @@ def readable(path: Path) -> Iterator[None]:
         raise InputError(f"{about}: it is not valid JSON. {error}.") from error
     except UnicodeError as error:
         raise InputError(f"{about}: its text is not UTF-8. Save it as UTF-8.") from error
-    except (zipfile.BadZipFile, zlib.error, EOFError, DecodeError, KeyError, RuntimeError) as error:
+    except (zipfile.BadZipFile, EOFError, DecodeError, KeyError, RuntimeError) as error:
         raise InputError(
             f"{about}: it is truncated or damaged ({error}). Save it again."
         ) from error
@@ -126,8 +125,13 @@ def _npz(path: Path) -> dict[str, Any]:
                 raise ValueError(_PICKLED)
             if not member.filename.endswith(".npy"):
                 raise ValueError(f"it holds {member.filename!r}, which is no .npy array")
-            with archive.open(member) as file:
-                pairs.append((member.filename[:-4], _npy(file, member.file_size)))
+            try:
+                with archive.open(member) as file:
+                    pairs.append((member.filename[:-4], _npy(file, member.file_size)))
+            except (ValueError, MemoryError):
+                raise
+            except Exception as error:  # Each decompressor has an error of its own.
+                raise zipfile.BadZipFile(error) from error
     return by_unique_name(pairs)
 
 
