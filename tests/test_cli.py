@@ -11,7 +11,7 @@ import typer.main
 
 import onnxreduce
 from onnxreduce import CheckResult, Progress
-from onnxreduce._api import doctor
+from onnxreduce._api import demo, doctor
 from onnxreduce._cli import habits, live, show
 from onnxreduce._cli.app import app, main
 from onnxreduce._core.options import Options
@@ -225,6 +225,12 @@ def test_check_lists_the_worst_of_many_outputs(run, tmp_path):
 def test_doctor_says_what_its_findings_come_to(working, says):
     subjects = ["reference", "tensorrt_rtx", "tensorrt_rtx --build-only"]
     assert says in doctor.advice([doctor.Finding(each, each in working, "") for each in subjects])
+
+
+def test_demo_names_the_runtime_that_the_worker_loaded(monkeypatch):
+    details = {"runtime": "TensorRT-RTX", "version": "1.4.0.76", "gpu": "NVIDIA H100"}
+    monkeypatch.setattr(demo, "describe", lambda settings: details)
+    assert demo.choose_target() == ("tensorrt", "Using TensorRT-RTX 1.4.0.76 on NVIDIA H100.")
 
 
 @pytest.mark.parametrize(("verbose", "lines"), [(False, 2), (True, 100)])

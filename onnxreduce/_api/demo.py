@@ -1,6 +1,5 @@
 """The built-in example: an FP16 text encoder whose spelled-out LayerNorm overflows once."""
 
-import importlib.util
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +7,23 @@ import numpy as np
 import onnx
 from onnx import ModelProto, helper, numpy_helper
 
-from onnxreduce._api.doctor import probe
+from onnxreduce._api.doctor import describe
 from onnxreduce._core import files
+from onnxreduce._core.errors import SetupError
 from onnxreduce._core.job import Settings, Tensors
+from onnxreduce._report import wording
 
 
 def choose_target() -> tuple[str, str]:
     """The target to use, and a sentence that says why."""
-    tensorrt = probe("TensorRT", Settings(runtime="tensorrt"))
-    if tensorrt.works:
-        name = "TensorRT" if importlib.util.find_spec("tensorrt") else "TensorRT-RTX"
-        return "tensorrt", f"Using {name} {tensorrt.detail}."
-    return "onnx-reference", (
-        "TensorRT cannot run here (onnxreduce doctor says why), so the target is onnx-reference: "
-        "it rounds FP16 at every node, as a GPU does."
-    )
+    try:
+        tensorrt = describe(Settings(runtime="tensorrt"))
+    except SetupError:
+        return "onnx-reference", (
+            "TensorRT cannot run here (onnxreduce doctor says why), so the target is "
+            "onnx-reference: it rounds FP16 at every node, as a GPU does."
+        )
+    return "tensorrt", f"Using {wording.runtime_and_gpu(tensorrt)}."
 
 
 def demo_model() -> tuple[ModelProto, Tensors]:

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from onnxreduce._core import machine
 from onnxreduce._core.budget import Budget
@@ -55,15 +56,21 @@ def advice(findings: Sequence[Finding]) -> str:
     return f"TensorRT cannot run a model here. You can use {build_only}--target onnxruntime."
 
 
-def probe(subject: str, settings: Settings) -> Finding:
+def describe(settings: Settings) -> dict[str, Any]:
+    """What a new worker says of its runtime. Raises `SetupError` if that cannot run."""
     with tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder:
         workers = Workers(Path(folder), Budget())
         try:
-            details = workers.describe(settings)
-        except SetupError as error:
-            return Finding(subject, False, str(error))
+            return workers.describe(settings)
         finally:
             workers.close()
+
+
+def probe(subject: str, settings: Settings) -> Finding:
+    try:
+        details = describe(settings)
+    except SetupError as error:
+        return Finding(subject, False, str(error))
     detail = details["version"] + (f" on {details['gpu']}" if "gpu" in details else "")
     if len(details.get("distributions", ())) > 1:
         detail += (

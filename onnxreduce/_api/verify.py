@@ -45,7 +45,7 @@ def verify(
         try:
             failure = Failure.from_json(report["failure"])
             failure.repeats(failure)  # Trips over figures that are no numbers.
-            runtime = _runtime(report["environment"])
+            runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
             Options.from_keywords(stored | {"check": options.get("check")})
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -119,16 +119,11 @@ def _tolerances(report: dict[str, Any], model: ModelProto) -> dict[str, Any]:
     return tolerances
 
 
-def _runtime(environment: dict[str, Any]) -> str:
-    target = environment["target"]
-    name = wording.runtime_name(target)
-    return f"{name} on {target['gpu']}" if "gpu" in target else name
-
-
 def _comparison(found: CheckResult, recorded: Failure, runtime: str) -> str:
     about = f"recorded with {runtime} ({recorded.signature})"
     if not found.fails:
-        return f"The failure {about} does not show with {_runtime(found.environment)}."
+        current = wording.runtime_and_gpu(found.environment["target"])
+        return f"The failure {about} does not show with {current}."
     if any(each.repeats(recorded) for each in found.failures):
         return f"This is the same failure as {about}."
     if any(each.signature == recorded.signature for each in found.failures):

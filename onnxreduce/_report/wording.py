@@ -43,10 +43,15 @@ def line(text: str, most: int = 200) -> str:
 
 
 def runtime(result: Result | CheckResult, side: str = "target") -> str:
-    return runtime_name(result.environment[side])
+    return _runtime_name(result.environment[side])
 
 
-def runtime_name(details: Mapping[str, Any]) -> str:
+def runtime_and_gpu(details: Mapping[str, Any]) -> str:
+    name = _runtime_name(details)
+    return f"{name} on {details['gpu']}" if "gpu" in details else name
+
+
+def _runtime_name(details: Mapping[str, Any]) -> str:
     return f"{details['runtime']} {details['version']}".strip()
 
 
