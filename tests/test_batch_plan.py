@@ -11,7 +11,7 @@ from onnxreduce import InputError
 from onnxreduce._batch import local, night
 from onnxreduce._batch.manifest import from_manifest
 from onnxreduce._batch.plan import from_paths
-from onnxreduce._batch.runner import Runner
+from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Turn
 from onnxreduce._cli.batch import _SPELLINGS
 from onnxreduce._core import machine
@@ -179,7 +179,7 @@ def spied_turns(monkeypatch, memory, **settings):
         running.remove(task)
         return Turn(task.failed("only a rehearsal"))
 
-    monkeypatch.setattr(Runner, "run", run)
+    monkeypatch.setattr(Supervisor, "run", run)
     jobs = from_paths(["models/**/*.onnx"], {}, Path("out"))
     night.run_batch(jobs, Path("out"), local.Local(jobs, **settings))
     return seen

@@ -224,7 +224,9 @@ def test_check_lists_the_worst_of_many_outputs(run, tmp_path):
 )
 def test_doctor_says_what_its_findings_come_to(working, says):
     subjects = ["reference", "tensorrt_rtx", "tensorrt_rtx --build-only"]
-    assert says in doctor.advice([doctor.Finding(each, each in working, "") for each in subjects])
+    assert says in doctor.advice(
+        [doctor.Availability(each, each in working, "") for each in subjects]
+    )
 
 
 def test_demo_names_the_runtime_that_the_worker_loaded(monkeypatch):

@@ -16,13 +16,13 @@ from onnxreduce._oracle.workers import Workers
 
 
 @dataclass(frozen=True)
-class Finding:
+class Availability:
     subject: str
     works: bool
     detail: str
 
 
-def doctor() -> list[Finding]:
+def doctor() -> list[Availability]:
     """The first finding is the reference's, which every job needs."""
     probes = {
         "ONNX Runtime on the CPU": Settings(runtime="onnxruntime"),
@@ -39,13 +39,15 @@ def doctor() -> list[Finding]:
             )
     findings = [probe(subject, settings) for subject, settings in probes.items()]
     gpus = machine.query_gpus("name,memory.total,driver_version")
-    findings += [Finding(f"GPU {number}", True, line) for number, line in enumerate(gpus)]
+    findings += [Availability(f"GPU {number}", True, line) for number, line in enumerate(gpus)]
     if not gpus:
-        findings.append(Finding("GPU", False, "nvidia-smi lists none. Install NVIDIA's driver."))
+        findings.append(
+            Availability("GPU", False, "nvidia-smi lists none. Install NVIDIA's driver.")
+        )
     return findings
 
 
-def advice(findings: Sequence[Finding]) -> str:
+def advice(findings: Sequence[Availability]) -> str:
     """What the findings come to, since few jobs need all of them."""
     working = {each.subject for each in findings if each.works}
     if not findings[0].works:
@@ -66,15 +68,15 @@ def describe(settings: Settings) -> dict[str, Any]:
             workers.close()
 
 
-def probe(subject: str, settings: Settings) -> Finding:
+def probe(subject: str, settings: Settings) -> Availability:
     try:
         details = describe(settings)
     except SetupError as error:
-        return Finding(subject, False, str(error))
+        return Availability(subject, False, str(error))
     detail = details["version"] + (f" on {details['gpu']}" if "gpu" in details else "")
     if len(details.get("distributions", ())) > 1:
         detail += (
             ". Both onnxruntime and onnxruntime-gpu are installed and overwrite each other: "
             "uninstall both, then install one."
         )
-    return Finding(subject, True, detail)
+    return Availability(subject, True, detail)

@@ -1,39 +1,20 @@
-"""A Dask cluster as a place to run jobs, through joblib's backend for it."""
+"""A Dask cluster as a place to run jobs.
+
+This uses Dask's own client. joblib's backend for it would run the jobs here on a cluster of one
+worker, and wait for ever for a task that Dask gives up on.
+"""
 
 import contextlib
 import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any
 
-from joblib import Parallel, delayed
-from joblib._dask import DaskDistributedBackend
-
-from onnxreduce._batch.runner import run_once
+from onnxreduce._batch.supervisor import run_once
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import SetupError
 
 _CONNECT_SECONDS = 30
-
-
-class _Backend(DaskDistributedBackend):
-    def effective_n_jobs(self, n_jobs: int) -> int:
-        # Given 1, joblib would run the jobs here and not on the cluster's only worker.
-        return 2
-
-    def submit(self, func: Any, callback: Any = None) -> Any:
-        """joblib never hears of a task that Dask gives up on, and would wait for ever."""
-        ((_, (task,), _),) = func.items
-
-        def report_loss(future: Future[Any]) -> None:
-            if error := future.exception():
-                callback([Turn(task.failed(f"Dask gave up on the job: {error}"))])
-
-        future = super().submit(func, callback)
-        future.add_done_callback(report_loss)
-        return future
 
 
 class Cluster:
@@ -66,14 +47,18 @@ class Cluster:
         return f"{now}, on the Dask cluster at {self._address}"
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Turn]:
+        from distributed import as_completed
+
         # All at once, so that workers which join later find work.
-        parallel = Parallel(
-            backend=_Backend(client=self._client),
-            batch_size=1,
-            pre_dispatch="all",
-            return_as="generator_unordered",
-        )
-        yield from parallel(delayed(run_once)(task) for task in tasks)
+        futures = {
+            self._client.submit(run_once, task, pure=False, priority=-position): task
+            for position, task in enumerate(tasks)
+        }
+        for future in as_completed(futures, loop=self._client.loop):
+            if future.status == "error":
+                yield Turn(futures[future].failed(f"Dask gave up on the job: {future.exception()}"))
+            else:
+                yield future.result()
 
     def require_alive(self) -> None:
         if self._client.status != "running":

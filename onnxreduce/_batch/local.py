@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from joblib import Parallel, delayed
 
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.runner import Runner
+from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
@@ -24,7 +24,7 @@ _COPIES_OF_WEIGHTS = 4
 @dataclass
 class _Slot:
     gpu: str | None
-    runner: Runner = field(default_factory=Runner)
+    supervisor: Supervisor = field(default_factory=Supervisor)
     reserved: int = 0
 
 
@@ -61,7 +61,7 @@ class Local:
 
     def close(self) -> None:
         for slot in self._slots:
-            slot.runner.close()
+            slot.supervisor.close()
 
     def _run(self, task: Task, width: int) -> Turn:
         need = _memory_needed(task)
@@ -71,7 +71,7 @@ class Local:
             variables = {"OMP_NUM_THREADS": str(max(1, cores))}
             if slot.gpu is not None:
                 variables["CUDA_VISIBLE_DEVICES"] = slot.gpu
-            return slot.runner.run(task, variables)
+            return slot.supervisor.run(task, variables)
 
     @contextlib.contextmanager
     def _slot(self, need: int) -> Iterator[_Slot]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._batch import plan
+from onnxreduce._batch.options import Spellings, absolute, anchored, read_options, suggestion
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.settings import Spellings, absolute, anchored, read_settings, suggestion
 from onnxreduce._core.errors import InputError
 
 if sys.version_info >= (3, 11):
@@ -76,10 +76,10 @@ class _Reader:
                 self.problems.append(f"There is no section {key!r}.{hint}")
             elif value != FORMAT.get(key, value):
                 self.problems.append(f"This onnxreduce reads {key} {FORMAT[key]}, not {value!r}.")
-        self._defaults = self._settings("[defaults]", document.get("defaults", {}))
+        self._defaults = self._options("[defaults]", document.get("defaults", {}))
         with self._about("[matrix]"):
             for variant, table in _table(document.get("matrix", {})).items():
-                self._matrix[variant] = self._settings(f"[matrix.{variant}]", table)
+                self._matrix[variant] = self._options(f"[matrix.{variant}]", table)
         entries = document.get("models")
         if not isinstance(entries, list) or not entries:
             self.problems.append("It lists no models. Add [[models]] entries, each with a path.")
@@ -95,7 +95,7 @@ class _Reader:
             return
         label += f" ({path})"
         name, variants = entry.pop("name", None), entry.pop("matrix", list(self._matrix))
-        own = self._settings(label, entry)
+        own = self._options(label, entry)
         with self._about(label):
             if not isinstance(variants, list) or any(v not in [*self._matrix] for v in variants):
                 raise InputError(f"matrix must list some of {[*self._matrix]}, not {variants!r}.")
@@ -124,9 +124,9 @@ class _Reader:
         if self.jobs.setdefault(os.path.normcase(job.folder), job) is not job:
             raise InputError(f'Another job is named {name!r} too. Give one a name = "...".')
 
-    def _settings(self, label: str, table: Any) -> dict[str, Any]:
+    def _options(self, label: str, table: Any) -> dict[str, Any]:
         with self._about(label):
-            return anchored(read_settings(_table(table), self._spellings), self._home)
+            return anchored(read_options(_table(table), self._spellings), self._home)
         return {}
 
     @contextmanager

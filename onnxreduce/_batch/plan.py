@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxreduce._batch.settings import absolute, anchored
+from onnxreduce._batch.options import absolute, anchored
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._oracle.external import reads_fixed_path
@@ -43,9 +43,9 @@ class Job:
         return f"jobs/{safe.replace('/', '+')}"
 
 
-def make_job(name: str, model: Path, settings: Mapping[str, Any], home: Path) -> Job:
+def make_job(name: str, model: Path, options: Mapping[str, Any], home: Path) -> Job:
     """Raises `InputError` for anything that is sure to stop the job."""
-    keywords = dict(settings)
+    keywords = dict(options)
     inputs = keywords.pop("inputs", [])
     beside = model.with_suffix(".npz")
     if not inputs and not keywords.get("data_loader_script") and beside.is_file():
@@ -100,10 +100,10 @@ def from_paths(sources: Sequence[str], flags: Mapping[str, Any], output: Path) -
         root = Path(os.path.commonpath([os.path.normpath(root) for root, _ in found]))
     except ValueError:
         raise InputError("The models are on different drives. List them in a manifest.") from None
-    settings = anchored(flags, home)
+    options = anchored(flags, home)
     jobs: dict[str, Job] = {}
     for model in (model for _, models in found for model in models):
-        job = make_job(name_of(model, root), model, settings, home)
+        job = make_job(name_of(model, root), model, options, home)
         if (other := jobs.setdefault(job.name, job)).model.resolve() != model.resolve():
             raise InputError(f"{other.model} and {model} would share a name. Rename one.")
     return list(jobs.values())

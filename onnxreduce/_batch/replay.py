@@ -15,7 +15,7 @@ from onnxreduce._batch.summary import Repro, title
 from onnxreduce._core.errors import InputError, OnnxReduceError, Stopped
 from onnxreduce._core.options import Options
 
-Outcome = Literal["fixed", "still-fails", "fails-differently", "error"]
+ReplayOutcome = Literal["fixed", "still-fails", "fails-differently", "error"]
 
 _CHECK_OPTIONS = ("check", "fail_regex", "fail_code", "ignore_fail_code")
 
@@ -25,7 +25,7 @@ class Replay:
     job: str
     fault: str
     directory: str
-    outcome: Outcome
+    outcome: ReplayOutcome
     detail: str
 
 
@@ -71,7 +71,7 @@ def exit_code(replays: list[Replay]) -> int:
 
 def _outcome(
     path: Path, repro: Repro, options: dict[str, Any], stop: threading.Event
-) -> tuple[Outcome, str]:
+) -> tuple[ReplayOutcome, str]:
     if stop.is_set():
         return "error", "stopped"
     try:

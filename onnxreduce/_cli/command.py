@@ -24,7 +24,7 @@ _GROUPS = (
 )
 
 
-class Command(TyperCommand):
+class _Subcommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes = {
             flag: habits.NONE if each.is_flag else habits.MANY if each.multiple else habits.ONE
@@ -59,7 +59,7 @@ class Command(TyperCommand):
                     formatter.write_dl(records, col_max=26)
 
 
-class _Commands(TyperGroup):
+class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if (
             len(args) == 2
@@ -76,8 +76,8 @@ class _Commands(TyperGroup):
 
 class App(typer.Typer):
     def __init__(self, **settings: Any) -> None:
-        super().__init__(cls=_Commands, rich_markup_mode=None, **settings)
+        super().__init__(cls=_Group, rich_markup_mode=None, **settings)
 
     def command(self, *arguments: Any, **settings: Any) -> Callable[[F], F]:
-        settings.setdefault("cls", Command)
+        settings.setdefault("cls", _Subcommand)
         return super().command(*arguments, **settings)

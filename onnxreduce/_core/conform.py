@@ -1,4 +1,8 @@
-"""Holding a value from Python or a manifest to an option's declared type."""
+"""Holding a value from Python or a manifest to an option's declared type.
+
+No library does this at no cost: pydantic and typeguard add 0.1 s to every start, and msgspec takes
+no path or function in a union and turns `[0, 1]` into floats, which changes stored fingerprints.
+"""
 
 import numbers
 import os

@@ -23,7 +23,7 @@ from onnxreduce._diagnose.experiments import (
     third_opinion,
     undefined,
 )
-from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import weights
 from onnxreduce._graph.source import Source, Uncarvable
 
@@ -31,7 +31,7 @@ from onnxreduce._graph.source import Source, Uncarvable
 class _Experiment(Protocol):
     QUESTION: Question
 
-    def run(self, lab: Lab) -> Finding | None: ...
+    def run(self, lab: Lab) -> Answer | None: ...
 
 
 # Where several point to a cause, the earliest leads.
@@ -58,23 +58,23 @@ def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
     """`directory` gets the workaround model and the timing cache, if there are any."""
     results = lab.each(lambda experiment: _attempt(experiment, lab), _EXPERIMENTS)
     # Alone, because other work on the GPU changes which tactics win.
-    findings = [each for each in (*results, _attempt(rebuilds, lab)) if each is not None]
-    for finding in findings:
-        if finding.timing_cache and directory is not None:
+    answers = [each for each in (*results, _attempt(rebuilds, lab)) if each is not None]
+    for answer in answers:
+        if answer.timing_cache and directory is not None:
             with files.atomic(directory / "timing.cache") as path:
-                path.write_bytes(finding.timing_cache)
-    verdict, summary = _conclude(lab, findings)
-    remedies = [remedy for finding in findings for remedy in finding.remedies]
+                path.write_bytes(answer.timing_cache)
+    verdict, summary = _conclude(lab, answers)
+    remedies = [remedy for answer in answers for remedy in answer.remedies]
     return Diagnosis(
         verdict=verdict,
         summary=summary,
-        experiments=tuple(finding.experiment for finding in findings),
+        experiments=tuple(answer.experiment for answer in answers),
         workarounds=_try_remedies(lab, original, remedies, directory),
-        fusions=tuple(group for finding in findings for group in finding.fusions),
+        fusions=tuple(group for answer in answers for group in answer.fusions),
     )
 
 
-def _attempt(experiment: _Experiment, lab: Lab) -> Finding | None:
+def _attempt(experiment: _Experiment, lab: Lab) -> Answer | None:
     try:
         return experiment.run(lab)
     except (OnnxReduceError, Uncarvable) as error:
@@ -82,8 +82,8 @@ def _attempt(experiment: _Experiment, lab: Lab) -> Finding | None:
         return experiment.QUESTION.answer("untested", f"It could not finish ({reason}).")
 
 
-def _conclude(lab: Lab, findings: Sequence[Finding]) -> tuple[Verdict, str]:
-    causes = [each for each in findings if each.verdict is not None]
+def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
+    causes = [each for each in answers if each.verdict is not None]
     if lab.failure.rounding:
         # An error that rounding explains is no bug, whichever setting happens to hide it.
         causes = [each for each in causes if each.verdict != "runtime-bug"]

@@ -30,7 +30,7 @@ class Remedy:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Answer:
     experiment: Experiment
     verdict: Verdict | None = None
     """Set if the experiment points to a cause; its evidence then leads the diagnosis."""
@@ -51,11 +51,11 @@ class Question:
         verdict: Verdict | None = None,
         remedies: Sequence[Remedy] = (),
         **data: Any,
-    ) -> Finding:
+    ) -> Answer:
         experiment = Experiment(
             name=self.name, question=self.text, outcome=outcome, evidence=evidence, data=data
         )
-        return Finding(experiment, verdict, remedies)
+        return Answer(experiment, verdict, remedies)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._report import commands
-from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, Command
+from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, ReproCommand
 from onnxreduce._report.finding import Finding
 
 GITHUB_BYTES = 25_000_000
@@ -35,7 +35,7 @@ def copied(directory: Path) -> list[Path]:
     return [directory / name for name in _FROM_FOLDER if (directory / name).is_file()]
 
 
-def contents(finding: Finding, steps: list[Command], log: str) -> dict[str, str]:
+def contents(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str, str]:
     """What each file is, for the reports to say."""
     about = {path.name: _FROM_FOLDER[path.name] for path in copied(finding.result.directory)}
     reads = {name for command in steps for name in command.reads}
@@ -52,7 +52,9 @@ def contents(finding: Finding, steps: list[Command], log: str) -> dict[str, str]
     }
 
 
-def add_data(archive: zipfile.ZipFile, finding: Finding, steps: list[Command], log: str) -> None:
+def add_data(
+    archive: zipfile.ZipFile, finding: Finding, steps: list[ReproCommand], log: str
+) -> None:
     """Everything but the script and the reports."""
     for path in copied(finding.result.directory):
         entry = _entry(path.name, path.stat().st_size)

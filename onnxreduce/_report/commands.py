@@ -38,7 +38,7 @@ _SHAPE_OPERANDS = {
 
 
 @dataclass(frozen=True)
-class Command:
+class ReproCommand:
     tool: str
     text: str
     """For a POSIX shell. Empty if the tool cannot show this repro; `remark` then says why."""
@@ -50,7 +50,7 @@ class _Inexpressible(Exception):
     """The tool's command line has no way to say it."""
 
 
-def commands(finding: Finding) -> list[Command]:
+def commands(finding: Finding) -> list[ReproCommand]:
     found = [_script(finding)]
     settings = finding.material.settings
     if settings is None or settings.runtime == "onnx-reference":
@@ -62,7 +62,7 @@ def commands(finding: Finding) -> list[Command]:
         try:
             found.append(make(tool, finding, settings))
         except _Inexpressible as reason:
-            found.append(Command(tool, "", f"No command is given, as {reason}."))
+            found.append(ReproCommand(tool, "", f"No command is given, as {reason}."))
     return found
 
 
@@ -71,18 +71,18 @@ def binary_inputs(case: Case) -> dict[str, str]:
     return {name: f"input_{index}.bin" for index, name in enumerate(case.feeds)}
 
 
-def _script(finding: Finding) -> Command:
+def _script(finding: Finding) -> ReproCommand:
     remark = "It exits with 1 while the failure shows, 0 once it is fixed, 2 if it cannot run."
     if finding.material.settings is not None:
-        return Command("repro.py", "python repro.py", remark)
+        return ReproCommand("repro.py", "python repro.py", remark)
     is_function = finding.result.options["check"] == "<function>"
     check = "check.py:fails" if is_function else "python check.py {model} {inputs}"
-    return Command(
+    return ReproCommand(
         "repro.py", f"python repro.py {check}", f"Name your own check: none is bundled. {remark}"
     )
 
 
-def _polygraphy(tool: str, finding: Finding, settings: Settings) -> Command:
+def _polygraphy(tool: str, finding: Finding, settings: Settings) -> ReproCommand:
     case = finding.material.case
     is_tensorrt = settings.runtime == "tensorrt"
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
@@ -90,7 +90,9 @@ def _polygraphy(tool: str, finding: Finding, settings: Settings) -> Command:
     remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")
     if is_tensorrt and not finding.needs_a_run:
         words = ["convert", "repro.onnx", "--convert-to", "trt", "-o", "repro.engine", *flags]
-        return Command(tool, _join(variables | finding.variables, ["polygraphy", *words]), remark)
+        return ReproCommand(
+            tool, _join(variables | finding.variables, ["polygraphy", *words]), remark
+        )
     if finding.needs_a_run and not _holds_plain_tensors(finding):
         raise _Inexpressible("its files cannot hold inputs or outputs of these types")
 
@@ -108,7 +110,9 @@ def _polygraphy(tool: str, finding: Finding, settings: Settings) -> Command:
         flags += _comparison(finding, finding.limits)
         if any(np.isnan(each).any() for each in finding.material.evidence.expected.values()):
             remark += " It rejects even an expected NaN, so test a fix with repro.py."
-    return Command(tool, _join(variables | finding.variables, words + flags), remark, tuple(reads))
+    return ReproCommand(
+        tool, _join(variables | finding.variables, words + flags), remark, tuple(reads)
+    )
 
 
 def _holds_plain_tensors(finding: Finding) -> bool:
@@ -171,7 +175,7 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
     return flags + rest + ["--infinities-compare-equal"] * infinite
 
 
-def _trtexec(tool: str, finding: Finding, settings: Settings) -> Command:
+def _trtexec(tool: str, finding: Finding, settings: Settings) -> ReproCommand:
     case = finding.material.case
     words = [tool, "--onnx=repro.onnx"]
     words += [] if settings.tf32 or finding.is_rtx else ["--noTF32"]
@@ -198,7 +202,7 @@ def _trtexec(tool: str, finding: Finding, settings: Settings) -> Command:
     if finding.target["tf32"]:
         remark += " TF32 is on by default."
     text = _join(finding.variables, [*words, "--verbose"])
-    return Command(tool, text, remark, tuple(files.values()))
+    return ReproCommand(tool, text, remark, tuple(files.values()))
 
 
 def precisions(finding: Finding, settings: Settings) -> list[str]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from onnxreduce._core.results import Result
 from onnxreduce._report import wording
-from onnxreduce._report.commands import Command
+from onnxreduce._report.commands import ReproCommand
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import listing
 
@@ -23,7 +23,7 @@ _LINK = re.compile(r"[@#](?=\w)|:(?=//)|(?<=www)\.|(?<=GH)-")
 _UNKNOWN = "not queried (no GPU was used)"
 
 
-def issue(finding: Finding, commands: list[Command], files: dict[str, str]) -> str:
+def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
     settings = finding.material.settings
     runtime = settings.runtime if settings else ""
     layout = {"tensorrt": _tensorrt, "onnxruntime": _onnxruntime}.get(runtime, _plain)
@@ -199,7 +199,7 @@ def _context(result: Result) -> str:
     return _paragraphs(*(f"{label}:\n\n{_bullets(items)}" for label, items in lists if items))
 
 
-def _steps(commands: list[Command]) -> str:
+def _steps(commands: list[ReproCommand]) -> str:
     parts = ["Unzip `bundle.zip`, and run any of these in its folder."]
     for command in commands:
         parts.append(f"With `{command.tool}`. {command.remark}")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from onnxreduce._graph import protos
 from onnxreduce._report import charts, wording
-from onnxreduce._report.commands import Command
+from onnxreduce._report.commands import ReproCommand
 from onnxreduce._report.drawing import drawing
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import listing
@@ -15,7 +15,7 @@ _MOST_NEIGHBOURS = 6
 
 
 @dataclass(frozen=True)
-class Origin:
+class _Location:
     """Where the repro's nodes stood in the original's main graph."""
 
     nodes: int
@@ -27,7 +27,7 @@ class Origin:
     after: list[str]
 
 
-def page(finding: Finding, commands: list[Command], files: dict[str, str]) -> str:
+def page(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
     result = finding.result
     return render(
         "report.html",
@@ -45,7 +45,7 @@ def page(finding: Finding, commands: list[Command], files: dict[str, str]) -> st
     )
 
 
-def _origin(finding: Finding) -> Origin | None:
+def _origin(finding: Finding) -> _Location | None:
     original = finding.material.original
     positions = {node.position for node in finding.result.nodes if node.position is not None}
     if original is None or not positions:
@@ -58,7 +58,7 @@ def _origin(finding: Finding) -> Origin | None:
     before = [node for node in outside if not read.isdisjoint(node.output)]
     after = [node for node in outside if not written.isdisjoint(protos.reads(node))]
     total = max(len(nodes), max(positions) + 1)
-    return Origin(
+    return _Location(
         total,
         min(positions),
         max(positions),

@@ -16,7 +16,7 @@ from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.differential import Evidence
 from onnxreduce._report import bundle, markdown, record
-from onnxreduce._report.commands import Command, commands
+from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.material import Material
 from onnxreduce._report.page import page
@@ -84,7 +84,7 @@ def publish(result: Result, material: Material) -> Result:
     return result
 
 
-def _texts(finding: Finding, steps: list[Command], log: str) -> dict[str, str]:
+def _texts(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str, str]:
     contents = bundle.contents(finding, steps, log)
     return {
         "repro.py": script(finding),

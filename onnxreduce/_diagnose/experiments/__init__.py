@@ -1,1 +1,1 @@
-"""One experiment per file: a function from a `Lab` to a `Finding`, or None if it is moot."""
+"""One experiment per file: a function from a `Lab` to an `Answer`, or None if it is moot."""

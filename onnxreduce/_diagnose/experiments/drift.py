@@ -3,14 +3,14 @@
 import math
 from itertools import pairwise
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 
 QUESTION = Question("drift", "Does rounding error add up along the model?")
 _MOST_POINTS = 24
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if not lab.failure.rounding:
         return None
     source, output = lab.source, lab.failure.output or ""

@@ -5,8 +5,8 @@ from functools import partial
 
 from onnxreduce._diagnose.lab import (
     OUTCOMES,
+    Answer,
     Effect,
-    Finding,
     Lab,
     Question,
     Remedy,
@@ -20,7 +20,7 @@ from onnxreduce._graph.source import Source
 QUESTION = Question("fusion", "Is a fusion to blame?")
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     source = lab.source
     if lab.bench.target.runtime == "onnx-reference" or lab.failure.rounding:
         return None
@@ -45,7 +45,7 @@ def run(lab: Lab) -> Finding | None:
     return QUESTION.answer(OUTCOMES[effects[-1]], evidence)
 
 
-def _narrow(lab: Lab, names: Sequence[str]) -> Finding:
+def _narrow(lab: Lab, names: Sequence[str]) -> Answer:
     source = lab.source
     needed = fewest(names, lambda some: lab.effect(source.exposing(some)) == "gone")
     edges = {edge for name in needed for edge in _edges(source, name)}

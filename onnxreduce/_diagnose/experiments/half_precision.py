@@ -1,6 +1,6 @@
 """Whether the failure needs FP16 or BF16."""
 
-from onnxreduce._diagnose.lab import OUTCOMES, Finding, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Remedy
 from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
 
@@ -12,7 +12,7 @@ _EVIDENCE = {
 }
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     target = lab.bench.target
     in_model = not lab.case.element_types.isdisjoint(ops.HALF_TYPES)
     if not (in_model or target.fp16 or target.bf16):

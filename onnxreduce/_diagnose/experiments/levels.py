@@ -1,6 +1,6 @@
 """Sweep the optimisation levels."""
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 
 QUESTION = Question("optimization-level", "Does it depend on the optimisation level?")
 _DEFAULT_LEVEL = 3
@@ -15,7 +15,7 @@ _LEVELS = {
 }
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if lab.failure.rounding:
         return None
     target = lab.bench.target

@@ -2,7 +2,7 @@
 
 import re
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy, fewest
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy, fewest
 
 QUESTION = Question("optimizer", "Is one of ONNX Runtime's optimisers to blame?")
 _ACTIVE = re.compile(r"GraphTransformer (\w+) modified: 1|onnxruntime::(\w+)::Apply(?:Impl)?\(")
@@ -18,7 +18,7 @@ _RULES = (
 _VARIANT = re.compile(r"(L\d|_\w+ExecutionProvider)$")
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if lab.bench.target.runtime != "onnxruntime":
         return None
     families: dict[str, set[str]] = {}

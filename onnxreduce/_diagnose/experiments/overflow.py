@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, beyond
 from onnxreduce._graph.source import Source
@@ -13,7 +13,7 @@ QUESTION = Question("fp16-overflow", "Does a tensor overflow FP16?")
 _HEADROOM = 4
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     by_flag = lab.bench.target.fp16
     if not lab.is_mismatch or not (by_flag or TensorProto.FLOAT16 in lab.case.element_types):
         return None

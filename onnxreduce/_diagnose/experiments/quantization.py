@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.results import Verdict
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
 
@@ -16,7 +16,7 @@ _MOST_PAIRS = 64
 _MOST_TIES = 0.1
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     nodes, topology = lab.case.model.graph.node, lab.source.topology
     if lab.failure.kind != "values" or not any(node.op_type in ops.QDQ for node in nodes):
         return None

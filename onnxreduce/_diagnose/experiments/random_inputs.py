@@ -1,11 +1,11 @@
 """Maintainers dismiss a difference that only random inputs show."""
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 
 QUESTION = Question("random-inputs", "Does it happen only on random inputs?")
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if not lab.is_mismatch and lab.failure.stage != "run":
         return None
     if not lab.inputs_generated:

@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question, quoted
+from onnxreduce._diagnose.lab import Answer, Lab, Question, quoted
 from onnxreduce._graph import protos
 from onnxreduce._oracle.differential import Evidence
 
@@ -16,7 +16,7 @@ _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=$|[\x1e\x1f\n]|\[ONNX Layer)")
 Layer = tuple[tuple[str, ...], str]
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if lab.failure.rounding:
         return None
     if lab.bench.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
@@ -43,7 +43,7 @@ def run(lab: Lab) -> Finding | None:
         )
         verb = "pins" if pinned == len(builds) else "does not pin"
         text += f" With timing.cache from a failing build, {pinned} failed: it {verb} the failure."
-    finding = QUESTION.answer(
+    answer = QUESTION.answer(
         "confirmed" if varying or len(failing) < len(builds) else "ruled-out",
         text,
         failed=len(failing),
@@ -51,7 +51,7 @@ def run(lab: Lab) -> Finding | None:
         varying=[{"nodes": list(nodes), "tactic": tactic} for nodes, tactic in varying],
     )
     fusions = dict.fromkeys(nodes for nodes, _ in engines[0] if len(nodes) > 1)
-    return replace(finding, fusions=list(fusions), timing_cache=cache)
+    return replace(answer, fusions=list(fusions), timing_cache=cache)
 
 
 def _detail(evidence: Evidence, key: str) -> Any:

@@ -4,7 +4,7 @@ import re
 
 import onnx
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 
 QUESTION = Question("support", "Does the runtime refuse, by design, something that the model uses?")
 _INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
@@ -15,7 +15,7 @@ _REFUSAL = re.compile(
 )
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     failure, target = lab.failure, lab.target_name
     if lab.is_mismatch:
         return None

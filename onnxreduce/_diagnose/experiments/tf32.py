@@ -6,7 +6,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core.results import Verdict
-from onnxreduce._diagnose.lab import Finding, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.rounding import FP32_BITS, with_rounding
 
@@ -23,7 +23,7 @@ _OVERRIDE = Remedy(
 _SAME_SIZE = 4
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if lab.failure.kind != "values" or not lab.bench.target_details["tf32"]:
         return None
     has_product = any(node.op_type in ops.TENSOR_CORE for node in protos.all_nodes(lab.case.model))

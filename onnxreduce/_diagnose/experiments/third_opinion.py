@@ -3,7 +3,7 @@
 from onnx import TensorProto
 
 from onnxreduce._core.job import Settings, Tensors
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
 from onnxreduce._oracle.compare import Criterion, compare
@@ -16,7 +16,7 @@ _SECONDS = 60
 _ALIASES = {"onnxruntime": "the optimised one", "onnx-reference": "the target"}
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if not lab.is_mismatch:
         return None
     name, case = lab.failure.output or "", lab.case
@@ -39,14 +39,14 @@ def run(lab: Lab) -> Finding | None:
     target = _ALIASES.get(lab.bench.target.runtime, lab.target_name)
     if with_reference and not with_target:
         evidence = f"{judge} agrees with the reference, and not with {target}."
-        finding = QUESTION.answer("confirmed", evidence, "runtime-bug")
+        answer = QUESTION.answer("confirmed", evidence, "runtime-bug")
         if case.element_types.isdisjoint(ops.HALF_TYPES):
-            return finding
+            return answer
         # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
         if lab.bench.target.runtime != "onnx-reference":
             rounded = lab.bench.run(case, EVALUATOR, timeout=_SECONDS).outputs
             if not agree(rounded, lab.evidence.actual):
-                return finding
+                return answer
         evidence += " Rounding every node to the model's own types gives the target's result."
         return QUESTION.answer("confirmed", evidence, "precision-loss")
     if with_target and not with_reference:

@@ -1,12 +1,12 @@
 """Results that ONNX leaves to the runtime, so that a difference is no bug."""
 
-from onnxreduce._diagnose.lab import Finding, Lab, Question
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import hazards
 
 QUESTION = Question("undefined", "Does the model rely on something that ONNX leaves undefined?")
 
 
-def run(lab: Lab) -> Finding | None:
+def run(lab: Lab) -> Answer | None:
     if lab.failure.kind not in ("values", "nonfinite"):
         return None
     upstream = lab.source.whole.sliced_to(lab.failure.output).nodes

@@ -22,8 +22,8 @@ _POLL_SECONDS = 0.2
 _MOST_KEPT_BYTES = 400 << 20
 
 
-class Runner:
-    """Takes one turn at a time."""
+class Supervisor:
+    """Hands one turn at a time to a process, and replaces the process if it dies or grows."""
 
     def __init__(self) -> None:
         self._child: _JobProcess | None = None
@@ -80,8 +80,8 @@ def run_once(task: Task) -> Turn:
     """For a Dask worker, whose own environment pins the job to a GPU and to cores."""
     if not task.batch.is_dir():
         return Turn(task.failed(f"A worker cannot see {task.batch}. Use a shared file system."))
-    with contextlib.closing(Runner()) as runner:
-        return runner.run(task, {})
+    with contextlib.closing(Supervisor()) as supervisor:
+        return supervisor.run(task, {})
 
 
 def _wait_for_folder(task: Task) -> None:

@@ -19,9 +19,9 @@ _TYPES = {**typing.get_type_hints(Options), "inputs": Sequence[str]}
 _ALIASES = {"all": "all_faults", "model_time": "max_time"}
 
 
-def read_settings(table: Mapping[str, Any], spellings: Spellings) -> dict[str, Any]:
+def read_options(table: Mapping[str, Any], spellings: Spellings) -> dict[str, Any]:
     """A manifest's table as keywords for `reduce`."""
-    settings: dict[str, Any] = {}
+    options: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")
         name = _ALIASES.get(name, name)
@@ -29,14 +29,14 @@ def read_settings(table: Mapping[str, Any], spellings: Spellings) -> dict[str, A
             raise InputError("GPUs are given to the whole batch. Use --gpus on the command line.")
         if name not in _TYPES:
             raise InputError(f"There is no option {key!r}.{suggestion(name, [*_TYPES])}")
-        if name in settings:
+        if name in options:
             raise InputError(f"{name} is set twice, in two spellings. Keep one.")
         if name in spellings and isinstance(value, str):
             value = spellings[name](key, value)
         if typing.get_origin(_TYPES[name]) is Sequence and isinstance(value, str | int):
             value = [value]
-        settings[name] = conform(key, value, _TYPES[name])
-    return settings
+        options[name] = conform(key, value, _TYPES[name])
+    return options
 
 
 def suggestion(word: str, known: Sequence[str]) -> str:
@@ -44,9 +44,9 @@ def suggestion(word: str, known: Sequence[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def anchored(settings: Mapping[str, Any], home: Path) -> dict[str, Any]:
-    """The settings with their paths made absolute. Raises `InputError` if a file is missing."""
-    found = dict(settings)
+def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
+    """The options with their paths made absolute. Raises `InputError` if a file is missing."""
+    found = dict(options)
     if inputs := found.get("inputs"):
         found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
     if "plugins" in found:
