@@ -14,6 +14,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/vermin --no-tips --violations --target=3.8- onnxreduce/_runners
 	$(BIN)/lint-imports --no-logo
 
 benchmark: $(VENV)/installed

@@ -29,13 +29,14 @@ from onnxreduce._api.check import check_session
 from onnxreduce._api.session import Session
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import OnnxReduceError
-from onnxreduce._core.job import Job
 from onnxreduce._core.options import Options
+from onnxreduce._core.request import Request
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rewrites import REWRITES
 from onnxreduce._graph.source import Uncarvable
-from onnxreduce._graph.space import OnnxSpace, case_of
+from onnxreduce._graph.space import case_of
+from onnxreduce._oracle.sides import runner_settings
 from onnxreduce._oracle.workers import Workers
 
 _DELETIONS = 3
@@ -96,25 +97,26 @@ def _outcomes(test, options, folder, workers):
             raise OurFault(f"refused: {error}") from error
         yield "refused: an input is no tensor"
         return
-    bench = session.bench
+    sides = session.sides
 
-    def untouched(settings):
+    def untouched(side):
         path = folder / "untouched.onnx"
         path.write_bytes(test.model.SerializeToString())
-        return workers.run(Job(settings, str(path), feeds), lambda: bench.timeout)
+        request = Request(side.action, runner_settings(session.cases[0], side), str(path), feeds)
+        return workers.run(side, request, lambda: sides.timeout)
 
     try:
         failures = check_session(session).failures
     except OnnxReduceError as error:
-        sides = (bench.reference, bench.target)
-        if "Traceback" in str(error) or not any(untouched(each).problem for each in sides):
+        both = (sides.baseline, sides.target)
+        if "Traceback" in str(error) or not any(untouched(each).problem for each in both):
             raise OurFault(f"refused, though both runtimes run it: {error}") from error
         yield "refused: the reference or a runtime's Python API cannot run it"
     else:
         if failures:
-            _require_same(untouched(bench.target), failures[0], session)
+            _require_same(untouched(sides.target), failures[0], session)
         yield "fails, as the untouched file does" if failures else "passes"
-    if _has_wrong_shapes(bench.run_reference(session.cases[0]), test):
+    if _has_wrong_shapes(sides.record(session.cases[0]), test):
         yield "not carved: the reference gives the wrong shape"
     else:
         yield from _carve(session)
@@ -135,18 +137,18 @@ def _require_same(untouched, failure, session):
     if failure.output is None or untouched.problem:
         same = untouched.problem == failure.kind
     else:
-        ours = session.bench.run(session.cases[0], session.bench.target).outputs
+        ours = session.sides.run(session.cases[0], session.sides.target).outputs
         same = repr(ours) == repr(untouched.outputs)
     if not same:
         raise OurFault(f"the untouched file does not fail like this: {failure.message}")
 
 
 def _carve(session):
-    bench = session.bench
+    sides = session.sides
     original = session.cases[0]
     source = session.source(_padded(original))
-    whole, space = source.whole, OnnxSpace(fp32_as_fp16=False)
-    before = bench.run_reference(source.case)
+    whole, space = source.whole, session.space()
+    before = sides.record(source.case)
     is_valid = _invalidity(source.case, session) is None
     core = [i for i, node in enumerate(source.topology.nodes) if not node.name.startswith("pad:")]
     deleted = random.Random(0).sample(sorted(whole.nodes), min(_DELETIONS, len(whole.nodes)))
@@ -154,10 +156,10 @@ def _carve(session):
     rewritten = [
         build()
         for kind in REWRITES
-        for _, build in itertools.islice(space.rewrites(whole, kind), _EDITS_PER_REWRITE)
+        for _, build, _ in itertools.islice(space.rewrites(whole, kind), _EDITS_PER_REWRITE)
     ]
     for candidate in filter(None, cuts + rewritten):
-        is_cut = candidate.origin is source
+        is_cut = candidate.source is source
         try:
             case = case_of(candidate)
         except Uncarvable:
@@ -166,10 +168,10 @@ def _carve(session):
         if is_valid and (reason := _invalidity(case, session)):
             raise OurFault(f"{'a cut' if is_cut else 'a rewrite'} is invalid: {reason}")
         if is_cut and not before.problem:
-            _require_recorded_values(source, case, bench.run_reference(case))
+            _require_recorded_values(source, case, sides.record(case))
         # Carving is the same for every target, and TensorRT's builds are slow.
-        if not bench.target.uses_gpu:
-            observation = session.examiner.examine(case).observation
+        if not sides.target.uses_gpu:
+            observation = session.oracle.examine(case).observation
             if "Traceback" in observation.unresolved:
                 raise OurFault(observation.unresolved)
         yield "cuts" if is_cut else "rewrites"
@@ -196,7 +198,7 @@ def _padded(case):
 
 def _invalidity(case, session):
     try:
-        model = weights.inlined(case.model, session.bench.scratch.folder)
+        model = weights.inlined(case.model, session.sides.scratch.folder)
         onnx.checker.check_model(model, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         return str(error)

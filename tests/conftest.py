@@ -5,14 +5,15 @@ import pytest
 from benchmarks.networks import fixture
 from onnxreduce._api.doctor import probe
 from onnxreduce._api.session import open_session
-from onnxreduce._core.job import Settings
 from onnxreduce._core.options import Options
+from onnxreduce._core.side import Side
+from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
 
 
 @functools.cache
 def _tensorrt():
-    return probe("TensorRT", Settings(runtime="tensorrt"))
+    return probe("TensorRT", Side("tensorrt"))
 
 
 def pytest_runtest_setup(item):
@@ -25,4 +26,10 @@ def source_of(tmp_path_factory):
     """Turns a network into a source to carve, with one warm reference for all tests."""
     first, folder = fixture("transpose_matvec"), tmp_path_factory.mktemp("scratch")
     with open_session(first.model, None, Options(target="onnxruntime"), folder, None) as session:
-        yield lambda net, **more: session.source(Case(net.model, net.inputs, **more))
+
+        def source(net, **more):
+            model = protos.copy(net.model)
+            provenance.mark_all(model)
+            return session.source(Case(model, net.inputs, **more))
+
+        yield source

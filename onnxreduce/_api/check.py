@@ -12,11 +12,9 @@ from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
-from onnxreduce._graph import ops
-from onnxreduce._graph.case import Case
 from onnxreduce._inputs.samples import Inputs
 from onnxreduce._oracle.compare import measure
-from onnxreduce._oracle.differential import Differential, Evidence
+from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._search.journal import Journal
 
 
@@ -47,7 +45,7 @@ def check_session(session: Session) -> CheckResult:
     attempts = 0
     for case in session.cases * session.repeats:
         attempts += 1
-        evidence = session.examiner.examine(case)
+        evidence = session.oracle.examine(case)
         session.require_verdict(evidence.observation)
         if evidence.observation.failures:
             break
@@ -55,22 +53,18 @@ def check_session(session: Session) -> CheckResult:
         session.note(f"Sample {session.cases.index(case) + 1} of {len(session.cases)} fails.")
     return CheckResult(
         failures=evidence.observation.failures,
-        differences=_differences(session, case, evidence),
+        differences=_differences(evidence),
         attempts=attempts,
         environment=environment,
         notes=tuple(session.notes),
     )
 
 
-def _differences(session: Session, case: Case, evidence: Evidence) -> dict[str, Difference]:
-    if not isinstance(session.examiner, Differential):
-        return {}
-    random = ops.random_tensors(case.model)
+def _differences(evidence: Evidence) -> dict[str, Difference]:
     return {
-        name: measure(value, evidence.actual[name], session.examiner.criterion(case, name))[0]
-        for name, value in evidence.expected.items()
-        if isinstance(value, np.ndarray)
+        name: measure(value, evidence.actual[name], criterion)
+        for name, criterion in evidence.criteria.items()
+        if isinstance(value := evidence.expected[name], np.ndarray)
         and value.dtype != object
         and getattr(evidence.actual.get(name), "shape", None) == value.shape
-        and name not in random
     }

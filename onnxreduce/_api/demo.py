@@ -10,14 +10,15 @@ from onnx import ModelProto, helper, numpy_helper
 from onnxreduce._api.doctor import describe
 from onnxreduce._core import files
 from onnxreduce._core.errors import SetupError
-from onnxreduce._core.job import Settings, Tensors
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.side import Side
 from onnxreduce._report import wording
 
 
 def choose_target() -> tuple[str, str]:
     """The target to use, and a sentence that says why."""
     try:
-        tensorrt = describe(Settings(runtime="tensorrt"))
+        tensorrt = describe(Side("tensorrt"))
     except SetupError:
         return "onnx-reference", (
             "TensorRT cannot run here (onnxreduce doctor says why), so the target is "

@@ -10,8 +10,11 @@ from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Diagnosis
+from onnxreduce._core.sameness import Sought
 from onnxreduce._diagnose import diagnose as experiments
 from onnxreduce._inputs.samples import Inputs
+from onnxreduce._oracle.choose import oracle_for
+from onnxreduce._search.cursor import JournalCursor
 
 
 def diagnose(
@@ -27,7 +30,7 @@ def diagnose(
     `output_dir`, a new or empty folder, gets a workaround model if one is found.
     """
     parsed = Options.from_keywords(options)
-    if parsed.check is not None:
+    if not oracle_for(parsed).has_settings:
         raise InputError("The experiments change the target's settings, which --check hides.")
     directory = None if output_dir is None else Path(output_dir)
     if directory and directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
@@ -36,20 +39,21 @@ def diagnose(
         disk_errors(),
         tempfile.TemporaryDirectory(prefix="onnxreduce-", ignore_cleanup_errors=True) as folder,
         open_session(model, inputs, parsed, Path(folder), stop) as session,
+        session.cursor() as cursor,
     ):
-        return _diagnose(session, directory)
+        return _diagnose(session, cursor, directory)
 
 
-def _diagnose(session: Session, directory: Path | None) -> Diagnosis:
-    with session.checker() as checker:
-        found = session.first_failure(checker, session.cases)
+def _diagnose(session: Session, cursor: JournalCursor, directory: Path | None) -> Diagnosis:
+    found = session.first_failure(cursor, session.cases)
+    cursor.scheduler.abandon()
     if found is None:
         return Diagnosis(verdict="passes", summary=" ".join(session.notes))
     case, first = found
-    missed = len(checker.history(session.oracle.trial(case))) > 1
+    missed = len(cursor.history(session.trials.of(case))) > 1
     for _ in range(4 * session.repeats):
-        evidence = session.examine_verbosely(case)
-        if failure := evidence.observation.repeat_of(first):
+        evidence = session.oracle.examine(case, verbose=True)
+        if failure := Sought.leading(first).find(evidence.observation):
             break
         missed = True
     else:
@@ -57,5 +61,7 @@ def _diagnose(session: Session, directory: Path | None) -> Diagnosis:
     if directory is not None:
         directory.mkdir(parents=True, exist_ok=True)
     source = session.source(case)
-    lab = session.lab(source, evidence, failure, is_minimal=session.nodes == 1, flaky=missed)
+    lab = session.lab(
+        cursor.scheduler, source, evidence, failure, is_minimal=session.nodes == 1, flaky=missed
+    )
     return experiments.diagnose(lab, source, directory)

@@ -10,8 +10,8 @@ from typing import Any
 from onnxreduce._core import machine
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import SetupError
-from onnxreduce._core.job import Settings
-from onnxreduce._core.options import TENSORRT_PACKAGES
+from onnxreduce._core.settings import TENSORRT_PACKAGES, Settings
+from onnxreduce._core.side import TARGETS, Side
 from onnxreduce._oracle.workers import Workers
 
 
@@ -25,19 +25,17 @@ class Availability:
 def doctor() -> list[Availability]:
     """The first finding is the reference's, which every job needs."""
     probes = {
-        "ONNX Runtime on the CPU": Settings(runtime="onnxruntime"),
-        "ONNX Runtime on CUDA": Settings(runtime="onnxruntime", provider="cuda"),
-        "onnx-reference": Settings(runtime="onnx-reference"),
+        "ONNX Runtime on the CPU": Side("onnxruntime"),
+        "ONNX Runtime on CUDA": Side("onnxruntime", Settings(provider="cuda")),
+        **{name: Side(name) for name in TARGETS if name not in ("onnxruntime", "tensorrt")},
     }
     installed: list[str | None] = [*filter(importlib.util.find_spec, TENSORRT_PACKAGES)]
     for package in installed or [None]:
         label = package or "TensorRT"
-        probes[label] = Settings(runtime="tensorrt", package=package)
+        probes[label] = Side("tensorrt", Settings(tensorrt_package=package))
         if package == "tensorrt_rtx":
-            probes[f"{label} --build-only"] = Settings(
-                runtime="tensorrt", package=package, build_only=True
-            )
-    findings = [probe(subject, settings) for subject, settings in probes.items()]
+            probes[f"{label} --build-only"] = probes[label].having(build_only=True)
+    findings = [probe(subject, side) for subject, side in probes.items()]
     gpus = machine.query_gpus("name,memory.total,driver_version")
     findings += [Availability(f"GPU {number}", True, line) for number, line in enumerate(gpus)]
     if not gpus:
@@ -58,19 +56,19 @@ def advice(findings: Sequence[Availability]) -> str:
     return f"TensorRT cannot run a model here. You can use {build_only}--target onnxruntime."
 
 
-def describe(settings: Settings) -> dict[str, Any]:
+def describe(side: Side) -> dict[str, Any]:
     """What a new worker says of its runtime. Raises `SetupError` if that cannot run."""
     with tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder:
         workers = Workers(Path(folder), Budget())
         try:
-            return workers.describe(settings)
+            return workers.describe(side)
         finally:
             workers.close()
 
 
-def probe(subject: str, settings: Settings) -> Availability:
+def probe(subject: str, side: Side) -> Availability:
     try:
-        details = describe(settings)
+        details = describe(side)
     except SetupError as error:
         return Availability(subject, False, str(error))
     detail = details["version"] + (f" on {details['gpu']}" if "gpu" in details else "")

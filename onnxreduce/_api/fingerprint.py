@@ -3,14 +3,12 @@
 import hashlib
 import json
 import os
-import shutil
-import uuid
-from dataclasses import fields
 from pathlib import Path
 
 from onnxreduce._api.session import Session
 from onnxreduce._core.options import Options
-from onnxreduce._oracle.external import command_words
+from onnxreduce._core.settings import PATH_SETTINGS
+from onnxreduce._oracle.choose import oracle_for
 
 # These change how much is done, and never what a check says.
 EFFORT_OPTIONS = frozenset(
@@ -18,19 +16,19 @@ EFFORT_OPTIONS = frozenset(
 )
 # The release that last changed what a check says. Journals from then on stay good.
 _CHECKS_SINCE = "0.1.0"
-_SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
+# Later options count only where they are given, so adding one leaves stored fingerprints good.
+_ALWAYS_COUNTED = frozenset(
+    """target provider reference_provider atol rtol check_error_stat min_cosine input_shapes seed
+    val_range iterations data_loader_script tensorrt_package tf32 fp16 bf16 int8 strongly_typed
+    opt_level workspace min_shapes opt_shapes max_shapes plugins build_only check fail_regex
+    fail_code ignore_fail_code timeout""".split()  # noqa: SIM905
+)
 
 
 def fingerprint(session: Session) -> str:
     options = session.options
-    settings = {
-        each.name: getattr(options, each.name)
-        for each in fields(options)
-        if each.name not in EFFORT_OPTIONS
-    }
-    if callable(options.check):
-        # What a function depends on cannot be known, so its answers are never reused.
-        settings["check"] = uuid.uuid4().hex
+    names = _ALWAYS_COUNTED.union(options.portable()) - EFFORT_OPTIONS
+    settings = {name: getattr(options, name) for name in names} | {"check": session.oracle.identity}
     parts = {
         "cases": [case.key for case in session.cases],
         "weights": session.weights_digest,
@@ -42,12 +40,9 @@ def fingerprint(session: Session) -> str:
 
 
 def programs(options: Options) -> list[Path]:
-    """Plugins, and the check's program and scripts; not files it may write, such as a log."""
-    paths = [Path(each) for each in options.plugins]
-    if options.check is not None and not callable(options.check):
-        program, *arguments = command_words(options.check)
-        paths.append(Path(shutil.which(program) or program))
-        paths += [Path(each) for each in arguments if each.endswith(_SCRIPT_SUFFIXES)]
+    """The files that settings name, such as plugins, and the check's own."""
+    paths = [Path(each) for name in PATH_SETTINGS for each in getattr(options, name)]
+    paths += oracle_for(options).programs(options)
     return [path for path in paths if os.path.isfile(path)]
 
 

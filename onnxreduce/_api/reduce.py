@@ -17,10 +17,9 @@ from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
 from onnxreduce._graph.source import Uncarvable
-from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._inputs.samples import Inputs, input_paths
 from onnxreduce._report import write
-from onnxreduce._search.checker import Checker
+from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.scout import scout
 
 
@@ -51,8 +50,8 @@ def reduce(
         try:
             if moved := folder.adopt(fingerprint(session)):
                 session.note(f"This folder held a different run, whose files are now in {moved}.")
-            with session.checker(folder.path / run_folder.JOURNAL) as checker:
-                return _reduce(session, checker, folder.path, progress)
+            with session.cursor(folder.path / run_folder.JOURNAL) as cursor:
+                return _reduce(session, cursor, folder.path, progress)
         except Stopped as reason:
             raise Stopped(
                 f"Stopped ({reason}) before the model's first check had finished. "
@@ -61,26 +60,19 @@ def reduce(
 
 
 def _reduce(
-    session: Session, checker: Checker, directory: Path, progress: Callable[[Progress], None]
+    session: Session, cursor: JournalCursor, directory: Path, progress: Callable[[Progress], None]
 ) -> Result:
-    bench = session.bench
-    if session.options.check is None:
-        # The other workers start while the first check runs.
-        bench.workers.warm(bench.target, session.jobs)
-        bench.workers.warm(bench.reference, 1 if session.options.build_only else session.jobs)
-    session.require_sound_check(checker.journal)
+    # The other workers start while the first check runs.
+    for side in session.oracle.sides_in_use:
+        session.sides.workers.warm(side, session.jobs)
+    session.require_sound_check(cursor.scheduler.journal)
     source = session.source(session.cases[0])
-    if session.options.check is None:
-        scout(
-            checker,
-            OnnxSpace(session.options.fp16),
-            source.whole,
-            session.repeats,
-            session.options.keep_values,
-        )
-    found = session.first_failure(checker, session.cases)
+    if session.oracle.runs_beside_itself:
+        keep_values = session.options.keep_values
+        scout(cursor.scheduler, session.space(), source.whole, session.repeats, keep_values)
+    found = session.first_failure(cursor, session.cases)
     if found is None:
-        result = base_result(session, checker, directory)
+        result = base_result(session, cursor.scheduler, directory)
         run_folder.remove_results(directory)
         write.summary(result)
         return result
@@ -89,18 +81,18 @@ def _reduce(
     if len(session.cases) > 1:
         session.note(f"Sample {session.cases.index(case) + 1} of {len(session.cases)} was used.")
     if first.failures[0].kind != "hang":
-        bench.pace(first.seconds)
+        session.sides.pace(first.seconds)
     source = source if case is source.case else session.source(case)
-    reduction = Reduction(session, checker, source.whole, first, directory, progress)
+    reduction = Reduction(session, cursor, source.whole, first, directory, progress)
     reduction.search_and_verify()
     further = []
     if session.options.all_faults and reduction.result.status == "reduced":
-        further = _further_faults(session, checker, reduction, progress)
+        further = _further_faults(session, cursor, reduction, progress)
     return reduction.publish(further)
 
 
 def _further_faults(
-    session: Session, checker: Checker, first: Reduction, progress: Callable[[Progress], None]
+    session: Session, cursor: JournalCursor, first: Reduction, progress: Callable[[Progress], None]
 ) -> list[Result]:
     """Cut each fault's nodes out, with the reference's values in their place, and look again."""
     results: list[Result] = []
@@ -111,15 +103,14 @@ def _further_faults(
         if rest is None:
             break
         try:
-            checker.before_running = lambda: None
-            found = session.first_failure(checker, [latest.source.carve(rest)])
+            found = session.first_failure(cursor, [latest.source.carve(rest)])
         except (OnnxReduceError, Uncarvable) as error:
             session.note(f"The search for further faults ended early: {error}")
             break
         if found is None or found[1].failures[0].rounding:
             break
         path = first.result.directory / "faults" / str(len(results) + 2)
-        latest = Reduction(session, checker, rest, found[1], path, progress)
+        latest = Reduction(session, cursor, rest, found[1], path, progress)
         latest.search_and_verify()
         culprits = latest.culprits()
         if latest.result.verified and latest.result.fault not in faults:

@@ -22,31 +22,27 @@ from onnxreduce._core.results import (
     Status,
 )
 from onnxreduce._diagnose.diagnose import diagnose
-from onnxreduce._graph import protos, weights
+from onnxreduce._graph import protos, provenance, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
-from onnxreduce._graph.space import OnnxSpace, case_of, source_of
-from onnxreduce._oracle.differential import Differential, Evidence
+from onnxreduce._graph.space import case_of, source_of
+from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import write
 from onnxreduce._report.material import Material
 from onnxreduce._search import strategy
-from onnxreduce._search.checker import Checker
+from onnxreduce._search.cursor import JournalCursor
+from onnxreduce._search.scheduler import Scheduler
 from onnxreduce._search.search import Search, Step
-from onnxreduce._search.surroundings import is_fault_of_a_cut, undo_fault_of_a_cut
 
 # Side files are a convenience, and not worth a large copy of the weights.
 _SIDE_FILE_BYTES = 16 << 20
 _MOST_OTHER_FAILURES = 10
 _NEARLY_DONE = 16
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "inputs.npz", "report.json")
-_FAULT_OF_A_CUT = (
-    "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
-    "That one was set aside, and the search went back to before the cut."
-)
 
 
-def base_result(session: Session, checker: Checker, directory: Path) -> Result:
-    journal = checker.journal
+def base_result(session: Session, scheduler: Scheduler, directory: Path) -> Result:
+    journal = scheduler.journal
     return Result(
         status="passes",
         directory=directory,
@@ -57,16 +53,18 @@ def base_result(session: Session, checker: Checker, directory: Path) -> Result:
         checks=journal.checks,
         resumed_checks=journal.resumed,
         work=round(journal.nodes_built / max(1, session.nodes), 3),
-        seconds=round(checker.budget.elapsed, 2),
+        seconds=round(scheduler.budget.elapsed, 2),
         notes=tuple(session.notes),
     )
 
 
 class Reduction:
+    """Takes one failure from its first check to a verified repro, and keeps the folder current."""
+
     def __init__(
         self,
         session: Session,
-        checker: Checker,
+        cursor: JournalCursor,
         start: Candidate,
         first: Observation,
         directory: Path,
@@ -75,23 +73,29 @@ class Reduction:
         self.start = start
         self.source = source_of(start)
         self._session = session
-        self._checker = checker
+        self._cursor = cursor
+        self._scheduler = cursor.scheduler
         self._first = first
         self._directory = directory
         self._progress = progress
-        self._search = Search(
-            checker, OnnxSpace(session.options.fp16), start, first, session.repeats
+        self._search = Search.start(
+            cursor, session.space(), start, first, session.repeats, strategy.GUARDS
         )
+        self._renamed: Candidate | None = None
         self._saved: Step | None = None
         self._evidence: Evidence | None = None
         self.result = self._describe("running")
 
+    @property
+    def _repro(self) -> Candidate:
+        return self._renamed or self._search.best
+
     def search_and_verify(self) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
-        self._checker.before_running = self._checkpoint
-        status, notes = self._shrink()
-        self._checker.runner.abandon()
-        self._verify(status, notes)
+        with self._cursor.announcing(self._checkpoint):
+            status, notes = self._shrink()
+            self._scheduler.abandon()
+            self._verify(status, notes)
 
     def publish(self, further: Sequence[Result]) -> Result:
         """Diagnose the verified repro and write its reports; or say that there is none."""
@@ -102,7 +106,7 @@ class Reduction:
             return self.result
         run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, "faults"))
         diagnosis = self._diagnose(self._evidence)
-        latest = base_result(session, self._checker, self._directory)
+        latest = base_result(session, self._scheduler, self._directory)
         self.result = replace(
             self.result,
             further=tuple(further),
@@ -115,16 +119,17 @@ class Reduction:
         else:
             self._save_neighbour()
             self.result = replace(self.result, other_failures=self._save_other_failures())
-        result = replace(self.result, seconds=round(self._checker.budget.elapsed, 2))
+        result = replace(self.result, seconds=round(self._scheduler.budget.elapsed, 2))
         return write.publish(result, self._material(result, self._evidence))
 
     def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
         session, result = self._session, self.result
-        wanted = session.options.diagnose and session.options.check is None
-        if not wanted or result.failure is None or self._checker.budget.spent:
+        wanted = session.options.diagnose and session.oracle.has_settings
+        if not wanted or result.failure is None or self._scheduler.budget.spent:
             return None
         self._report_progress("diagnose")
         lab = session.lab(
+            self._scheduler,
             source_of(self._search.space.rebase(self._search.best)),
             evidence,
             result.failure,
@@ -135,14 +140,13 @@ class Reduction:
         return diagnose(lab, original, self._directory)
 
     def _anonymize(self) -> None:
-        search, examiner, before = self._search, self._session.examiner, self.result
+        search, oracle, before = self._search, self._session.oracle, self.result
         case, names = renamed(case_of(search.best))
-        if isinstance(examiner, Differential):
-            examiner.follow_renaming(names)
-        search.assume(self.source.derived(case).whole)
+        oracle.follow_renaming(names)
+        self._renamed = self.source.derived(case).whole
         failure, _, _ = self._check_written_files(before.status)
         if failure is None:
-            search.steps.pop()
+            self._renamed = None
             write.repro(self._directory, case_of(search.best), self.source.scratch.folder)
         else:
             now = self._describe(before.status)
@@ -153,10 +157,9 @@ class Reduction:
                 profile=now.profile,
                 repro_bytes=self._repro_bytes(),
             )
-        if isinstance(examiner, Differential):
-            examiner.follow_renaming(names if failure else {})
+        oracle.follow_renaming(names if failure else {})
         (self._directory / "timing.cache").unlink(missing_ok=True)
-        repro = source_of(search.space.rebase(search.best))
+        repro = source_of(search.space.rebase(self._repro))
         old_names = protos.all_names(self.source.case.model) | names.keys()
         self.result = anonymized(self.result, repro, names if failure else None, old_names)
 
@@ -164,16 +167,15 @@ class Reduction:
         return sum(path.stat().st_size for path in self._directory.glob("repro.onnx*"))
 
     def _material(self, result: Result, evidence: Evidence) -> Material:
-        session, case = self._session, case_of(self._search.best)
-        examiner = session.examiner if isinstance(session.examiner, Differential) else None
-        output = result.failure.output if result.failure else None
+        session = self._session
         return Material(
-            case=case,
-            scratch=session.bench.scratch.folder,
+            case=case_of(self._repro),
+            scratch=session.sides.scratch.folder,
             original=None if session.options.anonymize else self.source.case,
             evidence=evidence,
-            settings=session.bench.target if examiner else None,
-            criterion=examiner.criterion(case, output) if examiner and output else None,
+            target=session.sides.target if session.oracle.has_settings else None,
+            baseline=session.sides.baseline,
+            criterion=evidence.criteria.get((result.failure and result.failure.output) or ""),
         )
 
     def discard(self) -> None:
@@ -183,70 +185,37 @@ class Reduction:
             self._directory.parent.rmdir()
 
     def culprits(self) -> set[int]:
-        """The nodes of the original that the repro came from."""
-        steps = self._search.steps
-        last = next(s.candidate for s in reversed(steps) if s.candidate.origin is self.source)
-        names = {node.name for node in case_of(steps[-1].candidate).model.graph.node}
-        return {i for i in last.nodes if last.topology.nodes[i].name in names} or set(last.nodes)
+        """The nodes of the original's main graph that the repro came from, or out of."""
+        return {origin[0] for origin in self._search.best.origins}
 
     def _shrink(self) -> tuple[Status, list[str]]:
-        search, options = self._search, self._session.options
-        notes = []
+        options = self._session.options
         try:
-            status = self._search_on()
-            if status == "reduced" and undo_fault_of_a_cut(search):
-                notes.append(_FAULT_OF_A_CUT)
-                status = self._search_again()
-            if status == "partial":
-                notes.append("Checks were too erratic to finish. A higher --repeats may help.")
+            status = strategy.shrink(self._search, keep_values=options.keep_values)
             if options.anonymize:
-                strategy.make_values_synthetic(search)
-            return status, notes
+                strategy.make_values_synthetic(self._search)
         except Stopped as reason:
-            return "partial", [*notes, f"Cut short ({reason}). The same command goes on from here."]
-
-    def _search_on(self) -> Status:
-        search = self._search
-        if search.failure.rounding and not strategy.find_culprit_despite_rounding(search):
-            return "no-local-culprit"
-        is_done = strategy.reduce(search, keep_values=self._session.options.keep_values)
-        return "reduced" if is_done else "partial"
-
-    def _search_again(self) -> Status:
-        """With shared tensors kept as outputs, and then without, in case that only kept nodes."""
-        search = self._search
-        status, search.amend = self._search_on(), None
-        safe = search.steps[:]
-        try:
-            if (
-                status == "reduced"
-                and self._search_on() == status
-                and not is_fault_of_a_cut(search)
-            ):
-                safe = search.steps
-        finally:
-            # After a stop too, or the fault that was set aside could be the result.
-            search.steps = safe
-        return status
+            return "partial", [f"Cut short ({reason}). The same command goes on from here."]
+        erratic = "Checks were too erratic to finish. A higher --repeats may help."
+        return status, [erratic] if status == "partial" else []
 
     def _verify(self, status: Status, notes: list[str]) -> None:
         search = self._search
         while True:
             if status == "partial":
-                # The search did not get as far as this check, and no repro goes without it.
-                with self._checker.budget.overtime():
-                    if undo_fault_of_a_cut(search) and _FAULT_OF_A_CUT not in notes:
-                        notes.append(_FAULT_OF_A_CUT)
+                # The search did not get as far as its guards, and no repro goes without them.
+                with self._scheduler.budget.overtime():
+                    search.retract_if_refuted()
             self._report_progress("verify")
             failure, failed, total = self._check_written_files(status)
             if failure is not None:
                 break
             if len(search.steps) == 1:
                 note = f"The model failed in {failed} of {total} builds: too rarely to reduce."
-                self.result = base_result(self._session, self._checker, self._directory)
+                self.result = base_result(self._session, self._scheduler, self._directory)
                 self.result = replace(self.result, notes=(*self.result.notes, note))
                 return
-            search.steps.pop()
+            search.rewind(len(search.steps) - 1)
             status, notes = "partial", ["A smaller model failed, but not again in a fresh process."]
         result = self._describe(status)
         self.result = replace(
@@ -258,24 +227,26 @@ class Reduction:
             repro_bytes=self._repro_bytes(),
             failed_builds=failed,
             builds=total,
-            notes=(*result.notes, *notes),
+            notes=(*result.notes, *search.notes, *notes),
         )
 
     def _check_written_files(self, status: Status) -> tuple[Failure | None, int, int]:
         """The failure that they show in fresh processes, and how many of all builds failed."""
         session, search = self._session, self._search
-        case = case_of(search.best)
-        write.repro(self._directory, case, session.bench.scratch.folder)
+        case = case_of(self._repro)
+        write.repro(self._directory, case, session.sides.scratch.folder)
         self._saved = search.steps[-1]
         case = Case(case.model, write.read_inputs(self._directory, case), case.profile)
-        failed, total = search.tally(search.best)
+        failed, total = (0, 0) if self._renamed else search.tally()
         # One failure may be a fluke, so a candidate that was never confirmed has to show more.
         wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
         for _ in range(1 if session.repeats == 1 else 4 * session.repeats):
             # A stopped run verifies too: an unverified repro may be a false one.
-            with session.bench.workers.fresh():
-                evidence = session.examine_verbosely(case, self._directory / "repro.onnx")
-            failure = evidence.observation.repeat_of(search.first)
+            with session.sides.workers.fresh():
+                evidence = session.oracle.examine(
+                    case, self._directory / "repro.onnx", verbose=True
+                )
+            failure = search.sought.find(evidence.observation)
             failed, total = failed + bool(failure), total + 1
             if failure and failed >= wanted and (failed >= total / 4 or status == "reduced"):
                 self._evidence = evidence
@@ -283,13 +254,15 @@ class Reduction:
         return None, failed, total
 
     def _checkpoint(self) -> None:
+        """Before new checks start: say how far the search is, and save its best if that is new."""
         step = self._search.steps[-1]
-        self._report_progress(self._search.phase)
-        if step.nodes <= _NEARLY_DONE:
-            self._session.reserve_fresh_workers()
+        self._report_progress()
+        if step.trial.size.nodes <= _NEARLY_DONE:
+            for side in self._session.oracle.sides_in_use:
+                self._session.sides.workers.reserve(side)
         if self._saved is None or step.checks != self._saved.checks:
             run_folder.remove_results(self._directory, keep=_REPRO_FILES)
-            scratch = self._session.bench.scratch.folder
+            scratch = self._session.sides.scratch.folder
             case = case_of(step.candidate)
             is_large = weights.external_bytes(case.model) > _SIDE_FILE_BYTES
             if not is_large or scratch.parent == self._directory:
@@ -297,28 +270,31 @@ class Reduction:
                 write.json_report(self._describe("running"))
             self._saved = step
 
-    def _report_progress(self, phase: str) -> None:
-        checks, seconds = self._checker.journal.checks, self._checker.budget.elapsed
-        nodes = self._search.steps[-1].nodes
+    def _report_progress(self, phase: str = "") -> None:
+        checks, seconds = self._scheduler.journal.checks, self._scheduler.budget.elapsed
+        searching, nodes = self._search.activity
         failure = self._first.failures[0]
-        self._progress(Progress(phase, nodes, self._session.nodes, checks, seconds, failure))
+        self._progress(
+            Progress(phase or searching, nodes, self._session.nodes, checks, seconds, failure)
+        )
 
     def _describe(self, status: Status) -> Result:
         search = self._search
-        case = case_of(search.best)
-        positions = {node.name: index for index, node in enumerate(self.source.topology.nodes)}
+        case = case_of(self._repro)
         nodes = list(protos.all_nodes(case.model))
         # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
         operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
         fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
-        steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+        steps = dict.fromkeys(
+            HistoryStep(s.phase, s.trial.size.nodes, s.checks) for s in search.steps
+        )
         return replace(
-            base_result(self._session, self._checker, self._directory),
+            base_result(self._session, self._scheduler, self._directory),
             status=status,
             original_failure=self._first.failures[0],
             failure=search.failure,
             fault=fault.hexdigest()[:12],
-            nodes=tuple(ReproNode(n.name, n.op_type, positions.get(n.name)) for n in nodes),
+            nodes=tuple(ReproNode(n.name, n.op_type, provenance.position_of(n)) for n in nodes),
             profile={
                 name: [list(each) for each in shapes] for name, shapes in case.profile.items()
             },
@@ -330,7 +306,7 @@ class Reduction:
             self._save_side_file(self._search.neighbour, "passing")
 
     def _save_other_failures(self) -> tuple[OtherFailure, ...]:
-        others = list(self._search.others.values())[:_MOST_OTHER_FAILURES]
+        others = self._search.others[:_MOST_OTHER_FAILURES]
         return tuple(
             OtherFailure(failure, len(each.nodes), self._save_side_file(each, f"other/{number}"))
             for number, (failure, each) in enumerate(others, 1)

@@ -1,10 +1,9 @@
-"""What every job starts with: workers, the model, its samples and the check."""
+"""What every command starts with: workers, the model, its samples and the check."""
 
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,17 +21,19 @@ from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.source import Source
+from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._graph.workspace import Scratch
 from onnxreduce._inputs.profile import check_shape_options, profile_for
 from onnxreduce._inputs.samples import Inputs, load_samples
-from onnxreduce._oracle import external
-from onnxreduce._oracle.bench import Bench
-from onnxreduce._oracle.differential import Differential, Evidence, is_unsupported
-from onnxreduce._oracle.oracle import CaseOracle, Examiner
+from onnxreduce._oracle.choose import oracle_for
+from onnxreduce._oracle.differential import is_unsupported
+from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._oracle.sides import Sides
+from onnxreduce._oracle.trials import Trials
 from onnxreduce._oracle.workers import Workers
-from onnxreduce._search.checker import Checker
+from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.journal import Journal
-from onnxreduce._search.runner import Runner
+from onnxreduce._search.scheduler import Scheduler
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 
@@ -42,66 +43,49 @@ _WORKER_BYTES = 1 << 30
 
 
 class Session:
+    """The loaded model and its samples, with the sides and the oracle that check them."""
+
     def __init__(
         self, model: Model, inputs: Inputs, options: Options, folder: Path, workers: Workers
     ) -> None:
         self.options = options
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
-        self.bench = bench = Bench(options, workers, Scratch(folder), min(machine.cores(), 8))
-        if options.check is None:
-            workers.warm(bench.target)
-        workers.warm(bench.reference)
+        self.sides = Sides(options, workers, Scratch(folder), min(machine.cores(), 8))
+        self.oracle = oracle_for(options)(options, self.sides)
+        self.trials = Trials(self.oracle, workers)
+        for side in (*self.oracle.sides_in_use, self.sides.recorder):
+            workers.warm(side)
 
         proto, self.weights_digest = load(model, folder)
         check_shape_options(proto, options)
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
-        self.notes = list(self.samples.notes)
-        self.nodes = protos.count_nodes(proto)
+        self.nodes = self.cases[0].size.nodes
         self._check_model(proto)
-
-        self.examiner: Examiner
-        if options.check is None:
-            self.examiner = Differential(bench, protos.all_names(proto))
-        elif callable(options.check):
-            self.examiner = external.Function(bench, options.check)
-        else:
-            self.examiner = external.Command(bench, options.check)
-        self.oracle = CaseOracle(self.examiner, workers)
+        self.notes = [*self.samples.notes, *self.oracle.admit(proto)]
 
     @cached_property
     def environment(self) -> dict[str, Any]:
         """Reading this tests the runtimes, and raises `SetupError` if one does not work."""
-        bench = self.bench
-        if isinstance(self.examiner, external.Command):
-            target = bench.workers.describe(self.examiner.settings)
-        elif isinstance(self.examiner, external.Function):
-            target = {"runtime": "check function", "version": ""}
-        else:
-            target = bench.target_details
+        target = self.oracle.describe()
         return {
             "onnxreduce": onnxreduce.__version__,
             "onnx": onnx.__version__,
             "target": target,
-            "reference": bench.reference_details,
+            "reference": self.sides.baseline_details,
             **machine.describe(with_gpu="gpu" in target),
         }
 
     @property
     def repeats(self) -> int:
         """1 where the same build always gives the same result."""
-        varies = self.options.check is not None or self.bench.target.uses_gpu
-        return self.options.repeats or (_DEFAULT_REPEATS if varies else 1)
+        return self.options.repeats or (_DEFAULT_REPEATS if self.oracle.may_vary else 1)
 
     @cached_property
     def jobs(self) -> int:
-        options = self.options
-        if external.reads_fixed_path(options):
-            return 1
-        # Nothing says that a check of the user's own can run beside itself.
-        if options.jobs or options.check is not None:
-            return options.jobs or 1
-        gpus = max(1, len(options.gpus))
+        if self.oracle.jobs:
+            return self.oracle.jobs
+        gpus = max(1, len(self.options.gpus))
         per_job = _WORKER_BYTES + 3 * weights.external_bytes(self.cases[0].model)
         memory = min(
             machine.free_memory(), gpus * self.environment["target"].get("gpu_memory", 1 << 60)
@@ -109,16 +93,18 @@ class Session:
         return max(1, min(machine.cores() // 2, _MOST_JOBS_PER_GPU * gpus, memory // per_job))
 
     @contextmanager
-    def checker(self, journal: Path | None = None) -> Iterator[Checker]:
-        with Runner(Journal(journal), self.bench.workers.budget, self.jobs) as runner:
-            yield Checker(self.oracle, runner)
+    def cursor(self, journal: Path | None = None) -> Iterator[JournalCursor]:
+        with Scheduler(Journal(journal), self.sides.workers.budget, self.jobs) as scheduler:
+            yield JournalCursor(scheduler)
 
-    def first_failure(self, checker: Checker, cases: list[Case]) -> tuple[Case, Observation] | None:
+    def first_failure(
+        self, cursor: JournalCursor, cases: list[Case]
+    ) -> tuple[Case, Observation] | None:
         """The first case that fails. One that passes is tried again, as builds can differ."""
         for attempt in range(self.repeats):
             for case in cases:
                 ahead = self.repeats - attempt if attempt else 1
-                observation = checker.observe_again(self.oracle.trial(case), ahead)
+                observation = cursor.observe_again(self.trials.of(case), ahead)
                 self.require_verdict(observation)
                 if observation.failures:
                     return case, observation
@@ -143,19 +129,18 @@ class Session:
 
     def require_sound_check(self, journal: Journal) -> None:
         """A check that fails on anything, through a typo say, would shrink any model to nothing."""
-        if self.options.check is None:
-            return
         signatures = set()
-        for case in external.trivial_cases():
-            trial = self.oracle.trial(case)
+        for trial in map(self.trials.of, self.oracle.healthy_cases()):
             known = journal.get(trial.key, 0)
             observation = known or trial.run()
             if not observation.failures:
                 if known is None:
-                    journal.add(trial.key, trial.nodes, observation)
+                    journal.add(trial, observation)
                 return
             signatures.add(observation.failures[0].signature)
-        failures = self.oracle.trial(self.cases[0]).run().failures
+        if not signatures:
+            return
+        failures = self.trials.of(self.cases[0]).run().failures
         if not failures or failures[0].signature in signatures:
             raise SetupError(
                 "The check fails on a trivial one-node model too, so it cannot tell what matters "
@@ -163,27 +148,26 @@ class Session:
                 "Mend the check, or narrow it with --fail-regex or --fail-code."
             )
 
-    def reserve_fresh_workers(self) -> None:
-        if self.options.check is None:
-            self.bench.workers.reserve(self.bench.target)
-            if not self.options.build_only:
-                self.bench.workers.reserve(self.bench.reference)
-
-    def examine_verbosely(self, case: Case, path: Path | None = None) -> Evidence:
-        if not isinstance(self.examiner, Differential):
-            return self.examiner.examine(case, path)
-        return self.examiner.examine(case, path, replace(self.bench.target, verbose=True))
-
     def source(self, case: Case) -> Source:
-        return Source(case, self.bench.scratch, self.bench.run_reference)
+        return Source(case, self.sides.scratch, self.sides.record)
+
+    def space(self) -> OnnxSpace:
+        return OnnxSpace(self.trials.of, self.options.fp16)
 
     def lab(
-        self, source: Source, evidence: Evidence, failure: Failure, *, is_minimal: bool, flaky: bool
+        self,
+        scheduler: Scheduler,
+        source: Source,
+        evidence: Evidence,
+        failure: Failure,
+        *,
+        is_minimal: bool,
+        flaky: bool,
     ) -> Lab:
-        assert isinstance(self.examiner, Differential)
         return Lab(
-            self.bench,
-            self.examiner,
+            self.sides,
+            self.trials,
+            scheduler,
             source,
             evidence,
             failure,
@@ -191,7 +175,6 @@ class Session:
             inputs_generated=self.samples.generated,
             tries=2 * self.repeats if flaky else 1,
             repeats=self.repeats,
-            jobs=self.jobs,
         )
 
     def note(self, text: str) -> None:
@@ -210,9 +193,6 @@ class Session:
                 "--int8 needs a model with Q/DQ nodes, as calibration would differ for every cut. "
                 "Quantise the model first (with ModelOpt, say)."
             )
-        random = sorted(ops.random_tensors(model).intersection(outputs))
-        if random and options.check is None and not options.build_only:
-            self.note(f"The outputs {random} depend on random operators and are not compared.")
 
 
 @contextmanager

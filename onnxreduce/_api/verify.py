@@ -14,14 +14,16 @@ from onnxreduce._api.check import check
 from onnxreduce._api.session import disk_errors
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Failure
-from onnxreduce._core.options import TENSORRT_PACKAGES, Options, by_name
+from onnxreduce._core.options import Options, by_name
 from onnxreduce._core.results import CheckResult
+from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, TENSORRT_PACKAGES, flag_of
 from onnxreduce._graph import ops, protos
 from onnxreduce._report import record, unpack, wording
 
 # Only these are taken from a report. None of them names a file or a program.
-_TARGET_OPTIONS = ("provider", "fp16", "bf16", "int8", "strongly_typed", "workspace", "opt_level")
 _COMMON_OPTIONS = ("target", "reference_provider", "tf32", "min_cosine", "timeout")
+_TARGET_OPTIONS = DEFAULTS.keys() - {*PATH_SETTINGS, "build_only", "tensorrt_package"}
 _CHECK_OPTIONS = ("fail_regex", "fail_code", "ignore_fail_code")
 _TOLERANCES = {"atol": "atol", "rtol": "rtol", "check_error_stat": "stat"}
 # Other providers can load a compiled engine, which is code, from inside a model.
@@ -90,8 +92,9 @@ def _stored_options(
 
 
 def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:
-    if recorded.get("plugins") and "plugins" not in given:
-        raise _pass_again("plugins", recorded)
+    for name in PATH_SETTINGS:
+        if recorded.get(name) and name not in given:
+            raise _pass_again(name, recorded)
     provider = recorded.get("provider", "cpu").lower().removesuffix("executionprovider")
     if provider not in _PLAIN_PROVIDERS and "provider" not in given:
         raise _pass_again("provider", recorded)
@@ -99,8 +102,8 @@ def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None
 
 def _pass_again(option: str, recorded: dict[str, Any]) -> InputError:
     return InputError(
-        f"This repro was made with --{option} {str(recorded[option])[:300]!r}. Nothing that can "
-        f"run code is taken from a report: pass --{option} again yourself."
+        f"This repro was made with {flag_of(option)} {str(recorded[option])[:300]!r}. Nothing that "
+        f"can run code is taken from a report: pass {flag_of(option)} again yourself."
     )
 
 
@@ -124,8 +127,9 @@ def _comparison(found: CheckResult, recorded: Failure, runtime: str) -> str:
     if not found.fails:
         current = wording.runtime_and_gpu(found.environment["target"])
         return f"The failure {about} does not show with {current}."
-    if any(each.repeats(recorded) for each in found.failures):
+    match = min(map(Sought(recorded).grade, found.failures))
+    if match is Match.SAME:
         return f"This is the same failure as {about}."
-    if any(each.signature == recorded.signature for each in found.failures):
+    if match < Match.DIFFERENT:
         return f"This is not the failure {about}: the error is far smaller, or mere rounding."
     return f"This is not the failure {about}, but a different one."

@@ -13,6 +13,7 @@ from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
+from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._oracle.workers import visible_gpus
 
 _CORES_PER_JOB = 4
@@ -36,8 +37,7 @@ class Local:
             for each in options
         )
         self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
-        # Nothing says that a check of the user's own can run beside itself.
-        alone = any(each.check is not None for each in options)
+        alone = not all(oracle_for(each).runs_beside_itself for each in options)
         usual = min(len(self.gpus), machine.cores()) or machine.cores() // _CORES_PER_JOB
         self.width = min(len(plan), jobs or max(1, usual if self.gpus or not alone else 1))
         pins = self.gpus or [None]

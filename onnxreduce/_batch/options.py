@@ -10,6 +10,7 @@ from typing import Any
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options, script_and_function
+from onnxreduce._core.settings import PATH_SETTINGS
 from onnxreduce._inputs.paths import located
 
 Spellings = Mapping[str, Callable[[str, str], Any]]
@@ -49,8 +50,9 @@ def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
     found = dict(options)
     if inputs := found.get("inputs"):
         found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
-    if "plugins" in found:
-        found["plugins"] = [_existing("plugin", each, home) for each in found["plugins"]]
+    for name in found.keys() & PATH_SETTINGS:
+        what = name.replace("_", " ").removesuffix("s")
+        found[name] = [_existing(what, each, home) for each in found[name]]
     if "data_loader_script" in found:
         script, function = script_and_function(found["data_loader_script"])
         found["data_loader_script"] = f"{_existing('data loader script', script, home)}:{function}"

@@ -21,11 +21,7 @@ from onnxreduce._cli.options import (
 )
 from onnxreduce._core.errors import InputError
 
-_SPELLINGS = {
-    "max_time": values.duration,
-    "timeout": values.duration,
-    "workspace": values.mebibytes,
-}
+_SPELLINGS = {"max_time": values.duration, "timeout": values.duration, **values.SIZES}
 
 
 def register(app: typer.Typer) -> None:

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import DEFAULTS, ROWS, TRT, flag_of
 
-SPELLINGS = {
+SPELLINGS: dict[str, tuple[str, ...]] = {
     "--inputs": ("--load-inputs", "--load-input-data", "--loadInputs"),
     "--input-shapes": ("--model-input-shapes", "--model-inputs", "--shapes"),
     "--min-shapes": ("--trt-min-shapes", "--minShapes"),
@@ -15,18 +16,11 @@ SPELLINGS = {
     "--iterations": ("--iters",),
     "--atol": ("--abs-tol",),
     "--rtol": ("--rel-tol",),
-    "--no-tf32": ("--noTF32",),
-    "--strongly-typed": ("--stronglyTyped",),
-    "--opt-level": ("--builder-optimization-level", "--builderOptimizationLevel"),
-    "--workspace": ("--memPoolSize",),
-    "--plugins": ("--staticPlugins", "--dynamicPlugins"),
-    "--build-only": ("--skipInference", "--buildOnly"),
     "--gpus": ("--device",),
     "--check": ("--check-inference",),
     "--fail-code": ("--fail-returncode",),
     "--ignore-fail-code": ("--ignore-fail-returncode",),
 }
-_OURS = {theirs: ours for ours, spellings in SPELLINGS.items() for theirs in spellings}
 _IMPLIED = ("--trt", "--onnxrt")
 _ELSEWHERE = {
     "--best": "Name the precisions: --fp16, --bf16, --int8.",
@@ -35,6 +29,19 @@ _ELSEWHERE = {
     "--load-outputs": "The reference computes the outputs of each candidate anew.",
     "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
 }
+
+
+def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
+    for name, default in DEFAULTS.items():
+        row, ours = ROWS[name], flag_of(f"no_{name}" if default is True else name)
+        tools = [
+            each.flag for each in (row.polygraphy.get(TRT), row.trtexec) if each and not each.when
+        ]
+        yield ours, tuple({*tools, *row.aliases} - {ours, *_ELSEWHERE})
+
+
+SPELLINGS.update(_spellings_of_settings())
+_OURS = {theirs: ours for ours, spellings in SPELLINGS.items() for theirs in spellings}
 # After a lone word, these are more likely meant for the check, since we would not use them.
 _OF_NO_USE_TO_A_CHECK = {"--atol", "--rtol", "--check-error-stat"}
 

@@ -1,5 +1,6 @@
 """The flags that commands share, declared once."""
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -10,7 +11,8 @@ from typing import Annotated, Any, cast
 import typer
 
 from onnxreduce._cli import show, values
-from onnxreduce._core.options import TARGETS, TENSORRT_PACKAGES
+from onnxreduce._core.settings import ROWS, BuilderSettings, flag_of
+from onnxreduce._core.side import TARGETS
 
 
 def _option(*names: str, panel: str, help: str, **settings: Any) -> Any:
@@ -51,7 +53,7 @@ def _shared(
         str | None,
         common(
             metavar="T",
-            help="tensorrt (default), onnxruntime or onnx-reference.",
+            help=f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}.",
             autocompletion=lambda: TARGETS,
         ),
     ] = None,
@@ -88,26 +90,6 @@ def _shared(
     min_cosine: Annotated[
         float | None, _compare(metavar="C", help="Fail below this cosine similarity.")
     ] = None,
-    build_only: Annotated[
-        bool, _runtime("--build-only", help="Only parse and build; RTX then needs no GPU.")
-    ] = False,
-    tf32: Annotated[
-        bool | None, _runtime("--tf32/--no-tf32", help="Allow TF32. Default: on, as in TensorRT.")
-    ] = None,
-    fp16: Annotated[bool, _runtime("--fp16", help="Allow FP16 (TensorRT 8.6 and 10).")] = False,
-    bf16: Annotated[bool, _runtime("--bf16", help="Allow BF16 (TensorRT 10).")] = False,
-    int8: Annotated[
-        bool, _runtime("--int8", help="Allow INT8 for Q/DQ models (8.6 and 10).")
-    ] = False,
-    strongly_typed: Annotated[
-        bool, _runtime("--strongly-typed", help="Take precisions from the model.")
-    ] = False,
-    opt_level: Annotated[
-        int | None, _runtime(metavar="N", help="Optimisation level: 0-5, or 0-3 for onnxruntime.")
-    ] = None,
-    workspace: Annotated[
-        str | None, _runtime(metavar="SIZE", help="Workspace limit: MiB, or 2G.")
-    ] = None,
     min_shapes: Annotated[
         list[str] | None, _runtime(metavar="NAME:SHAPE...", help="The profile's smallest shapes.")
     ] = None,
@@ -117,22 +99,8 @@ def _shared(
     max_shapes: Annotated[
         list[str] | None, _runtime(metavar="NAME:SHAPE...", help="The profile's largest shapes.")
     ] = None,
-    plugins: Annotated[
-        list[str] | None, _runtime(metavar="LIBRARY...", help="Plugin libraries to load.")
-    ] = None,
     gpus: Annotated[
         str | None, _runtime("--gpus", "--gpu", metavar="0,1", help="GPU numbers to use.")
-    ] = None,
-    tensorrt_package: Annotated[
-        str | None,
-        _runtime(
-            metavar="P",
-            help="tensorrt or tensorrt_rtx, if both are installed.",
-            autocompletion=lambda: TENSORRT_PACKAGES,
-        ),
-    ] = None,
-    provider: Annotated[
-        str | None, _runtime(metavar="P", help="Execution provider of --target onnxruntime.")
     ] = None,
     reference_provider: Annotated[
         str | None, _runtime(metavar="P", help="cpu (default), or cuda with TF32 off.")
@@ -185,7 +153,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "check_error_stat": values.words_by_name,
     "max_time": values.duration,
     "timeout": values.duration,
-    "workspace": values.mebibytes,
+    **values.SIZES,
     "gpus": values.integers,
     "input_shapes": values.shapes,
     "min_shapes": values.shapes,
@@ -194,20 +162,35 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+def _setting_parameter(setting: dataclasses.Field[Any]) -> inspect.Parameter:
+    """The flag for a row of the table of settings."""
+    row, flag, default = ROWS[setting.name], flag_of(setting.name), setting.default
+    kind: Any = list[str] if default == () else str if row.in_mebibytes else setting.type
+    choices: dict[str, Any] = {"autocompletion": lambda: row.choices} if row.choices else {}
+    names = f"{flag}/--no-{flag[2:]}" if default is True else flag
+    option = _runtime(names, help=row.help, metavar=row.metavar, **choices)
+    return inspect.Parameter(
+        setting.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
 def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the shared flags to a command, whose `options` gets those given as the API's keywords."""
-    shared = inspect.signature(_shared).parameters
+    settings = map(_setting_parameter, dataclasses.fields(BuilderSettings))
+    shared = [*settings, *inspect.signature(_shared).parameters.values()]
 
     def wrapper(**arguments: Any) -> None:
         options = {}
-        for name, parameter in shared.items():
-            value = arguments.pop(name)
+        for parameter in shared:
+            name, value = parameter.name, arguments.pop(parameter.name)
             if value != parameter.default and value != []:
-                flag = "--" + name.replace("_", "-")
-                options[name] = _PARSERS[name](flag, value) if name in _PARSERS else value
+                options[name] = _PARSERS[name](flag_of(name), value) if name in _PARSERS else value
         command(**arguments, options=options)
 
-    return with_output_options(_extending(command, _shared, wrapper))
+    return with_output_options(_extending(command, shared, wrapper))
 
 
 def with_output_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -219,15 +202,14 @@ def with_output_options(command: Callable[..., None]) -> Callable[..., None]:
         with redirect_stdout(sys.stderr if json else sys.stdout):
             command(**arguments)
 
-    return _extending(command, _styles, wrapper)
+    return _extending(command, inspect.signature(_styles).parameters.values(), wrapper)
 
 
 def _extending(command: Callable[..., None], flags: Any, wrapper: Any) -> Callable[..., None]:
-    """Make `wrapper` look to Typer like `command` with the parameters of `flags` as well."""
+    """Make `wrapper` look to Typer like `command` with the parameters in `flags` as well."""
     parameters = [
         each.replace(kind=each.KEYWORD_ONLY)
-        for function in (command, flags)
-        for each in inspect.signature(function).parameters.values()
+        for each in (*inspect.signature(command).parameters.values(), *flags)
         if each.name != "options"
     ]
     functools.update_wrapper(wrapper, command)

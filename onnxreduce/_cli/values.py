@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import ROWS
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10}
@@ -25,6 +26,9 @@ def mebibytes(flag: str, text: str) -> int:
     if match is None:
         raise InputError(f"{flag} takes a size such as 512M or 2G, not {text!r}.")
     return round(float(match[1]) * _MEBIBYTES[match[2]])
+
+
+SIZES = {name: mebibytes for name, row in ROWS.items() if row.in_mebibytes}
 
 
 def integers(flag: str, text: str) -> list[int]:

@@ -1,15 +1,15 @@
-"""A description of a smaller model: which nodes of a source it keeps, and what it outputs."""
+"""A smaller model, described without building it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from onnxreduce._core.topology import Topology
+from onnxreduce._core.topology import Origin, Topology
 
 
-class Origin(Protocol):
+class Graph(Protocol):
     """What the search may know of the model that a candidate is cut from."""
 
     @property
@@ -18,7 +18,9 @@ class Origin(Protocol):
 
 @dataclass(frozen=True)
 class Candidate:
-    origin: Origin
+    """The nodes of a source to keep, by their index there, and the tensors to output."""
+
+    source: Graph
     nodes: frozenset[int]
     outputs: tuple[str, ...]
     flipped: frozenset[str] = frozenset()
@@ -26,11 +28,16 @@ class Candidate:
 
     @property
     def topology(self) -> Topology:
-        return self.origin.topology
+        return self.source.topology
 
     @property
-    def node_names(self) -> set[str]:
-        return {self.topology.nodes[index].name for index in self.nodes}
+    def origins(self) -> set[Origin]:
+        return {self.topology.nodes[index].origin for index in self.nodes}
+
+    def shared_with(self, other: Candidate) -> frozenset[int]:
+        """Those of its nodes that `other` has too, whatever rewrites lie between the two."""
+        origins = other.origins
+        return frozenset(each for each in self.nodes if self.topology.nodes[each].origin in origins)
 
     def keeping(
         self, nodes: Iterable[int], *, idle_support: bool = False, expose_cuts: bool = False
@@ -95,3 +102,13 @@ class Candidate:
     def _lost_a_consumer(self, name: str, kept: Set[int]) -> bool:
         consumers = self.topology.consumers.get(name, ())
         return any(each in self.nodes and each not in kept for each in consumers)
+
+
+class Rewrite(NamedTuple):
+    """A way to simplify a candidate that deleting nodes cannot take. It is built on demand."""
+
+    label: Hashable
+    """Names the same edit after other edits were adopted, so a refused one is not tried again."""
+    build: Callable[[], Candidate | None]
+    control: Callable[[], Candidate | None]
+    """Builds a model that has to fail too, if the rewrite is to count."""

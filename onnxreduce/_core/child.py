@@ -29,12 +29,17 @@ class Child:
     """Runs `module.main(parent, *arguments)`. Whatever it prints goes to `log`."""
 
     def __init__(
-        self, module: str, arguments: Sequence[str], variables: Mapping[str, str], log: IO[bytes]
+        self,
+        module: str,
+        arguments: Sequence[str],
+        variables: Mapping[str, str],
+        log: IO[bytes],
+        python: Sequence[str] = (sys.executable,),
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         home = str(Path(__file__).parents[2])
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _BOOT, home, str(lifeline), module, *arguments],
+            [*python, "-c", _BOOT, home, str(lifeline), module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -1,16 +1,13 @@
-"""What one check saw, and whether that is the failure being hunted."""
+"""What one check saw."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
-Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
+from onnxreduce._core.sameness import Match, Sought
 
-# Later nodes amplify an error, so a candidate need keep only this share of the first one.
-_KEPT_SHARE = 0.1
-# Approximations of exp, erf and tanh are off by about this much where they should give zero.
-_NEGLIGIBLE = 1e-6
+Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
 
 
 @dataclass(frozen=True)
@@ -45,14 +42,7 @@ class Failure:
 
     def repeats(self, first: Failure) -> bool:
         """Whether this is the same failure as `first`, and not a faint echo of it."""
-        if self.signature != first.signature or (self.rounding and not first.rounding):
-            return False
-        if self.kind != "values" or not self.difference or not first.difference:
-            return True
-        own, anchor = self.difference, first.difference
-        return own.severity >= _KEPT_SHARE * anchor.severity and own.max_abs >= min(
-            _NEGLIGIBLE, _KEPT_SHARE * anchor.max_abs
-        )
+        return Sought(first).grade(self) is Match.SAME
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Failure:
@@ -68,16 +58,12 @@ class Observation:
     """Why the check says nothing either way, such as a lack of memory."""
     reference_error: str = ""
     seconds: float = 0.0
+    reading: Any = None
+    """What an experiment measured beside the verdict, as JSON."""
 
     @property
     def passed(self) -> bool:
         return not (self.failures or self.unresolved or self.reference_error)
-
-    def repeat_of(self, first: Observation) -> Failure | None:
-        """The failure here that repeats the leading one of `first`, if there is one."""
-        if self.reference_error and not first.reference_error:
-            return None
-        return next((each for each in self.failures if each.repeats(first.failures[0])), None)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Observation:

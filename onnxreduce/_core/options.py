@@ -1,4 +1,4 @@
-"""Every setting of a run, checked once, before any work starts."""
+"""Every option of a run, checked once, before any work starts."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from typing import Any, get_type_hints
 
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, ROWS, BuilderSettings, flag_of
+from onnxreduce._core.side import TARGETS
 
-TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
-TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
 MOST_SAMPLES = 1000
 
@@ -24,11 +24,10 @@ Predicate = Callable[[Any, dict[str, Any]], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """In a mapping by tensor name, the key "" stands for all other tensors."""
+class Options(BuilderSettings):
+    """What the user asked for. In a mapping by tensor name, "" stands for all other tensors."""
 
-    target: str = "tensorrt"
-    provider: str = "cpu"
+    target: str = TARGETS[0]
     reference_provider: str = "cpu"
 
     atol: float | Mapping[str, float] | None = None
@@ -42,19 +41,9 @@ class Options:
     iterations: int | None = None
     data_loader_script: str | os.PathLike[str] | None = None
 
-    tensorrt_package: str | None = None
-    tf32: bool = True
-    fp16: bool = False
-    bf16: bool = False
-    int8: bool = False
-    strongly_typed: bool = False
-    opt_level: int | None = None
-    workspace: int | None = None
     min_shapes: Shapes = field(default_factory=dict)
     opt_shapes: Shapes = field(default_factory=dict)
     max_shapes: Shapes = field(default_factory=dict)
-    plugins: Sequence[str | os.PathLike[str]] = ()
-    build_only: bool = False
 
     check: str | Sequence[str] | Predicate | None = None
     fail_regex: Sequence[str] = ()
@@ -97,8 +86,8 @@ class Options:
         }
         if callable(self.check):
             changed["check"] = "<function>"
-        if self.plugins:
-            changed["plugins"] = [os.path.basename(path) for path in self.plugins]
+        for name in changed.keys() & PATH_SETTINGS:
+            changed[name] = [os.path.basename(path) for path in changed[name]]
         if self.data_loader_script is not None:
             changed["data_loader_script"] = os.path.basename(self.data_loader_script)
         return dict(json.loads(json.dumps(changed)))
@@ -106,16 +95,18 @@ class Options:
     def _check_values(self) -> None:
         _one_of("--target", self.target, TARGETS)
         _one_of("--reference-provider", self.reference_provider, ("cpu", "cuda"))
-        if self.tensorrt_package is not None:
-            _one_of("--tensorrt-package", self.tensorrt_package, TENSORRT_PACKAGES)
+        for name in DEFAULTS:
+            value, row = getattr(self, name), ROWS[name]
+            if row.choices and value is not None:
+                _one_of(flag_of(name), value, row.choices)
+            if row.limits:
+                _within(flag_of(name), value, *row.limits)
         for stat in by_name(self.check_error_stat).values():
             _one_of("--check-error-stat", stat, ERROR_STATS)
         for flag, tolerances in (("--atol", self.atol), ("--rtol", self.rtol)):
             for tolerance in by_name(tolerances).values():
                 _within(flag, tolerance, 0)
         _within("--min-cosine", self.min_cosine, -1, 1)
-        _within("--opt-level", self.opt_level, 0, 5)
-        _within("--workspace", self.workspace, 0)
         _within("--seed", self.seed, 0)
         _within("--iterations", self.iterations, 1, MOST_SAMPLES)
         for limits in by_name(self.val_range).values():
@@ -141,14 +132,15 @@ class Options:
             )
         if self.check is not None and self.build_only:
             raise InputError("--check replaces the target, so it cannot go with --build-only.")
-        precision_flags = self.fp16 or self.bf16 or self.int8
-        for_tensorrt = precision_flags or self.strongly_typed or self.workspace is not None
+        names = [name for name in DEFAULTS if ROWS[name].tensorrt_only]
+        for_tensorrt = any(getattr(self, name) != DEFAULTS[name] for name in names)
         if for_tensorrt and (self.target != "tensorrt" or self.check is not None):
+            *flags, last = map(flag_of, names)
             raise InputError(
-                "--fp16, --bf16, --int8, --strongly-typed and --workspace are TensorRT's options. "
+                f"{', '.join(flags)} and {last} are TensorRT's options. "
                 "Leave them out, or use --target tensorrt with no --check."
             )
-        if precision_flags and self.strongly_typed:
+        if (self.fp16 or self.bf16 or self.int8) and self.strongly_typed:
             raise InputError(
                 "A strongly typed network takes its precisions from the model. "
                 "Leave out either --strongly-typed or --fp16, --bf16 and --int8."

@@ -1,16 +1,25 @@
 """A model's nodes and tensors as a plain DAG."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
 import networkx as nx
 
+Origin = tuple[int, ...]
+"""A node's place in the user's model: `(7,)` is node 7 of the main graph, and `(7, 1, 3)` node 3 in
+its second body. A node that inlining brings out of node 7, or adds for it, also starts with 7."""
+ELSEWHERE = -1
+"""In an origin, a step into a function or to a node of our own."""
+BodyReaders = Counter[tuple[Origin, str]]
+"""By a body's origin and a tensor's name, how often that tensor is read in the body."""
+
 
 @dataclass(frozen=True)
 class Node:
     name: str
+    origin: Origin
     inputs: tuple[str, ...]
     """With the outer tensors that its bodies capture, and without omitted optionals."""
     outputs: tuple[str, ...]

@@ -1,14 +1,30 @@
-"""A check that is ready to run."""
+"""A check that is ready to run, and how large its model is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxreduce._core.observation import Observation
 
 
+class Size(NamedTuple):
+    """What "smaller" means. Earlier fields weigh more, so inlining may add nodes."""
+
+    functions: int = 0
+    bodies: int = 0
+    nodes: int = 0
+    outputs: int = 0
+    dynamic_dims: int = 0
+    values: int = 0
+
+
 @dataclass(frozen=True)
 class Trial:
+    """A model, its feeds and the side that runs them."""
+
     key: str
-    """Equal for equal models and values."""
-    nodes: int
+    """Equal where all three are. The journal stores observations under it."""
+    size: Size
     run: Callable[[], Observation]
+    is_experiment: bool = False
+    """It serves the diagnosis, and does not count as a check or as the search's work."""

@@ -78,7 +78,7 @@ def _attempt(experiment: _Experiment, lab: Lab) -> Answer | None:
     try:
         return experiment.run(lab)
     except (OnnxReduceError, Uncarvable) as error:
-        reason = lab.bench.workers.budget.spent or type(error).__name__
+        reason = lab.scheduler.budget.spent or type(error).__name__
         return experiment.QUESTION.answer("untested", f"It could not finish ({reason}).")
 
 

@@ -1,18 +1,21 @@
 """What an experiment has to work with, and what it hands back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Experiment, Outcome, Verdict
+from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
-from onnxreduce._oracle.bench import Bench
-from onnxreduce._oracle.compare import measure
-from onnxreduce._oracle.differential import Differential, Evidence
+from onnxreduce._oracle.compare import Criterion, measure
+from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._oracle.sides import Sides
+from onnxreduce._oracle.trials import Reader, Trials
+from onnxreduce._search.scheduler import Scheduler
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -31,6 +34,8 @@ class Remedy:
 
 @dataclass(frozen=True)
 class Answer:
+    """What came of one experiment."""
+
     experiment: Experiment
     verdict: Verdict | None = None
     """Set if the experiment points to a cause; its evidence then leads the diagnosis."""
@@ -60,8 +65,11 @@ class Question:
 
 @dataclass
 class Lab:
-    bench: Bench
-    examiner: Differential
+    """A failing model, and the means to build it with changes. Builds go through the journal."""
+
+    sides: Sides
+    trials: Trials
+    scheduler: Scheduler
     source: Source
     """The model under study: a repro, or the whole model."""
     evidence: Evidence
@@ -72,7 +80,6 @@ class Lab:
     tries: int
     """The builds that must all pass for a failure to count as gone."""
     repeats: int
-    jobs: int
 
     @property
     def case(self) -> Case:
@@ -80,29 +87,32 @@ class Lab:
 
     @property
     def target_name(self) -> str:
-        return str(self.bench.target_details["runtime"])
+        return str(self.sides.target_details["runtime"])
 
     @property
     def is_mismatch(self) -> bool:
         return self.failure.output is not None
 
-    def examine(self, case: Case | None = None, **settings: Any) -> Evidence:
-        return self.examiner.examine(
-            case or self.case, settings=replace(self.bench.target, **settings)
-        )
+    @property
+    def criterion(self) -> Criterion:
+        """What the failing output of a mismatch is held to."""
+        return self.evidence.criteria[self.failure.output or ""]
+
+    def observe(
+        self, read: Reader | None, case: Case | None = None, attempt: int = 0, **settings: Any
+    ) -> tuple[Effect, Any]:
+        """One build's effect on the failure, and what `read` makes of its evidence."""
+        trial = self.trials.experiment(case or self.case, settings, read)
+        observation = self.scheduler.result(trial, attempt)
+        sought = Sought(self.failure, bool(self.evidence.observation.reference_error))
+        match = sought.match(observation)
+        effect: Effect = "same" if match < Match.DIFFERENT else "other"
+        return "gone" if match is Match.ABSENT else effect, observation.reading
 
     def effect(self, case: Case | None = None, **settings: Any) -> Effect:
         """What becomes of the failure with another model or other settings."""
-        for _ in range(self.tries):
-            if (effect := self.classify(self.examine(case, **settings).observation)) != "gone":
-                break
-        return effect
-
-    def classify(self, observation: Observation) -> Effect:
-        if observation.passed:
-            return "gone"
-        same = (each.signature == self.failure.signature for each in observation.failures)
-        return "same" if any(same) else "other"
+        effects = (self.observe(None, case, n, **settings)[0] for n in range(self.tries))
+        return next((each for each in effects if each != "gone"), "gone")
 
     def error_of(
         self,
@@ -116,14 +126,16 @@ class Lab:
         value = outputs.get(name)
         if not isinstance(expected, np.ndarray) or getattr(value, "shape", None) != expected.shape:
             return None
-        return measure(expected, outputs[name], self.examiner.criterion(self.case, name))[0].rel_l2
+        return measure(expected, outputs[name], self.criterion).rel_l2
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        if self.jobs == 1:
+        if self.scheduler.jobs == 1:
             return [function(item) for item in items]
         from joblib import Parallel, delayed
 
-        return list(Parallel(self.jobs, backend="threading")(map(delayed(function), items)))
+        return list(
+            Parallel(self.scheduler.jobs, backend="threading")(map(delayed(function), items))
+        )
 
 
 def fewest(items: Sequence[T], suffices: Callable[[list[T]], bool], limit: int = 8) -> list[T]:

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import onnx_graphsurgeon as gs
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, numpy_helper
-from onnx_graphsurgeon.ir.tensor import LazyValues
+from onnx import ModelProto, ValueInfoProto, numpy_helper
 
-from onnxreduce._core.job import Tensors
+from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case, drop_unused_imports
 
 
 class Carver:
+    """Copies the chosen nodes, so a cut costs time by its own size and not by the model's."""
+
     def __init__(self, case: Case) -> None:
         self._case = case
         graph = case.model.graph
@@ -32,12 +32,16 @@ class Carver:
         kept = [source.graph.node[index] for index in sorted(nodes)]
         read = [name for node in kept for name in protos.reads(node)]
         used = dict.fromkeys(read + [output.name for output in outputs])
-        constants = {name: self._weights[name] for name in used if name in self._weights}
-        constants |= {name: numpy_helper.from_array(v, name) for name, v in cut_constants.items()}
-        model = _export(source, kept, constants)
-
-        # Graph surgeon has no words for optionals, maps and sparse types, so these go in as given.
+        model = ModelProto(ir_version=source.ir_version, opset_import=source.opset_import)
+        model.producer_name, model.producer_version = "onnxreduce", ""
         graph = model.graph
+        graph.name = source.graph.name
+        graph.node.extend(kept)
+        for name in used:
+            if name in cut_constants:
+                graph.initializer.append(numpy_helper.from_array(cut_constants[name], name))
+            elif name in self._weights:
+                graph.initializer.append(self._weights[name])
         graph.input.extend(each for name, each in self._inputs.items() if name in used)
         graph.input.extend(declared for declared, _ in cut_inputs)
         graph.output.extend(outputs)
@@ -48,30 +52,3 @@ class Carver:
         feeds |= {declared.name: value for declared, value in cut_inputs}
         profile = {name: shapes for name, shapes in self._case.profile.items() if name in used}
         return Case(model, feeds, profile)
-
-
-def _export(
-    source: ModelProto, nodes: Sequence[NodeProto], constants: Mapping[str, TensorProto]
-) -> ModelProto:
-    tensors: dict[str, gs.Tensor] = {
-        name: gs.Constant(name, LazyValues(tensor)) for name, tensor in constants.items()
-    }
-
-    def linked(names: Iterable[str]) -> list[gs.Tensor]:
-        return [tensors.get(name) or tensors.setdefault(name, gs.Variable(name)) for name in names]
-
-    graph = gs.Graph(
-        [
-            gs.Node(node.op_type, inputs=linked(protos.reads(node)), outputs=linked(node.output))
-            for node in nodes
-        ],
-        name=source.graph.name,
-        producer_name="onnxreduce",
-    )
-    model: ModelProto = gs.export_onnx(graph, opset_imports=source.opset_import)
-    model.ir_version = source.ir_version
-    # Its own attributes are lossy (empty lists, type attributes, bodies' declarations), and a
-    # repro must hold the user's nodes exactly.
-    for exported, node in zip(model.graph.node, nodes, strict=True):
-        exported.CopyFrom(node)
-    return model

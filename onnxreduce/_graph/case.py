@@ -1,7 +1,9 @@
 """A model with the values to run it on."""
 
 import hashlib
+import math
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,13 +11,19 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, TypeProto
 
-from onnxreduce._core.job import ShapeRange, Tensors
-from onnxreduce._graph import protos
+from onnxreduce._core.request import ShapeRange, Tensors
+from onnxreduce._core.trial import Size
+from onnxreduce._graph import protos, provenance
+from onnxreduce._graph.surgery import Surgery
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Treat it as immutable. Large weights stay in the workspace's file; see `weights`."""
+    """What a trial runs: a model, its feeds and its profile. Treat it as immutable.
+
+    Its nodes carry `provenance` marks, and its large weights point into the scratch folder, so
+    the model leaves only through `serialized` or `weights`.
+    """
 
     model: ModelProto
     feeds: Tensors
@@ -23,7 +31,7 @@ class Case:
 
     @cached_property
     def serialized(self) -> bytes:
-        return bytes(self.model.SerializeToString(deterministic=True))
+        return bytes(provenance.unmarked(self.model).SerializeToString(deterministic=True))
 
     @cached_property
     def key(self) -> str:
@@ -37,6 +45,23 @@ class Case:
             else:
                 digest.update(pickle.dumps(value, protocol=5))
         return digest.hexdigest()[:32]
+
+    @cached_property
+    def size(self) -> Size:
+        model, graph, graphs = self.model, self.model.graph, protos.all_graphs(self.model)
+        dims = (dim for each in graph.input for dim in protos.dims(each.type) or ())
+        # INT64 constants are shapes, of which a rewrite may need one more.
+        weights = (each for each in graph.initializer if each.data_type != onnx.TensorProto.INT64)
+        return Size(
+            functions=len(model.functions),
+            bodies=len(graphs) - 1,
+            nodes=sum(len(each.node) for each in graphs)
+            + sum(len(f.node) for f in model.functions),
+            outputs=len(graph.output),
+            dynamic_dims=sum(not isinstance(dim, int) for dim in dims),
+            values=sum(math.prod(each.dims) for each in weights)
+            + sum(getattr(each, "size", 0) for each in self.feeds.values()),
+        )
 
     @cached_property
     def types(self) -> dict[str, TypeProto]:
@@ -77,7 +102,15 @@ class Case:
 
     def edited(self, model: ModelProto, feeds: Tensors | None = None) -> "Case":
         """The case of an edited copy of the model, without what that no longer uses."""
-        needed = protos.prune(model.graph)
+        return self._trimmed(model, Surgery(model.graph).close(), feeds)
+
+    def operated(self, change: Callable[[Surgery], None]) -> "Case":
+        """The same for a change to the wiring of the main graph."""
+        model = protos.copy(self.model)
+        change(surgery := Surgery(model.graph))
+        return self._trimmed(model, surgery.close(), None)
+
+    def _trimmed(self, model: ModelProto, needed: set[str], feeds: Tensors | None) -> "Case":
         protos.keep(model.graph.input, lambda each: each.name in needed)
         drop_unused_imports(model)
         inputs = {each.name for each in model.graph.input}

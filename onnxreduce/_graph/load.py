@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from onnx import FunctionProto, GraphProto, ModelProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._graph import protos, validate, weights
+from onnxreduce._graph import protos, provenance, validate, weights
 
 LFS_POINTER = b"version https://git-lfs"
 _PROTOBUF_LIMIT = 2**31
@@ -101,6 +101,7 @@ def _normalise(model: ModelProto) -> None:
     for message in (model, *model.functions, *protos.all_graphs(model), *protos.all_nodes(model)):
         message.ClearField("doc_string")
         message.ClearField("metadata_props")
+    provenance.mark_all(model)
 
 
 def _sort(graph: GraphProto, outer: set[str]) -> None:

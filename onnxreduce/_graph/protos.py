@@ -112,21 +112,6 @@ def unused_name(name: str, taken: set[str]) -> str:
     return result
 
 
-def prune(graph: GraphProto) -> set[str]:
-    """Drop nodes and weights that no output needs, and return the names still in use."""
-    needed = {output.name for output in graph.output}
-    live = []
-    for node in reversed(graph.node):
-        if not needed.isdisjoint(node.output):
-            needed.update(reads(node))
-            live.append(node)
-    assign(graph.node, reversed(live))
-    keep(graph.initializer, lambda tensor: tensor.name in needed)
-    keep(graph.sparse_initializer, lambda tensor: tensor.values.name in needed)
-    del graph.value_info[:]
-    return needed
-
-
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
     found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
     return next(found, default)
@@ -149,7 +134,3 @@ def declare(name: str, value: np.ndarray, shape: Any = None) -> ValueInfoProto:
 
 def opset(model: ModelProto) -> int:
     return next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), 0)
-
-
-def count_nodes(model: ModelProto) -> int:
-    return sum(1 for _ in all_nodes(model))

@@ -6,22 +6,21 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from onnxreduce._graph import ops, protos
+from onnxreduce._core.topology import BodyReaders
+from onnxreduce._graph import ops, protos, provenance
 
 
-def in_bodies(nodes: Iterable[NodeProto]) -> Counter[tuple[str, str]]:
-    """The readers of each tensor that a body computes. Being the body's output counts as one.
-
-    The key is the body's and the tensor's name, since bodies may use the same names.
-    """
-    counts: Counter[tuple[str, str]] = Counter()
+def in_bodies(nodes: Iterable[NodeProto]) -> BodyReaders:
+    """The readers of each tensor that a body computes. Being the body's output counts as one."""
+    counts: BodyReaders = Counter()
     for owner in protos.walk(nodes):
         for number, body in enumerate(protos.bodies(owner)):
             computed = {name for node in body.node for name in node.output}
             readers = (node for node in body.node if node.op_type not in ops.SHAPE_READERS)
             read = [name for node in readers for name in protos.reads(node)]
             read += (output.name for output in body.output)
-            counts.update((f"{owner.name}/{number}", name) for name in read if name in computed)
+            origin = (*provenance.origin_of(owner), number)
+            counts.update((origin, name) for name in read if name in computed)
     return counts
 
 

@@ -1,4 +1,4 @@
-"""The reference's value of every tensor: recorded once, in pieces, on disk, when first needed."""
+"""The recorder's value of every tensor: recorded once, in pieces, on disk, when first needed."""
 
 import math
 import threading
@@ -11,13 +11,13 @@ import numpy as np
 from onnx import ValueInfoProto, helper
 
 from onnxreduce._core import files
-from onnxreduce._core.job import Stored
+from onnxreduce._core.request import Stored
 from onnxreduce._core.topology import Topology
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.carve import Carver
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.widen import narrowed, widen
-from onnxreduce._graph.workspace import Reference, Scratch
+from onnxreduce._graph.workspace import Recorder, Scratch
 
 _PIECE_BYTES = 192 << 20
 _PIECE_NODES = 1000
@@ -25,15 +25,13 @@ _UNKNOWN_BYTES = 1 << 20
 
 
 class Recording:
-    """Where the reference cannot run a node, ones of the inferred shape stand in for its values."""
+    """Where the recorder cannot run a node, ones of the inferred shape stand in for its values."""
 
-    def __init__(
-        self, case: Case, topology: Topology, scratch: Scratch, reference: Reference
-    ) -> None:
+    def __init__(self, case: Case, topology: Topology, scratch: Scratch, record: Recorder) -> None:
         self._case = case
         self._topology = topology
         self._scratch = scratch
-        self._reference = reference
+        self._run = record
         self._carver = Carver(case)
         self._weights = {tensor.name: tensor for tensor in case.model.graph.initializer}
         self._values: dict[str, Any] = {}
@@ -104,13 +102,13 @@ class Recording:
                 return False
             inputs.append((protos.declare(name, value), np.asarray(value)))
         case = self._carver.carve(nodes, [ValueInfoProto(name=name) for name in names], inputs, {})
-        # Exposing an FP16 tensor would make the reference round it, and overflow where it did not.
+        # Exposing an FP16 tensor would make the recorder round it, and overflow where it did not.
         if all(map(self._case.element_type, names)):
             case = widen(case)
         files.require_space(self._scratch.folder, self._bytes(piece), "Recording tensor values")
         # On Windows an earlier run's file keeps its name for as long as its values are held.
         path = self._scratch.new_path(f"-{uuid.uuid4().hex[:8]}.values")
-        run = self._reference(case, path)
+        run = self._run(case, path)
         if not run.problem:
             self._values |= _mapped(run.outputs, path)
         return not run.problem

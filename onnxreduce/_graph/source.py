@@ -10,13 +10,13 @@ import numpy as np
 from onnx import ValueInfoProto
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.job import Run, ShapeRange
+from onnxreduce._core.request import Run, ShapeRange
 from onnxreduce._core.topology import Node, Topology
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.carve import Carver
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.recording import Recording
-from onnxreduce._graph.workspace import Reference, Scratch
+from onnxreduce._graph.workspace import Recorder, Scratch
 
 
 class Uncarvable(Exception):
@@ -24,13 +24,15 @@ class Uncarvable(Exception):
 
 
 class Source:
-    def __init__(self, case: Case, scratch: Scratch, reference: Reference) -> None:
+    """A case with its topology and its recorded values, from which any candidate can be carved."""
+
+    def __init__(self, case: Case, scratch: Scratch, record: Recorder) -> None:
         self.case = case
         self.scratch = scratch
-        self.reference = reference
+        self.record = record
 
     def derived(self, case: Case) -> Source:
-        return Source(case, self.scratch, self.reference)
+        return Source(case, self.scratch, self.record)
 
     @cached_property
     def whole(self) -> Candidate:
@@ -47,6 +49,7 @@ class Source:
         nodes = [
             Node(
                 node.name,
+                provenance.origin_of(node),
                 protos.reads(node),
                 tuple(filter(None, node.output)),
                 support=node.op_type in ops.QUANTIZERS or self.fixed.issuperset(node.output),
@@ -60,11 +63,11 @@ class Source:
 
     @cached_property
     def recording(self) -> Recording:
-        return Recording(self.case, self.topology, self.scratch, self.reference)
+        return Recording(self.case, self.topology, self.scratch, self.record)
 
     @cached_property
-    def reference_run(self) -> Run:
-        return self.reference(self.case)
+    def recorded_run(self) -> Run:
+        return self.record(self.case)
 
     def carve(self, candidate: Candidate) -> Case:
         if candidate == self.whole:
@@ -166,7 +169,7 @@ class Source:
             }
             other = Case(case.model, case.feeds | resized)
             corners.append(
-                Recording(other, self.topology, self.scratch, self.reference)
+                Recording(other, self.topology, self.scratch, self.record)
                 if resized
                 else self.recording
             )

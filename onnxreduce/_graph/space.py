@@ -1,14 +1,17 @@
 """The models that the search can ask for: cuts of a source, and rewrites that start a new one."""
 
-import functools
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Set
+import contextlib
+from collections.abc import Callable, Iterator, Set
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
+from google.protobuf.message import EncodeError
 
-from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.job import Run
+from onnxreduce._core.candidate import Candidate, Rewrite
+from onnxreduce._core.request import Run
+from onnxreduce._core.topology import BodyReaders
+from onnxreduce._core.trial import Trial
 from onnxreduce._graph import protos, readers
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import hazards
@@ -17,7 +20,7 @@ from onnxreduce._graph.source import Source, Uncarvable
 
 
 def source_of(candidate: Candidate) -> Source:
-    return cast(Source, candidate.origin)
+    return cast(Source, candidate.source)
 
 
 def case_of(candidate: Candidate) -> Case:
@@ -25,10 +28,19 @@ def case_of(candidate: Candidate) -> Case:
 
 
 class OnnxSpace:
-    def __init__(self, fp32_as_fp16: bool) -> None:
+    """The search's `Space`, for ONNX models."""
+
+    def __init__(self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool) -> None:
         """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16."""
+        self._trial_of = trial_of
         self._fp32_as_fp16 = fp32_as_fp16
         self._last_rebased: dict[Candidate, Candidate] = {}
+
+    def trial(self, candidate: Candidate) -> Trial | None:
+        try:
+            return self._trial_of(case_of(candidate))
+        except (Uncarvable, EncodeError):
+            return None
 
     def rebase(self, candidate: Candidate) -> Candidate:
         if candidate not in self._last_rebased:
@@ -38,36 +50,32 @@ class OnnxSpace:
             self._last_rebased = {candidate: source.whole, source.whole: source.whole}
         return self._last_rebased[candidate]
 
-    def rewrites(
-        self, candidate: Candidate, kind: str
-    ) -> Iterator[tuple[Hashable, Callable[[], Candidate | None]]]:
+    def rewrites(self, candidate: Candidate, kind: str) -> Iterator[Rewrite]:
         source = source_of(self.rebase(candidate))
-        known_hazards = functools.cache(lambda: hazards(source, self._fp32_as_fp16))
+        known_hazards = cache(lambda: hazards(source, self._fp32_as_fp16))
 
         def build(edit: Edit) -> Candidate | None:
             try:
                 case = edit()
             except Uncarvable:
                 return None
-            if (edited := _as_candidate(source, case)) is None:
+            is_simpler = case is not None and case.size <= source.case.size
+            if not is_simpler or (edited := _as_candidate(source, case)) is None:
                 return None
             # A new overflow could pass for the failure, and take its place.
             found = hazards(source_of(edited), self._fp32_as_fp16)
             return None if found and not found <= known_hazards() else edited
 
-        try:
+        def control(label: Any) -> Candidate | None:
+            return (
+                _as_candidate(source, CONTROLS[kind](source, *label)) if kind in CONTROLS else None
+            )
+
+        with contextlib.suppress(Uncarvable):
             for label, edit in REWRITES[kind](source):
-                yield label, lambda edit=edit: build(edit)  # type: ignore[misc]
-        except Uncarvable:
-            return
+                yield Rewrite(label, partial(build, edit), partial(control, label))
 
-    def control(self, candidate: Candidate, kind: str, label: Hashable) -> Candidate | None:
-        if kind not in CONTROLS:
-            return None
-        source = source_of(self.rebase(candidate))
-        return _as_candidate(source, CONTROLS[kind](source, *cast(tuple[Any, ...], label)))
-
-    def readers_in_bodies(self, candidate: Candidate) -> Counter[tuple[str, str]]:
+    def readers_in_bodies(self, candidate: Candidate) -> BodyReaders:
         graph = source_of(candidate).case.model.graph
         return readers.in_bodies(graph.node[index] for index in candidate.nodes)
 
@@ -90,7 +98,7 @@ def _validated(source: Source, case: Case) -> Case | None:
             dim.Clear()
     if not Case(model, case.feeds).infers and source.case.infers:
         return None
-    before, run = source.reference_run, source.reference(Case(model, case.feeds))
+    before, run = source.recorded_run, source.record(Case(model, case.feeds))
     if run.problem and not before.problem:
         return None
     # Dividing by a new zero would be a failure of our own making.
@@ -104,7 +112,7 @@ def _validated(source: Source, case: Case) -> Case | None:
             shape = value.shape if is_static else [None] * value.ndim
             output.CopyFrom(protos.declare(output.name, value, shape))
         elif not output.HasField("type"):
-            # From a body, and the reference cannot run it.
+            # From a body, and the recorder cannot run it.
             if output.name not in case.types or protos.dims(case.types[output.name]) is None:
                 return None
             output.type.CopyFrom(case.types[output.name])

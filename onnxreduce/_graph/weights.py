@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._graph import protos
+from onnxreduce._graph import protos, provenance
 
 FILE_NAME = "weights.bin"
 _INLINE_BYTES = 16 << 10
@@ -84,7 +84,7 @@ def array(tensor: TensorProto, folder: Path) -> np.ndarray:
 
 def inlined(model: ModelProto, folder: Path) -> ModelProto:
     """A copy that holds its own weights."""
-    model = protos.copy(model)
+    model = provenance.unmarked(model)
     for tensor in filter(_is_external, protos.all_tensors(model)):
         _set_inline(tensor, b"".join(_chunks(folder / FILE_NAME, *_span(tensor))))
     return model
@@ -99,7 +99,7 @@ def save(model: ModelProto, folder: Path, path: Path) -> None:
         _write(inlined(model, folder), path)
         data_path.unlink(missing_ok=True)
         return
-    model = protos.copy(model)
+    model = provenance.unmarked(model)
     with files.atomic(data_path) as temporary, temporary.open("wb") as file:
         for tensor in filter(_is_external, protos.all_tensors(model)):
             start = file.tell()
@@ -110,7 +110,7 @@ def save(model: ModelProto, folder: Path, path: Path) -> None:
 
 def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
     """Write a model that points at the weights in `folder`, which lies below `path`'s own."""
-    model = protos.copy(model)
+    model = provenance.unmarked(model)
     location = (folder / FILE_NAME).relative_to(path.parent).as_posix()
     for tensor in filter(_is_external, protos.all_tensors(model)):
         next(entry for entry in tensor.external_data if entry.key == "location").value = location

@@ -8,6 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_he
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import TYPE_ATTRIBUTES, Case
+from onnxreduce._graph.surgery import Surgery
 
 
 def widen(case: Case, narrow: Set[int] = ops.HALF_TYPES, wide: int = TensorProto.FLOAT) -> Case:
@@ -85,32 +86,32 @@ def widen_nodes(case: Case, indices: Set[int]) -> Case:
     """Only these nodes of the main graph compute in FP32. The model's interface stays as it is."""
     model = protos.copy(case.model)
     taken = protos.all_names(model)
+    surgery = Surgery(model.graph)
     wide: dict[str, str] = {}
-    nodes = []
 
     def cast(source: str, result: str, to: int) -> NodeProto:
         name = protos.unused_name(f"{result}_cast", taken)
         return helper.make_node("Cast", [source], [result], name, to=to)
 
-    for index, node in enumerate(model.graph.node):
-        operands = [name for name in node.input if case.element_type(name) in ops.HALF_TYPES]
-        is_cast = node.op_type == "Cast"
-        if index not in indices or not (operands or is_cast) or any(protos.bodies(node)):
-            nodes.append(node)
+    def halves(tensors: Any) -> list[tuple[int, str]]:
+        names = enumerate(tensor.name for tensor in tensors)
+        return [(at, name) for at, name in names if case.element_type(name) in ops.HALF_TYPES]
+
+    for message, node in ((model.graph.node[i], surgery.nodes[i]) for i in sorted(indices)):
+        if not (halves(node.inputs) or node.op == "Cast") or any(protos.bodies(message)):
             continue
-        for name in (name for name in dict.fromkeys(operands) if name not in wide):
+        for position, name in halves(node.inputs):
+            if name not in wide:
+                wide[name] = protos.unused_name(f"{name}_fp32", taken)
+                surgery.insert(cast(name, wide[name], TensorProto.FLOAT), node)
+            node.inputs[position] = surgery.tensor(wide[name])
+        for position, name in halves(node.outputs):
             wide[name] = protos.unused_name(f"{name}_fp32", taken)
-            nodes.append(cast(name, wide[name], TensorProto.FLOAT))
-        protos.redirect([node], wide)
-        nodes.append(node)
-        for position, name in enumerate(node.output):
-            if case.element_type(name) in ops.HALF_TYPES:
-                wide[name] = node.output[position] = protos.unused_name(f"{name}_fp32", taken)
-                nodes.append(cast(wide[name], name, case.element_type(name)))
-                for each in (each for each in node.attribute if each.name in TYPE_ATTRIBUTES):
-                    each.i = TensorProto.FLOAT
-    protos.assign(model.graph.node, nodes)
-    protos.prune(model.graph)
+            node.outputs[position] = surgery.tensor(wide[name])
+            surgery.insert(cast(wide[name], name, case.element_type(name)), node, after=True)
+            for each in (each for each in message.attribute if each.name in TYPE_ATTRIBUTES):
+                each.i = TensorProto.FLOAT
+    surgery.close()
     listed = protos.constant_names(model.graph).union(case.feeds)
     protos.keep(model.graph.input, lambda each: each.name in listed)
     return Case(model, case.feeds, case.profile)

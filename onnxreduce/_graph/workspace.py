@@ -1,4 +1,4 @@
-"""The scratch folder, and the means to run a case on the reference."""
+"""The scratch folder, and the means to run a case on the recorder."""
 
 import itertools
 from collections.abc import Iterator
@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-from onnxreduce._core.job import Run
+from onnxreduce._core.request import Run
 from onnxreduce._graph.case import Case
 
 
-class Reference(Protocol):
+class Recorder(Protocol):
     def __call__(self, case: Case, store: Path | None = None) -> Run: ...
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto, helper
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.job import Tensors
 from onnxreduce._core.options import Options
+from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
 from onnxreduce._inputs.convert import Lossy, as_array, converted
 from onnxreduce._inputs.given import Given

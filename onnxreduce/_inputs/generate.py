@@ -9,8 +9,8 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.job import Tensors
 from onnxreduce._core.options import Options, by_name
+from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
 from onnxreduce._inputs.convert import limits
 from onnxreduce._inputs.fit import dtype_of

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from onnx import ModelProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.job import ShapeRange, Tensors
 from onnxreduce._core.options import Options
+from onnxreduce._core.request import ShapeRange, Tensors
 from onnxreduce._graph import protos
 from onnxreduce._inputs.fit import allows, required_inputs
 

@@ -11,8 +11,8 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.job import Tensors
 from onnxreduce._core.options import MOST_SAMPLES, Options
+from onnxreduce._core.request import Tensors
 from onnxreduce._inputs.fit import Fitter, required_inputs
 from onnxreduce._inputs.generate import generate
 from onnxreduce._inputs.given import Given, require_size

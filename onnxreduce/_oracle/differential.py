@@ -1,20 +1,25 @@
-"""The usual check: does the target agree with the reference?"""
+"""The usual check: does the target agree with the baseline?"""
 
 import re
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import ModelProto
 
-from onnxreduce._core.job import Run, Settings, Tensors
 from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.options import Options
+from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rounding import with_rounding
-from onnxreduce._oracle.bench import Bench
 from onnxreduce._oracle.compare import Criterion, compare, measure
+from onnxreduce._oracle.oracle import Evidence, Oracle
+from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.signature import signature
 
 # Rounding is emulated up to two bits coarser than the target's, and an error must be this many
@@ -31,17 +36,6 @@ _UNSUPPORTED = re.compile(
 )
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """An observation with what it was drawn from."""
-
-    observation: Observation
-    expected: Tensors
-    actual: Tensors
-    log: str = ""
-    details: dict[str, Any] | None = None
-
-
 def is_unsupported(reference_error: str) -> bool:
     """Whether the reference lacks a feature, as opposed to finding the model invalid."""
     return bool(_UNSUPPORTED.search(reference_error))
@@ -55,55 +49,75 @@ def _arrays(value: Any) -> list[np.ndarray]:
     return [] if value is None else [np.asarray(value)]
 
 
-class Differential:
-    def __init__(self, bench: Bench, names: set[str]) -> None:
-        self._bench = bench
-        self._names = set(names)
+class DifferentialOracle(Oracle):
+    """Runs a case on the target and on the baseline, and compares the outputs."""
+
+    has_settings = runs_beside_itself = True
+
+    def __init__(self, options: Options, sides: Sides) -> None:
+        super().__init__(options, sides)
+        self._names: set[str] = set()
         self._former_names: dict[str, str] = {}
+
+    def examine(self, case: Case, path: Path | None = None, **settings: Any) -> Evidence:
+        sides = self._sides
+        side = sides.target.having(**settings)
+        if side.settings.build_only:
+            baseline, target = Run(), sides.run(case, side, path=path)
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                pending = pool.submit(sides.run_or_widen, case, sides.baseline)
+                target = sides.run(case, side, path=path)
+            baseline = pending.result()
+        random = ops.random_tensors(case.model) if baseline.outputs else set()
+        criteria = {n: self._criterion(case, n) for n in baseline.outputs if n not in random}
+        seen = replace(self._judge(case, baseline, target, criteria), seconds=target.seconds)
+        return Evidence(
+            seen, baseline.outputs, target.outputs, target.log, target.details, criteria
+        )
+
+    def describe(self) -> dict[str, Any]:
+        return self._sides.target_details
+
+    @property
+    def sides_in_use(self) -> Sequence[Side]:
+        target, baseline = self._sides.target, self._sides.baseline
+        return [target] if target.settings.build_only else [target, baseline]
+
+    @property
+    def may_vary(self) -> bool:
+        return self._sides.target.uses_gpu
+
+    def admit(self, model: ModelProto) -> list[str]:
+        self._names = protos.all_names(model)
+        random = sorted(ops.random_tensors(model) & {each.name for each in model.graph.output})
+        note = f"The outputs {random} depend on random operators and are not compared."
+        return [note] if random and not self._options.build_only else []
 
     def follow_renaming(self, new_names: dict[str, str]) -> None:
         self._names.update(new_names.values())
         self._former_names = {new: old for old, new in new_names.items()}
 
-    def examine(
-        self, case: Case, path: Path | None = None, settings: Settings | None = None
-    ) -> Evidence:
-        """`path` is a file of the case for the target to read; `settings` override the target's."""
-        bench = self._bench
-        settings = settings or bench.target
-        if settings.build_only:
-            reference, target = Run(), bench.run(case, settings, path=path)
-        else:
-            with ThreadPoolExecutor(1) as pool:
-                pending = pool.submit(bench.run_reference, case)
-                target = bench.run(case, settings, path=path)
-            reference = pending.result()
-        observation = replace(self._judge(case, reference, target), seconds=target.seconds)
-        return Evidence(observation, reference.outputs, target.outputs, target.log, target.details)
-
-    def criterion(self, case: Case, output: str) -> Criterion:
+    def _criterion(self, case: Case, output: str) -> Criterion:
         output = self._former_names.get(output, output)
-        return Criterion.of(self._bench.options, output, self._bench.precision.lowest(case))
+        return Criterion.of(self._options, output, self._sides.precision.lowest(case))
 
-    def without_names(self, message: str) -> str:
-        return signature(message, self._names)
-
-    def _judge(self, case: Case, reference: Run, target: Run) -> Observation:
-        for run in (target, reference):
+    def _judge(
+        self, case: Case, baseline: Run, target: Run, criteria: dict[str, Criterion]
+    ) -> Observation:
+        for run in (target, baseline):
             if run.problem in ("memory", "unfit", "lost"):
                 return Observation(unresolved=f"{run.problem}: {run.message}")
-        rejection = reference.message if reference.problem else ""
+        rejection = baseline.message if baseline.problem else ""
         if target.problem:
             return Observation((self._stoppage(target),), reference_error=rejection)
         if rejection:
             return Observation(reference_error=rejection)
-        random = ops.random_tensors(case.model)
         compared = (
-            compare(name, value, target.outputs.get(name), self.criterion(case, name))
-            for name, value in reference.outputs.items()
-            if name not in random
+            compare(name, baseline.outputs[name], target.outputs.get(name), criterion)
+            for name, criterion in criteria.items()
         )
-        failures = self._weigh(case, reference.outputs, list(filter(None, compared)))
+        failures = self._weigh(case, baseline.outputs, list(filter(None, compared)))
         failures.sort(
             key=lambda each: (
                 each.rounding,
@@ -115,7 +129,7 @@ class Differential:
 
     def _stoppage(self, run: Run) -> Failure:
         if run.problem == "error":
-            text = f"{run.stage} error: {self.without_names(run.message)}"
+            text = f"{run.stage} error: {signature(run.message, self._names)}"
             return Failure("error", text, run.message, run.stage)
         if run.problem == "hang":
             return Failure("hang", f"hang in {run.stage}", run.message, run.stage)
@@ -125,10 +139,10 @@ class Differential:
         """Mark the errors that rounding explains, and drop those that are also harmless."""
         if not any(each.kind == "values" and each.difference for each in failures):
             return failures
-        bench = self._bench
-        few = protos.count_nodes(case.model) <= _FEW_NODES
+        sides = self._sides
+        few = case.size.nodes <= _FEW_NODES
         samples = [
-            bench.run(with_rounding(case, bench.precision, coarser), bench.reference).outputs
+            sides.run(with_rounding(case, sides.precision, coarser), sides.baseline).outputs
             for coarser in ((2, 1, 0) if few else (2,))
         ]
         weighed = []
@@ -137,17 +151,17 @@ class Differential:
             if failure.kind != "values" or own is None:
                 weighed.append(failure)
                 continue
-            criterion = self.criterion(case, name)
+            criterion = self._criterion(case, name)
             parts = _arrays(expected[name])
             is_exact = all(part.dtype.kind in "iub" for part in parts)
             noise = [
-                measure(part, noisy, criterion)[0]
+                measure(part, noisy, criterion)
                 for sample in samples
                 for part, noisy in zip(parts, _arrays(sample.get(name)), strict=False)
                 if noisy.shape == part.shape
             ]
             # The last node rounds too.
-            floor = 0 if is_exact else 2.0 ** (2 - bench.precision.lowest(case))
+            floor = 0 if is_exact else 2.0 ** (2 - sides.precision.lowest(case))
             rel_l2 = max([floor, *(each.rel_l2 for each in noise)]) * _NOISE_MARGIN
             rel_max = max([floor, *(each.rel_max for each in noise)]) * _NOISE_MARGIN
             rounding = own.rel_l2 <= rel_l2 and own.rel_max <= rel_max

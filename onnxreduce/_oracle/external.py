@@ -3,11 +3,14 @@
 import os
 import re
 import shlex
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -16,22 +19,25 @@ from onnx import TensorProto, helper
 from onnxreduce._core import files
 from onnxreduce._core.child import describe_exit
 from onnxreduce._core.errors import InputError, SetupError
-from onnxreduce._core.job import Job, Run, Settings
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options, Predicate
+from onnxreduce._core.request import Request, Run
+from onnxreduce._core.settings import Settings
+from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.bench import Bench
-from onnxreduce._oracle.differential import Evidence
+from onnxreduce._oracle.oracle import Evidence, Oracle
+from onnxreduce._oracle.sides import Sides
 
 POLYGRAPHY_MODEL = "polygraphy_debug.onnx"
 _OUR_MARK = "A candidate of onnxreduce, which deletes it after the check."
+_SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
 _PYTHON_EXCEPTION = re.compile(
     r"^Traceback \(most recent call last\):\r?\n(?:[ \t].*\n)+([\w.]+)", re.M
 )
 
 
-def command_words(check: str | Sequence[str]) -> tuple[str, ...]:
+def command_words(check: Any) -> tuple[str, ...]:
     try:
         if isinstance(check, str):
             # Backslashes separate folders on Windows.
@@ -50,45 +56,66 @@ def reads_fixed_path(options: Options) -> bool:
     return not any("{model}" in word for word in command_words(options.check))
 
 
-def trivial_cases() -> Iterator[Case]:
-    for op in ("Identity", "Relu", "Neg", "Abs"):
+class _UsersOracle(Oracle):
+    def healthy_cases(self) -> Iterator[Case]:
         x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
-        graph = helper.make_graph([helper.make_node(op, ["x"], ["y"], "trivial")], "g", [x], [y])
-        model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)])
-        yield Case(model, {"x": np.array([[0.25, 0.5, 0.75, 1]], np.float32)})
+        for op in ("Identity", "Relu", "Neg", "Abs"):
+            graph = helper.make_graph(
+                [helper.make_node(op, ["x"], ["y"], "trivial")], "g", [x], [y]
+            )
+            model = helper.make_model(
+                graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]
+            )
+            yield Case(model, {"x": np.array([[0.25, 0.5, 0.75, 1]], np.float32)})
 
 
-class Command:
-    def __init__(self, bench: Bench, check: str | Sequence[str]) -> None:
-        self._bench = bench
-        self.settings = Settings(runtime="command", command=command_words(check))
+class CommandOracle(_UsersOracle):
+    """Runs the user's command on a case, and judges by its exit code and its output."""
 
-    def examine(self, case: Case, path: Path | None = None) -> Evidence:
-        scratch = self._bench.scratch
+    def __init__(self, options: Options, sides: Sides) -> None:
+        super().__init__(options, sides)
+        self._side = Side("command", Settings(command=command_words(options.check)))
+
+    @classmethod
+    def programs(cls, options: Options) -> list[Path]:
+        """Its program and scripts, and not files that it may write, such as a log."""
+        program, *arguments = command_words(options.check)
+        scripts = (Path(each) for each in arguments if each.endswith(_SCRIPT_SUFFIXES))
+        return [Path(shutil.which(program) or program), *scripts]
+
+    @property
+    def jobs(self) -> int | None:
+        return 1 if reads_fixed_path(self._options) else super().jobs
+
+    def describe(self) -> dict[str, Any]:
+        return self._sides.workers.describe(self._side)
+
+    def examine(self, case: Case, path: Path | None = None, **settings: Any) -> Evidence:
+        scratch, words = self._sides.scratch, self._side.settings.command
         with ExitStack() as stack:
-            if reads_fixed_path(self._bench.options):
+            if reads_fixed_path(self._options):
                 path = stack.enter_context(self._in_current_folder(case))
             path = path or stack.enter_context(scratch.model_file(case))
             inputs = scratch.new_path(".npz")
             stack.callback(inputs.unlink, missing_ok=True)
-            if any("{inputs}" in word for word in self.settings.command):
+            if any("{inputs}" in word for word in words):
                 files.write_npz(inputs, case.feeds)
             paths = {"{model}": str(path), "{inputs}": str(inputs)}
             command = tuple(
                 re.sub(r"\{model\}|\{inputs\}", lambda match: paths[match[0]], word)
-                for word in self.settings.command
+                for word in words
             )
-            job = Job(replace(self.settings, command=command), str(path))
-            run = self._bench.workers.run(job, lambda: self._bench.timeout)
-        return Evidence(replace(self._judge(run), seconds=run.seconds), {}, {}, run.log)
+            request = Request("run", {"command": command})
+            run = self._sides.workers.run(self._side, request, lambda: self._sides.timeout)
+        return Evidence(replace(self._judge(run), seconds=run.seconds), log=run.log)
 
     def _judge(self, run: Run) -> Observation:
-        options = self._bench.options
+        options = self._options
         if run.problem == "hang":
             return Observation((Failure("hang", "hang in the check command", run.message, "run"),))
         if run.problem:
             return Observation(unresolved=f"{run.problem}: {run.message}")
-        code = run.details["exit_code"]
+        code = run.outputs["exit_code"]
         matches = [found for each in options.fail_regex if (found := re.search(each, run.log))]
         if code in options.ignore_fail_code:
             fails = False
@@ -119,7 +146,7 @@ class Command:
         model = protos.copy(case.model)
         model.doc_string = _OUR_MARK
         try:
-            weights.save(model, self._bench.scratch.folder, path)
+            weights.save(model, self._sides.scratch.folder, path)
             yield path
         finally:
             data.unlink(missing_ok=True)
@@ -135,22 +162,28 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-class Function:
-    def __init__(self, bench: Bench, predicate: Predicate) -> None:
-        self._bench = bench
-        self._predicate = predicate
+class FunctionOracle(_UsersOracle):
+    """Calls the user's function on a case, in this process. True means that it fails."""
 
-    def examine(self, case: Case, path: Path | None = None) -> Evidence:
+    @property
+    def identity(self) -> object:
+        # What a function depends on cannot be known, so its answers are never reused.
+        return uuid.uuid4().hex
+
+    def describe(self) -> dict[str, Any]:
+        return {"runtime": "check function", "version": ""}
+
+    def examine(self, case: Case, path: Path | None = None, **settings: Any) -> Evidence:
         if path is None:
-            model = weights.inlined(case.model, self._bench.scratch.folder)
+            model = weights.inlined(case.model, self._sides.scratch.folder)
         else:
             model = onnx.load(path)
         feeds = {name: np.array(value) for name, value in case.feeds.items()}
         started = time.monotonic()
         try:
-            fails = bool(self._predicate(model, feeds))
+            fails = bool(cast(Predicate, self._options.check)(model, feeds))
         except Exception as error:
             reason = f"error: the check raised {type(error).__name__}: {error}"
-            return Evidence(Observation(unresolved=reason), {}, {})
+            return Evidence(Observation(unresolved=reason))
         failures = (Failure("check", "the check fails", "the check returned True"),) * fails
-        return Evidence(Observation(failures, seconds=time.monotonic() - started), {}, {})
+        return Evidence(Observation(failures, seconds=time.monotonic() - started))

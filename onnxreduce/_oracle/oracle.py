@@ -1,63 +1,87 @@
-"""The search's view of whichever check is in use."""
+"""The one interface to whatever decides if a model fails."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
-from google.protobuf.message import EncodeError
+from onnx import ModelProto
 
-from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
-from onnxreduce._graph import protos
+from onnxreduce._core.options import Options
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.source import Uncarvable
-from onnxreduce._graph.space import case_of
-from onnxreduce._oracle.differential import Evidence
-from onnxreduce._oracle.workers import Workers
+from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.sides import Sides
 
 
-class Examiner(Protocol):
-    def examine(self, case: Case, path: Path | None = None) -> Evidence: ...
+@dataclass(frozen=True)
+class Evidence:
+    """An observation with what it was drawn from."""
+
+    observation: Observation
+    expected: Tensors = field(default_factory=dict)
+    actual: Tensors = field(default_factory=dict)
+    log: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    criteria: dict[str, Criterion] = field(default_factory=dict)
+    """By output, for those that were compared."""
 
 
-class CaseOracle:
-    def __init__(self, examiner: Examiner, workers: Workers) -> None:
-        self._examiner = examiner
-        self._workers = workers
-        self._turns = threading.Condition()
-        self._running = 0
+class Oracle(ABC):
+    """Says whether a case fails, and how. The defaults are those for a check of the user's own."""
 
-    def prepare(self, candidate: Candidate) -> Trial | None:
-        try:
-            return self.trial(case_of(candidate))
-        except (Uncarvable, EncodeError):
-            return None
+    has_settings = False
+    """The target is a side of ours, so experiments can change it and reports can state it."""
+    runs_beside_itself = False
+    """Whether that is safe with no --jobs to say so."""
 
-    def trial(self, case: Case) -> Trial:
-        return Trial(case.key, protos.count_nodes(case.model), partial(self._observe, case))
+    def __init__(self, options: Options, sides: Sides) -> None:
+        self._options = options
+        self._sides = sides
 
-    def _observe(self, case: Case) -> Observation:
-        with self._beside_others():
-            observation = self._examiner.examine(case).observation
-        if not observation.unresolved.startswith("memory"):
-            return observation
-        with self._turns:
-            self._turns.wait_for(lambda: not self._running)
-            # Idle workers hold memory too.
-            self._workers.close()
-            return self._examiner.examine(case).observation
+    @abstractmethod
+    def examine(self, case: Case, path: Path | None = None, **settings: Any) -> Evidence:
+        """`path` is a file that holds the case. `settings` change the target's, if it has any."""
 
-    @contextmanager
-    def _beside_others(self) -> Iterator[None]:
-        with self._turns:
-            self._running += 1
-        try:
-            yield
-        finally:
-            with self._turns:
-                self._running -= 1
-                self._turns.notify_all()
+    @abstractmethod
+    def describe(self) -> dict[str, Any]:
+        """The target's name and versions. Raises `SetupError` if it does not work."""
+
+    @classmethod
+    def programs(cls, options: Options) -> list[Path]:
+        """Files of code whose content its answers depend on."""
+        return []
+
+    @property
+    def identity(self) -> object:
+        """Equal in two runs only if one may reuse the other's answers."""
+        return self._options.check
+
+    @property
+    def sides_in_use(self) -> Sequence[Side]:
+        """Those for which workers are worth starting ahead of time."""
+        return ()
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether two checks of one model can disagree."""
+        return True
+
+    @property
+    def jobs(self) -> int | None:
+        """How many checks to run at once, or None for as many as the machine takes."""
+        return self._options.jobs or (None if self.runs_beside_itself else 1)
+
+    def healthy_cases(self) -> Iterator[Case]:
+        """If all of these fail as the user's model does, the check itself is broken."""
+        return iter(())
+
+    def admit(self, model: ModelProto) -> list[str]:
+        """Take note of the model under study, and return any notes for the user."""
+        return []
+
+    def follow_renaming(self, new_names: dict[str, str]) -> None:  # noqa: B027
+        """From now on, models have these names in place of the user's."""

@@ -13,9 +13,10 @@ from typing import Any
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.child import Child
 from onnxreduce._core.errors import InputError, SetupError
-from onnxreduce._core.job import Job, Run, Settings
+from onnxreduce._core.request import Request, Run
+from onnxreduce._core.side import Side
 
-# Asked again while a job runs: the limit tightens once the first check has shown the pace.
+# Asked again while a request runs: the limit tightens once the first check has shown the pace.
 Timeout = Callable[[], float]
 
 _LOG_LIMIT = 8 << 20
@@ -24,8 +25,11 @@ _START_SECONDS = 300
 
 
 class Worker:
-    def __init__(self, settings: Settings, folder: Path, gpu: str | None) -> None:
-        variables = dict(settings.environment)
+    """One process that hosts a side's runtime, and the log of what it prints."""
+
+    def __init__(self, side: Side, folder: Path, gpu: str | None) -> None:
+        self._runtime = side.runtime
+        variables = dict(side.settings.environment)
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpu
         handle, name = tempfile.mkstemp(".log", "worker-", folder)
@@ -33,21 +37,21 @@ class Worker:
         self._log = Path(name)
         with self._log.open("ab") as log:
             self._child = Child(
-                "onnxreduce._runtimes.worker", [settings.runtime, name], variables, log
+                "onnxreduce._oracle.serve", [side.runtime, name], variables, log, side.python
             )
         # Sent at once, so that the runtime loads and warms up before anyone waits for it.
-        self._child.send(Job(settings))
+        self._child.send(Request("describe", side.runner_settings()))
         self._self_test: Run | None = None
 
-    def call(self, job: Job, timeout: Timeout, budget: Budget) -> Run:
+    def call(self, request: Request, timeout: Timeout, budget: Budget) -> Run:
         self._self_test = self._self_test or self._receive(lambda: _START_SECONDS, budget)
         if self._self_test.problem in ("crash", "hang", "lost", "unfit"):
             reason = f"{self._self_test.message}. {self._self_test.log[-2000:]}".strip()
-            return Run(problem="setup", message=f"{job.settings.runtime} cannot start: {reason}")
-        if self._self_test.problem or not job.model:
+            return Run(problem="setup", message=f"{self._runtime} cannot start: {reason}")
+        if self._self_test.problem or request.action == "describe":
             return self._self_test
         os.truncate(self._log, 0)
-        self._child.send(job)
+        self._child.send(request)
         return self._receive(timeout, budget)
 
     def close(self) -> None:
@@ -90,7 +94,7 @@ class Worker:
 
 
 class Workers:
-    """Starts workers as they are needed and keeps them warm. Safe to use from many threads."""
+    """A pool of warm workers for each side, started as they are needed. Safe from many threads."""
 
     def __init__(self, folder: Path, budget: Budget, gpus: Sequence[int] = ()) -> None:
         self.budget = budget
@@ -101,46 +105,46 @@ class Workers:
         self._all: set[Worker] = set()
         self._lock = threading.Lock()
 
-    def warm(self, settings: Settings, count: int = 1) -> None:
+    def warm(self, side: Side, count: int = 1) -> None:
         """Start workers now, without waiting for them, so that they are ready later."""
         with self._lock:
-            idle = self._idle.setdefault(_kind(settings), [])
+            idle = self._idle.setdefault(side.pool, [])
             while len(idle) < count:
-                idle.insert(0, self._start(settings))
+                idle.insert(0, self._start(side))
 
-    def reserve(self, settings: Settings) -> None:
+    def reserve(self, side: Side) -> None:
         """Start a worker now for `fresh` to use."""
         with self._lock:
-            if _kind(settings) not in self._unused:
-                self._unused[_kind(settings)] = [self._start(settings)]
+            if side.pool not in self._unused:
+                self._unused[side.pool] = [self._start(side)]
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
-        """Within this, jobs go to processes that have never seen a model, and have no deadline."""
+        """Within this, requests go to processes that have never seen a model, with no deadline."""
         warm = self._idle
         self._idle, self._unused = self._unused, {}
         try:
             with self.budget.overtime():
                 yield
         finally:
-            for kind, workers in self._idle.items():
-                if warm.get(kind):
+            for pool, workers in self._idle.items():
+                if warm.get(pool):
                     self._all.difference_update(workers)
                     for worker in workers:
                         worker.close()
                 else:
-                    warm[kind] = workers
+                    warm[pool] = workers
             self._idle = warm
 
-    def run(self, job: Job, timeout: Timeout) -> Run:
+    def run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         self.budget.enforce()
         with self._lock:
-            idle = self._idle.setdefault(_kind(job.settings), [])
-            worker = idle.pop() if idle else self._start(job.settings)
+            idle = self._idle.setdefault(side.pool, [])
+            worker = idle.pop() if idle else self._start(side)
         reusable = False
         try:
-            run = worker.call(job, timeout, self.budget)
-            reusable = _leaves_worker_sound(run, job.settings)
+            run = worker.call(request, timeout, self.budget)
+            reusable = _leaves_worker_sound(run, side)
         finally:
             with self._lock:
                 if reusable:
@@ -152,23 +156,29 @@ class Workers:
             raise SetupError(run.message)
         return run
 
-    def describe(self, settings: Settings) -> dict[str, Any]:
+    def describe(self, side: Side) -> dict[str, Any]:
         """Test a runtime and return its versions. Raises `SetupError` if it does not work."""
-        run = self.run(Job(settings), lambda: _START_SECONDS)
+        run = self.run(side, Request("describe", {}), lambda: _START_SECONDS)
         if run.problem:
-            raise SetupError(f"{settings.runtime} does not work here: {run.message}")
+            raise SetupError(f"{side.runtime} does not work here: {run.message}")
         return run.details
 
+    def close_idle(self) -> None:
+        with self._lock:
+            for workers in (*self._idle.values(), *self._unused.values()):
+                while workers:
+                    self._all.remove(workers[-1])
+                    workers.pop().close()
+            self._unused = {}
+
     def close(self) -> None:
-        """End every worker. The next job starts a fresh one."""
         with self._lock:
             while self._all:
                 self._all.pop().close()
-            self._idle, self._unused = {}, {}
 
-    def _start(self, settings: Settings) -> Worker:
-        takes_gpu = settings.uses_gpu or settings.runtime == "command"
-        worker = Worker(settings, self._folder, next(self._gpus) if takes_gpu else None)
+    def _start(self, side: Side) -> Worker:
+        takes_gpu = side.uses_gpu or side.runtime == "command"
+        worker = Worker(side, self._folder, next(self._gpus) if takes_gpu else None)
         self._all.add(worker)
         return worker
 
@@ -187,13 +197,8 @@ def visible_gpus(numbers: Sequence[int]) -> list[str | None]:
     return [visible[number] for number in numbers]
 
 
-def _kind(settings: Settings) -> object:
-    # The reference never shares a process with a target that might corrupt it.
-    return settings.runtime, settings.provider, settings.environment, settings.opt_level == 0
-
-
-def _leaves_worker_sound(run: Run, settings: Settings) -> bool:
-    if run.problem == "error" and settings.uses_gpu:
+def _leaves_worker_sound(run: Run, side: Side) -> bool:
+    if run.problem == "error" and side.uses_gpu:
         # A CUDA error sticks to its process.
         return run.stage in ("parse", "build") and "cuda" not in run.message.lower()
-    return run.problem in ("", "error") or (run.problem == "unfit" and not settings.uses_gpu)
+    return run.problem in ("", "error") or (run.problem == "unfit" and not side.uses_gpu)

@@ -2,25 +2,23 @@
 
 import math
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
-from onnxreduce._core.job import Settings, Shape, ShapeRange
+from onnxreduce._core.request import Shape, ShapeRange
+from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, Row, Spelling
+from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.compare import Criterion, least_error
+from onnxreduce._oracle.compare import Criterion
 from onnxreduce._report.finding import Finding, is_numeric
+from onnxreduce._runners.comparison import least_error
 
 INPUTS_JSON = "inputs.json"
 EXPECTED_JSON = "expected.json"
-ORT_LEVELS: dict[int | None, str] = {
-    0: "ORT_DISABLE_ALL",
-    1: "ORT_ENABLE_BASIC",
-    2: "ORT_ENABLE_EXTENDED",
-}
 
 _ANY_ERROR = 1e30
 # The operands whose values, and not only shapes, TensorRT wants in a profile.
@@ -39,6 +37,8 @@ _SHAPE_OPERANDS = {
 
 @dataclass(frozen=True)
 class ReproCommand:
+    """How one tool shows the failure."""
+
     tool: str
     text: str
     """For a POSIX shell. Empty if the tool cannot show this repro; `remark` then says why."""
@@ -52,15 +52,15 @@ class _Inexpressible(Exception):
 
 def commands(finding: Finding) -> list[ReproCommand]:
     found = [_script(finding)]
-    settings = finding.material.settings
-    if settings is None or settings.runtime == "onnx-reference":
+    side = finding.side
+    if side is None or side.runtime not in (TRT, ORT):
         return found
     tools = {"Polygraphy": _polygraphy}
-    if settings.runtime == "tensorrt":
+    if side.runtime == "tensorrt":
         tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = _trtexec
     for tool, make in tools.items():
         try:
-            found.append(make(tool, finding, settings))
+            found.append(make(tool, finding, side))
         except _Inexpressible as reason:
             found.append(ReproCommand(tool, "", f"No command is given, as {reason}."))
     return found
@@ -73,7 +73,7 @@ def binary_inputs(case: Case) -> dict[str, str]:
 
 def _script(finding: Finding) -> ReproCommand:
     remark = "It exits with 1 while the failure shows, 0 once it is fixed, 2 if it cannot run."
-    if finding.material.settings is not None:
+    if finding.side is not None:
         return ReproCommand("repro.py", "python repro.py", remark)
     is_function = finding.result.options["check"] == "<function>"
     check = "check.py:fails" if is_function else "python check.py {model} {inputs}"
@@ -82,11 +82,11 @@ def _script(finding: Finding) -> ReproCommand:
     )
 
 
-def _polygraphy(tool: str, finding: Finding, settings: Settings) -> ReproCommand:
+def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
     case = finding.material.case
-    is_tensorrt = settings.runtime == "tensorrt"
+    is_tensorrt = side.runtime == "tensorrt"
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
-    flags = list(_tensorrt_flags(finding, settings) if is_tensorrt else _ort_flags(settings))
+    flags = list(_tensorrt_flags(finding, side) if is_tensorrt else _ort_flags(side))
     remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")
     if is_tensorrt and not finding.needs_a_run:
         words = ["convert", "repro.onnx", "--convert-to", "trt", "-o", "repro.engine", *flags]
@@ -123,17 +123,24 @@ def _holds_plain_tensors(finding: Finding) -> bool:
     )
 
 
-def _tensorrt_flags(finding: Finding, settings: Settings) -> Iterator[str]:
-    # Unlike the builder and trtexec, Polygraphy turns TF32 off unless told otherwise.
-    yield from ["--tf32"] if settings.tf32 else []
-    yield from ["--strongly-typed"] if finding.target["strongly_typed"] else []
-    yield from (f"--{name}" for name in precisions(finding, settings))
-    if settings.opt_level is not None:
-        yield from ("--builder-optimization-level", str(settings.opt_level))
-    if settings.workspace is not None:
-        yield from ("--pool-limit", f"workspace:{settings.workspace << 20}")
-    if settings.plugins:
-        yield from ("--plugins", *plugins(finding))
+def _spelled(side: Side, tool: Callable[[Row], Spelling | None]) -> Iterator[tuple[str, list[str]]]:
+    """The tool's flags for the side's settings, each with its values."""
+    for name, default in DEFAULTS.items():
+        spelling, value = tool(ROWS[name]), getattr(side.settings, name)
+        if spelling and (value != default if spelling.when is None else value == spelling.when):
+            values = (
+                value if isinstance(value, tuple) else [] if isinstance(value, bool) else [value]
+            )
+            yield spelling.flag, list(map(spelling.text, values))
+
+
+def _polygraphy_settings(side: Side) -> Iterator[str]:
+    for flag, values in _spelled(side, lambda row: row.polygraphy.get(side.runtime)):
+        yield from (flag, *values)
+
+
+def _tensorrt_flags(finding: Finding, side: Side) -> Iterator[str]:
+    yield from _polygraphy_settings(side.having(strongly_typed=finding.target["strongly_typed"]))
     if ranges := _ranges(finding.material.case):
         for index, bound in enumerate(ShapeRange._fields):
             yield f"--trt-{bound}-shapes"
@@ -141,14 +148,13 @@ def _tensorrt_flags(finding: Finding, settings: Settings) -> Iterator[str]:
                 yield _for_polygraphy(name, f"[{','.join(map(str, shapes[index]))}]")
 
 
-def _ort_flags(settings: Settings) -> Iterator[str]:
-    if settings.plugins:
+def _ort_flags(side: Side) -> Iterator[str]:
+    if side.settings.plugins:
         raise _Inexpressible("it cannot load custom operators into ONNX Runtime")
-    if settings.uses_gpu and not settings.tf32:
+    if side.uses_gpu and not side.settings.tf32:
         raise _Inexpressible("it cannot turn TF32 off in ONNX Runtime")
-    yield from ("--providers", settings.provider)
-    if settings.opt_level in ORT_LEVELS:
-        yield from ("--graph-optimization-level", ORT_LEVELS[settings.opt_level])
+    yield from ("--providers", side.settings.provider)
+    yield from _polygraphy_settings(side)
 
 
 def _comparison(finding: Finding, limits: Criterion) -> list[str]:
@@ -175,17 +181,13 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
     return flags + rest + ["--infinities-compare-equal"] * infinite
 
 
-def _trtexec(tool: str, finding: Finding, settings: Settings) -> ReproCommand:
+def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
     case = finding.material.case
     words = [tool, "--onnx=repro.onnx"]
-    words += [] if settings.tf32 or finding.is_rtx else ["--noTF32"]
-    words += ["--stronglyTyped"] if settings.strongly_typed and not finding.is_rtx else []
-    words += [f"--{name}" for name in precisions(finding, settings)]
-    if settings.opt_level is not None:
-        words.append(f"--builderOptimizationLevel={settings.opt_level}")
-    if settings.workspace is not None:
-        words.append(f"--memPoolSize=workspace:{settings.workspace}")
-    words += [f"--staticPlugins={each}" for each in plugins(finding)]
+    # TensorRT-RTX has a flag for neither.
+    side = side.having(tf32=True, strongly_typed=False) if finding.is_rtx else side
+    for flag, values in _spelled(side, lambda row: row.trtexec):
+        words += [f"{flag}={each}" for each in values] or [flag]
     if ranges := _ranges(case):
         flags = [f"--{bound}Shapes" for bound in ShapeRange._fields]
         for index, flag in enumerate([*flags, "--shapes"] if finding.needs_a_run else flags):
@@ -203,19 +205,6 @@ def _trtexec(tool: str, finding: Finding, settings: Settings) -> ReproCommand:
         remark += " TF32 is on by default."
     text = _join(finding.variables, [*words, "--verbose"])
     return ReproCommand(tool, text, remark, tuple(files.values()))
-
-
-def precisions(finding: Finding, settings: Settings) -> list[str]:
-    """The builder's flags. With no Q/DQ left, INT8 would ask for a calibrator."""
-    operators = {node.op_type for node in protos.all_nodes(finding.material.case.model)}
-    int8 = settings.int8 and "DequantizeLinear" in operators
-    wanted = {"fp16": settings.fp16, "bf16": settings.bf16, "int8": int8}
-    return [name for name, on in wanted.items() if on]
-
-
-def plugins(finding: Finding) -> list[str]:
-    """They are not bundled: whoever replays puts them beside the repro."""
-    return [f"./{name}" for name in finding.result.options.get("plugins", ())]
 
 
 def _ranges(case: Case) -> dict[str, tuple[Shape, ...]]:

@@ -1,4 +1,4 @@
-"""A verified repro, and the facts about it that several of its files state."""
+"""The facts about a repro that several of its files state."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,8 +9,11 @@ from onnx import TensorProto
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Result
+from onnxreduce._core.settings import PATH_SETTINGS
+from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.sides import suited_to
 from onnxreduce._report.material import Material
 
 # One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
@@ -21,6 +24,8 @@ _MOST_FORGIVEN = 0.05
 
 @dataclass(frozen=True)
 class Finding:
+    """A verified repro, as the reports, repro.py and the commands see it."""
+
     result: Result
     material: Material
 
@@ -61,14 +66,28 @@ class Finding:
         return set(map(case.element_type, names))
 
     @cached_property
+    def side(self) -> Side | None:
+        """The target as whoever has the bundle must set it up, with plugins beside the repro."""
+        side = self.material.target
+        if side is None:
+            return None
+        is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
+        override = [("NVIDIA_TF32_OVERRIDE", "0")] * (is_overridden and side.runtime == "tensorrt")
+        files = {
+            n: tuple(f"./{each}" for each in self.result.options.get(n, ())) for n in PATH_SETTINGS
+        }
+        return suited_to(self.material.case, side).having(
+            environment=(*override, *side.settings.environment),
+            tensorrt_package=self.target.get("package"),
+            build_only=False,
+            threads=0,
+            **files,
+        )
+
+    @property
     def variables(self) -> dict[str, str]:
         """Environment variables that the failure was seen under."""
-        settings = self.material.settings
-        if settings is None:
-            return {}
-        overridden = (settings.tf32 or self.is_rtx) and not self.target["tf32"]
-        override = {"NVIDIA_TF32_OVERRIDE": "0"} if settings.runtime == "tensorrt" else {}
-        return (override if overridden else {}) | dict(settings.environment)
+        return dict(self.side.settings.environment) if self.side else {}
 
     @cached_property
     def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:

@@ -24,8 +24,7 @@ _UNKNOWN = "not queried (no GPU was used)"
 
 
 def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
-    settings = finding.material.settings
-    runtime = settings.runtime if settings else ""
+    runtime = finding.side.runtime if finding.side else ""
     layout = {"tensorrt": _tensorrt, "onnxruntime": _onnxruntime}.get(runtime, _plain)
     prefix = "[BUG] " if finding.is_rtx else ""
     attached = _paragraphs(

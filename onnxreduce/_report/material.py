@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxreduce._core.job import Settings
+from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.differential import Evidence
+from onnxreduce._oracle.oracle import Evidence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,8 @@ class Material:
     """None when nothing of the original may be shown."""
     evidence: Evidence
     """From verifying the written files: both sides' outputs, and the verbose log."""
-    settings: Settings | None
-    """The target's; None under a check of the user's own."""
+    target: Side | None
+    """None under a check of the user's own."""
+    baseline: Side
     criterion: Criterion | None
     """What the failing output was held to; None for errors, crashes, hangs and checks."""

@@ -34,4 +34,6 @@ def _environment() -> jinja2.Environment:
 
 
 def _python(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key!a}: {_python(each)}' for key, each in value.items())}}}"
     return 'float("inf")' if value == math.inf else ascii(value)

@@ -1,16 +1,15 @@
 """repro.py: a script that shows the failure without onnxreduce."""
 
 import re
-from typing import Any
-
-import numpy as np
-from onnx import TensorProto
+from typing import Any, NamedTuple
 
 from onnxreduce._core.observation import Failure
+from onnxreduce._core.side import Side
 from onnxreduce._graph import ops
-from onnxreduce._oracle.bench import FIRST_TIMEOUT
-from onnxreduce._oracle.compare import least_error
-from onnxreduce._report import commands, record, wording
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle.sides import FIRST_TIMEOUT, runner_settings
+from onnxreduce._report import record, wording
+from onnxreduce._report.embed import embed
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._report.rendering import render
 
@@ -19,8 +18,16 @@ _PHRASE_WORDS = 10
 _STARTUP_SECONDS = 5
 
 
+class _Call(NamedTuple):
+    """A function in `_runners` that the script calls, with its `settings` or `limits`."""
+
+    module: str
+    function: str
+    argument: dict[str, Any]
+
+
 def script(finding: Finding) -> str:
-    result, settings, failure = finding.result, finding.material.settings, finding.failure
+    result, side, failure = finding.result, finding.side, finding.failure
     timeout = float(result.options.get("timeout", FIRST_TIMEOUT))
     shared = {
         "title": re.sub(r"[^\w .,+()-]", "?", wording.title(result), flags=re.ASCII),
@@ -28,36 +35,56 @@ def script(finding: Finding) -> str:
         "builds": record.tries(result.failed_builds, result.builds),
         "timeout": min(timeout, 1e6) + _STARTUP_SECONDS,
     }
-    if settings is None:
+    if side is None:
         return render("check.py", **shared, options=result.options, ending=_ending(failure))
-    case = finding.material.case
+    case, limits = finding.material.case, finding.limits and finding.limits.limits
+    target = _call(side, "run" if finding.needs_a_run else "build", case)
+    baseline = comparison = None
+    if limits:
+        is_plain = is_numeric(finding.material.evidence.expected.get(failure.output or ""))
+        comparison = _Call(
+            "comparison", "compare_numbers" if is_plain else "compare_outputs", limits
+        )
+        # ONNX Runtime has no BF16 kernels on the CPU, so there the script reads expected.npz.
+        baseline = None if finding.has_bfloat16 else _baseline(finding, side)
+    imports, definitions = _embedded([each for each in (target, baseline, comparison) if each])
+    imports |= {"import numpy as np", "import os", "import sys"}
+    imports |= set() if limits else {"import subprocess"}
     return render(
         "repro.py",
         **shared,
-        **_comparison(finding),
-        finding=finding,
-        settings=settings,
-        precisions=commands.precisions(finding, settings),
-        plugins=commands.plugins(finding),
-        profile={name: tuple(shapes) for name, shapes in case.profile.items()},
-        ort_level=commands.ORT_LEVELS.get(settings.opt_level, "ORT_ENABLE_ALL"),
+        imports=sorted(imports, key=lambda line: (line.startswith("from"), line)),
+        definitions=definitions,
+        variables=finding.variables,
+        target=target,
+        baseline=baseline,
+        comparison=comparison,
         phrase=_phrase(failure),
         has_halves=not case.element_types.isdisjoint(ops.HALF_TYPES),
-        bfloat16=TensorProto.BFLOAT16 in finding.boundary_types,
-        float8=TensorProto.FLOAT8E4M3FN in finding.boundary_types,
     )
 
 
-def _comparison(finding: Finding) -> dict[str, Any]:
-    expected = finding.material.evidence.expected.get(finding.failure.output or "")
-    is_tensor = isinstance(expected, np.ndarray)
-    return {
-        "limits": finding.limits,
-        "least_error": least_error(expected),
-        "is_sequence": isinstance(expected, list),
-        "is_text": is_tensor and not is_numeric(expected),
-        "is_exact": is_tensor and np.asarray(expected).dtype.kind in "iub",
-    }
+def _baseline(finding: Finding, target: Side) -> _Call:
+    """On the CPU, which whoever runs the script is sure to have."""
+    side = finding.material.baseline
+    plugins = target.settings.plugins if side.settings.plugins else ()
+    side = side.having(provider="cpu", tf32=True, threads=0, plugins=plugins)
+    return _call(side, "run", finding.material.case)
+
+
+def _call(side: Side, action: str, case: Case) -> _Call:
+    return _Call(side.runner, f"{action}_{side.runner}", runner_settings(case, side))
+
+
+def _embedded(calls: list[_Call]) -> tuple[set[str], list[str]]:
+    imports: set[str] = set()
+    definitions: list[str] = []
+    for module, function in dict.fromkeys((call.module, call.function) for call in calls):
+        passed = [call.argument for call in calls if call.module == module]
+        more_imports, more_definitions = embed(module, function, passed)
+        imports |= more_imports
+        definitions += more_definitions
+    return imports, definitions
 
 
 def _phrase(failure: Failure) -> str:

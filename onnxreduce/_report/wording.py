@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core.results import CheckResult, Diagnosis, Experiment, Result
+from onnxreduce._core.settings import DEFAULTS, ROWS
 from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
 
@@ -137,19 +138,17 @@ def on_the_reference(finding: Finding) -> str:
 
 
 def settings(finding: Finding) -> tuple[str, str]:
-    chosen = finding.material.settings
-    if chosen is None:
+    side, target = finding.side, finding.target
+    if side is None:
         return "Check", line(finding.result.options["check"], 1000)
-    target = finding.target
-    parts = [f"TF32 {'on' if target['tf32'] else 'off'}"] if chosen.uses_gpu else []
-    parts += [name.upper() for name in ("fp16", "bf16", "int8") if getattr(chosen, name)]
-    parts += ["strongly typed"] if target.get("strongly_typed") else []
+    parts = [f"TF32 {'on' if target['tf32'] else 'off'}"] if side.uses_gpu else []
     parts += [target["provider"]] if "provider" in target else []
-    if chosen.runtime != "onnx-reference":
-        level = chosen.opt_level
-        parts.append("default optimisation" if level is None else f"optimisation level {level}")
-    parts += [] if chosen.workspace is None else [f"workspace {chosen.workspace} MiB"]
-    parts += [f"plugin {name}" for name in finding.result.options.get("plugins", ())]
+    chosen = side.having(strongly_typed=target.get("strongly_typed", False)).settings
+    for name, default in DEFAULTS.items():
+        row, value = ROWS[name], getattr(chosen, name)
+        label = row.default_label if value == default else row.label
+        values = finding.result.options.get(name, ()) if row.holds_paths else [value]
+        parts += map(label.format, values) if label and side.runtime in row.applied else []
     parts += [f"{name}={value}" for name, value in finding.variables.items()]
     return "Settings", line(", ".join(parts), 1000) or "default"
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core import files
-from onnxreduce._core.job import Tensors
+from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.differential import Evidence
+from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import bundle, markdown, record
 from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding

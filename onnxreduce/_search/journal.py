@@ -1,15 +1,17 @@
-"""Every finished check, appended to a file: cache, history and resume in one."""
+"""Every finished trial, appended to a file: cache, history and resume in one."""
 
 import json
 import threading
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Trial
 
 
 class Journal:
-    """Observations by the key of what was checked, in the order they were made."""
+    """Observations by the trial's key, in the order they were made."""
 
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
@@ -28,19 +30,22 @@ class Journal:
     def count(self, key: str) -> int:
         return len(self._entries.get(key, ()))
 
-    def add(self, key: str, nodes: int, observation: Observation) -> None:
-        line = json.dumps({"key": key, "nodes": nodes, "observation": asdict(observation)})
+    def add(self, trial: Trial, observation: Observation) -> None:
+        seen = {name: value for name, value in asdict(observation).items() if value is not None}
+        entry = {"key": trial.key, "nodes": trial.size.nodes, "observation": seen}
+        entry |= {"experiment": True} if trial.is_experiment else {}
         with self._lock:
             # A check that ran out of memory is not finished: a later run may have more.
             if self._path is not None and not observation.unresolved:
                 with self._path.open("a", encoding="utf-8", newline="\n") as file:
-                    file.write(line + "\n")
-            self._remember(key, nodes, observation)
+                    file.write(json.dumps(entry) + "\n")
+            self._remember(entry, observation)
 
-    def _remember(self, key: str, nodes: int, observation: Observation) -> None:
-        self._entries.setdefault(key, []).append(observation)
-        self.checks += 1
-        self.nodes_built += nodes
+    def _remember(self, entry: dict[str, Any], observation: Observation) -> None:
+        if not entry.get("experiment"):
+            self.nodes_built += entry["nodes"]
+            self.checks += 1
+        self._entries.setdefault(entry["key"], []).append(observation)
 
     def _read(self, path: Path) -> None:
         with path.open("r+b") as file:
@@ -50,7 +55,6 @@ class Journal:
         for line in lines:
             try:
                 entry = json.loads(line)
-                observation = Observation.from_json(entry["observation"])
-                self._remember(entry["key"], entry["nodes"], observation)
+                self._remember(entry, Observation.from_json(entry["observation"]))
             except (ValueError, KeyError, TypeError):
                 continue  # A damaged line costs only its own check.

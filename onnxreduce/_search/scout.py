@@ -8,25 +8,29 @@ import contextlib
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._search import strategy
-from onnxreduce._search.checker import Checker
+from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.passes.probe import tiles
-from onnxreduce._search.runner import Overtaken
-from onnxreduce._search.search import Search, Space
+from onnxreduce._search.scheduler import Overtaken, Scheduler
+from onnxreduce._search.search import Search
+from onnxreduce._search.space import Space
 
 # A smaller model is built before a scout could learn anything.
 _WORTH_SCOUTING = 64
 
 
 def scout(
-    checker: Checker, space: Space, whole: Candidate, repeats: int, keep_values: bool
+    scheduler: Scheduler, space: Space, whole: Candidate, repeats: int, keep_values: bool
 ) -> None:
-    runner, trial = checker.runner, checker.oracle.prepare(whole)
-    if runner.jobs == 1 or trial is None or trial.nodes < _WORTH_SCOUTING or runner.expected(trial):
+    if scheduler.jobs == 1 or (trial := space.trial(whole)) is None:
         return
-    (first_check,) = runner.start([trial])
-    ahead = Checker(checker.oracle, runner, until=first_check)
+    if trial.size.nodes < _WORTH_SCOUTING or scheduler.expected(trial):
+        return
+    (first_check,) = scheduler.start([trial])
+    cursor = JournalCursor(scheduler, until=first_check)
+    trials = ((tile, each) for tile in tiles(whole) if tile and (each := space.trial(tile)))
     with contextlib.suppress(Overtaken):
-        for _, tile, _, seen in ahead.observe_each(tiles(whole)):
+        for tile, _, seen in cursor.observe_each(trials):
             if seen.failures and not (seen.failures[0].rounding or seen.reference_error):
-                strategy.reduce(Search(ahead, space, tile, seen, repeats), keep_values=keep_values)
+                search = Search.start(cursor, space, tile, seen, repeats, strategy.GUARDS)
+                strategy.reach_fixed_point(search, keep_values)
                 return

@@ -1,43 +1,19 @@
-"""The state of one reduction: the best candidate so far, and how far checks can be trusted."""
+"""The state of one reduction."""
 
-import math
-from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Set
-from dataclasses import dataclass, replace
-from typing import Protocol
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._core.trial import Trial
-from onnxreduce._search.checker import Checker
-
-# Once checks disagree with themselves, a sequential test weighs "fails at the model's rate"
-# against "fails spuriously". These are its assumed rates and its bounds, as odds.
-_ASSUMED_RATE = 0.7
-_SPURIOUS_RATE = 0.1
-_ACCEPT_ODDS = 1e3
-# The best was picked for its luck, from among many, so it has to clear a far higher bar.
-_CONFIRM_ODDS = 1e7
-_RAREST_RATE = 0.2
-
-
-class Space(Protocol):
-    def rebase(self, candidate: Candidate) -> Candidate:
-        """The same model as a source of its own, so that later cuts use its current values."""
-
-    def rewrites(
-        self, candidate: Candidate, kind: str
-    ) -> Iterator[tuple[Hashable, Callable[[], Candidate | None]]]:
-        """Labelled ways to make a simpler candidate; see `_graph.rewrites`."""
-
-    def control(self, candidate: Candidate, kind: str, label: Hashable) -> Candidate | None:
-        """A model that has to fail too, if that rewrite is to count."""
-
-    def readers_in_bodies(self, candidate: Candidate) -> Counter[tuple[str, str]]:
-        """By body and name, how often each tensor inside an If, Loop or Scan is read."""
-
-    def with_extra_readers(self, candidate: Candidate, names: Set[str]) -> Candidate | None:
-        """The same values, with one more reader for each of these tensors, wherever it is."""
+from onnxreduce._search.cursor import JournalCursor
+from onnxreduce._search.flakiness import Flakiness
+from onnxreduce._search.guards.guard import Guard, Proposal, Refutation
+from onnxreduce._search.space import Space
 
 
 @dataclass(frozen=True)
@@ -45,167 +21,247 @@ class Step:
     """A candidate that became the best."""
 
     candidate: Candidate
+    trial: Trial
     failure: Failure
+    sought: Sought
     phase: str
-    nodes: int
     checks: int
 
 
+@dataclass
+class _Shared:
+    """What a search and its forks have in common: whatever one learns, all know."""
+
+    cursor: JournalCursor
+    space: Space
+    flakiness: Flakiness
+    others: dict[str, tuple[Failure, Candidate]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
 class Search:
-    def __init__(
-        self, checker: Checker, space: Space, start: Candidate, first: Observation, repeats: int
-    ) -> None:
-        """`first` is the failure of `start` to hold on to. `repeats` of 1 trusts every check."""
-        self.checker = checker
-        self.space = space
-        self.first = first
-        self.repeats = repeats
-        self.phase = "first check"
-        trial = self._trial(start)
-        self.steps = [self._step(start, first.failures[0], trial)]
-        self.flaky = not all(each.repeat_of(first) for each in checker.history(trial))
-        self.patient = False
-        """While set, a candidate that passes is tried again."""
-        self.others: dict[str, tuple[Failure, Candidate]] = {}
-        """The smallest candidate seen for each other signature."""
-        self.neighbour: Candidate | None = None
-        """A candidate near the best one that passes."""
-        self.amend: Callable[[Candidate], Candidate | None] | None = None
-        """While set, every candidate goes through this before it is checked."""
-        self.veto: Callable[[Candidate], bool] | None = None
-        """While set, a rewrite that it objects to is refused, even if the failure survives."""
-        self._rate = _ASSUMED_RATE
-        self._neighbour_of: Step | None = None
+    """Owns the steps from the whole model to the best candidate. Only its methods change them.
+
+    The last step always shows the failure and has got past every guard's veto, so a search can be
+    stopped at any moment. To try something that may turn out wrong, use `fork`.
+    """
+
+    def __init__(self, shared: _Shared, steps: list[Step], guards: Sequence[Guard]) -> None:
+        self._shared = shared
+        self._steps = steps
+        self._guards = list(guards)
+        self._phase = steps[-1].phase
+        self._patient = False
+        self._fork: Search | None = None
+        self._neighbour: tuple[Candidate, Step] | None = None
+
+    @classmethod
+    def start(
+        cls,
+        cursor: JournalCursor,
+        space: Space,
+        whole: Candidate,
+        first: Observation,
+        repeats: int,
+        guards: Sequence[Guard],
+    ) -> Search:
+        """Hunt the leading failure of `first`, which `cursor` has seen in `whole`."""
+        trial, sought, flakiness = (
+            space.trial(whole),
+            Sought.leading(first),
+            Flakiness(cursor, repeats),
+        )
+        assert trial is not None
+        flakiness.expect_failure(trial, sought)
+        step = Step(whole, trial, sought.failure, sought, "first check", cursor.questions)
+        return cls(_Shared(cursor, space, flakiness), [step], guards)
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return self._steps
 
     @property
     def best(self) -> Candidate:
-        return self.steps[-1].candidate
+        return self._steps[-1].candidate
 
     @property
     def failure(self) -> Failure:
-        return self.steps[-1].failure
+        return self._steps[-1].failure
 
-    def adopt_first(self, candidates: Iterable[Candidate | None]) -> int | None:
+    @property
+    def sought(self) -> Sought:
+        return self._steps[-1].sought
+
+    @property
+    def space(self) -> Space:
+        return self._shared.space
+
+    @property
+    def flaky(self) -> bool:
+        return self._shared.flakiness.detected
+
+    @property
+    def others(self) -> list[tuple[Failure, Candidate]]:
+        """The other failures that were met, each with the smallest candidate that showed it."""
+        return list(self._shared.others.values())
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of repros that were refuted."""
+        return list(dict.fromkeys(self._shared.notes))
+
+    @property
+    def neighbour(self) -> Candidate | None:
+        """A candidate near the best one that passes."""
+        return self._neighbour[0] if self._neighbour else None
+
+    @property
+    def activity(self) -> tuple[str, int]:
+        """The phase, and the nodes that are left, of the innermost fork."""
+        return (
+            self._fork.activity if self._fork else (self._phase, self._steps[-1].trial.size.nodes)
+        )
+
+    def enter(self, phase: str) -> None:
+        self._phase = phase
+
+    def adopt_first(self, proposals: Iterable[Candidate | Proposal | None]) -> int | None:
         """Make the first candidate that fails the same way the best, and return its position."""
-        ahead = 2 if self.patient and self.repeats > 1 else 1
-        amended = map(self._amended, candidates)
-        for position, candidate, trial, observation in self.checker.observe_each(amended, ahead):
-            if failure := self._judge(trial):
-                self.steps.append(self._step(candidate, failure, trial))
+        cursor, flakiness = self._shared.cursor, self._shared.flakiness
+        wanted = 2 if self._patient and flakiness.repeats > 1 else 1
+        checked = cursor.observe_each(self._prepared(proposals), wanted)
+        for (position, candidate, proposal), trial, observation in checked:
+            if (failure := self._failure_in(trial)) is None:
+                self._learn_from(candidate, observation)
+                continue
+            step = Step(candidate, trial, failure, self.sought, self._phase, cursor.questions)
+            if not any(guard.vetoes(self, proposal) for guard in self._guards):
+                self._steps.append(step)
                 return position
-            self._set_aside(candidate, observation)
         return None
 
-    def fails(self, candidate: Candidate) -> bool:
-        """Whether the candidate shows the failure. It does not become the best."""
-        return any(self._judge(each[2]) for each in self.checker.observe_each([candidate]))
+    def match(self, candidate: Candidate, outputs: Container[str] | None = None) -> Match:
+        """How near the candidate comes to the failure, flukes aside. It is not adopted."""
+        if (trial := self.space.trial(candidate)) is None:
+            return Match.UNKNOWN
+        cursor = self._shared.cursor
+        first = self.sought.match(cursor.observe(trial), outputs)
+        if self._failure_in(trial) is None:
+            return Match.ABSENT if first is Match.SAME else first
+        return min(self.sought.match(each, outputs) for each in cursor.history(trial))
 
     def spares(self, candidate: Candidate, outputs: Container[str]) -> bool:
-        """Whether the check shows the candidate to be free of the failure, at these outputs."""
-        for _, _, trial, seen in self.checker.observe_each([candidate]):
-            failure = self._judge(trial)
-            if failure is None:
-                return not (seen.unresolved or seen.reference_error) and all(
-                    each.output for each in seen.failures
-                )
-            return failure.output is not None and not any(
-                each.output in outputs and each.repeats(self.first.failures[0])
-                for observation in self.checker.history(trial)
-                for each in observation.failures
-            )
-        return False
+        """Whether there is evidence that the candidate is free of the failure at these outputs."""
+        return self.match(candidate, outputs) not in (Match.SAME, Match.UNKNOWN)
+
+    def tally(self) -> tuple[int, int]:
+        """How many of the best's checks showed the failure, and how many there were."""
+        return self._shared.flakiness.tally(self._steps[-1].trial, self.sought)
 
     def rebase(self) -> None:
+        """Let later cuts take their values from the best itself, not from what it was cut from."""
         if (candidate := self.space.rebase(self.best)) != self.best:
-            self.assume(candidate)
+            self._steps[-1] = replace(self._steps[-1], candidate=candidate)
 
-    def assume(self, candidate: Candidate) -> None:
-        """Make a candidate the best with no check, as the same model in another guise."""
-        self.steps.append(replace(self.steps[-1], candidate=candidate))
+    def rewind(self, steps: int) -> None:
+        """Keep only this many steps. The first, which is the whole model, always stays."""
+        assert 0 < steps <= len(self._steps)
+        del self._steps[steps:]
 
-    def confirm(self, again: int) -> bool:
-        """Check the best `again` more times. If it does not hold up, go back to one that does."""
-        if self.repeats == 1:
+    @contextmanager
+    def fork(self, sought: Sought | None = None) -> Iterator[Search]:
+        """A search that goes on from here, and whose steps are lost unless they are taken over."""
+        steps = [*self._steps[:-1], replace(self._steps[-1], sought=sought or self.sought)]
+        fork = self._fork = Search(self._shared, steps, self._guards)
+        fork._phase, fork._patient = self._phase, self._patient
+        try:
+            yield fork
+        finally:
+            self._fork = None
+
+    def take_over(self, fork: Search) -> None:
+        assert fork is self._fork
+        self._steps += fork._steps[len(self._steps) :]
+        self._neighbour = fork._neighbour or self._neighbour
+
+    @contextmanager
+    def guarded(self, guard: Guard) -> Iterator[None]:
+        """Within this, the list of guards has one more."""
+        self._guards.append(guard)
+        try:
+            yield
+        finally:
+            self._guards.remove(guard)
+
+    @contextmanager
+    def patiently(self) -> Iterator[None]:
+        """Within this, a candidate that passes is checked again, in case that was by chance."""
+        before, self._patient = self._patient, True
+        try:
+            yield
+        finally:
+            self._patient = before
+
+    def confirm(self, *, fully: bool) -> bool:
+        """Check the best again, once or `repeats` times. If it was a fluke, go back."""
+        self.enter("confirm")
+        flakiness, steps, patient = self._shared.flakiness, self._steps, self._patient
+        again = flakiness.repeats if fully else 1
+        if flakiness.holds_up(steps[-1].trial, self.sought, again, patient=patient):
             return True
-        trial = self._trial(self.best)
-        while (missing := again + 1 - len(self.checker.history(trial))) > 0:
-            self.checker.observe_again(trial, ahead=missing)
-        self.flaky |= not all(each.repeat_of(self.first) for each in self.checker.history(trial))
-        if not self.flaky or self._is_real(trial, _CONFIRM_ODDS):
-            return True
-        self.roll_back()
+        while len(steps) > 1:
+            steps.pop()
+            if flakiness.is_real(steps[-1].trial, self.sought, patient=patient):
+                return False
+        # Not even the whole model fails as often as was assumed.
+        flakiness.take_rate_from(steps[0].trial, self.sought)
         return False
 
-    def roll_back(self) -> None:
-        """Drop the best step, and those before it that do not fail when checked again."""
-        self.flaky = True
-        while len(self.steps) > 1:
-            self.steps.pop()
-            if self._is_real(self._trial(self.best)):
-                return
-        # Not even the whole model fails as often as assumed: go by the rate that it shows.
-        trial = self._trial(self.best)
-        while len(self.checker.history(trial)) < 5 * self.repeats:
-            self.checker.observe_again(trial)
-        failed, total = self.tally(self.best)
-        self._rate = max(_RAREST_RATE, min(self._rate, failed / total))
+    def refutation(self) -> Refutation | None:
+        """The first objection that a guard has to the best."""
+        with self.patiently():
+            return next(filter(None, (guard.refute(self) for guard in self._guards)), None)
 
-    def tally(self, candidate: Candidate) -> tuple[int, int]:
-        """How many of the candidate's checks showed the failure, and how many there were."""
-        history = self.checker.history(self._trial(candidate))
-        return sum(bool(each.repeat_of(self.first)) for each in history), len(history)
+    def retract_if_refuted(self) -> Refutation | None:
+        """If a guard refutes the best, set that aside and go back to the last sound step."""
+        if refutation := self.refutation():
+            self.set_aside(refutation.note)
+            self._shared.notes.append(refutation.note)
+            self.rewind(refutation.sound_steps)
+        return refutation
 
-    def _amended(self, candidate: Candidate | None) -> Candidate | None:
-        if candidate is None or self.amend is None:
-            return candidate
-        candidate, best = self.amend(candidate), self.best
-        if candidate is None:
-            return None
-        is_best = replace(candidate, outputs=best.outputs) == best
-        return None if is_best and set(candidate.outputs) >= set(best.outputs) else candidate
+    def set_aside(self, reason: str) -> None:
+        """Keep the best among the other failures, in place of any kept for the same reason."""
+        self._shared.others[reason] = self.failure, self.best
 
-    def _judge(self, trial: Trial) -> Failure | None:
-        def latest() -> Failure | None:
-            seen = (each.repeat_of(self.first) for each in reversed(self.checker.history(trial)))
-            return next(filter(None, seen), None)
+    def _prepared(
+        self, proposals: Iterable[Candidate | Proposal | None]
+    ) -> Iterator[tuple[tuple[int, Candidate, Proposal], Trial]]:
+        limit, visited = self._steps[-1].trial.size, {step.trial.key for step in self._steps}
+        for position, each in enumerate(proposals):
+            proposal = each if isinstance(each, Proposal) else Proposal(each)
+            candidate = proposal.candidate
+            for guard in self._guards:
+                candidate = candidate and guard.amend(self, candidate)
+            if candidate is None or (trial := self.space.trial(candidate)) is None:
+                continue
+            # A guard may add outputs to a candidate, but a pass may never propose a larger one.
+            assert trial.size <= limit or candidate != proposal.candidate, f"{self._phase} grew it"
+            if trial.size <= limit and trial.key not in visited:
+                yield (position, candidate, proposal._replace(candidate=candidate)), trial
 
-        tries = 1
-        if self.patient and self.repeats > 1:
-            # With the default effort, enough tries that a failure is missed 1 time in 400.
-            tries = math.ceil(-1.5 * self.repeats / math.log(1 - self._rate)) if self.flaky else 2
-        while not latest() and len(self.checker.history(trial)) < tries:
-            self.flaky |= bool(self.checker.observe_again(trial).repeat_of(self.first))
-        return latest() if latest() and (not self.flaky or self._is_real(trial)) else None
+    def _failure_in(self, trial: Trial) -> Failure | None:
+        return self._shared.flakiness.failure_in(trial, self.sought, patient=self._patient)
 
-    def _is_real(self, trial: Trial, accept_odds: float = _ACCEPT_ODDS) -> bool:
-        rate, spurious = self._rate, min(_SPURIOUS_RATE, self._rate / 6)
-        reject_odds = 1 / (_ACCEPT_ODDS if self.patient else 10)
-        while True:
-            history = self.checker.history(trial)
-            failed = sum(bool(each.repeat_of(self.first)) for each in history)
-            odds = (rate / spurious) ** failed
-            odds *= ((1 - rate) / (1 - spurious)) ** (len(history) - failed)
-            if odds >= accept_odds or odds <= reject_odds or len(history) >= 25 * self.repeats:
-                return bool(odds >= accept_odds)
-            self.checker.observe_again(trial)
-
-    def _set_aside(self, candidate: Candidate, observation: Observation) -> None:
+    def _learn_from(self, candidate: Candidate, observation: Observation) -> None:
+        """A candidate without the failure may be the nearest that passes, or show another."""
         if observation.passed:
-            closer = self.neighbour is None or len(candidate.nodes) > len(self.neighbour.nodes)
-            if closer or self._neighbour_of is not self.steps[-1]:
-                self.neighbour, self._neighbour_of = candidate, self.steps[-1]
-        if observation.reference_error:
-            return
-        for failure in observation.failures:
-            known = self.others.get(failure.signature)
-            is_new = not failure.rounding and failure.signature != self.failure.signature
-            if is_new and (known is None or len(candidate.nodes) < len(known[1].nodes)):
-                self.others[failure.signature] = failure, candidate
-
-    def _step(self, candidate: Candidate, failure: Failure, trial: Trial) -> Step:
-        return Step(candidate, failure, self.phase, trial.nodes, self.checker.questions)
-
-    def _trial(self, candidate: Candidate) -> Trial:
-        trial = self.checker.oracle.prepare(candidate)
-        assert trial is not None
-        return trial
+            known, step = self._neighbour or (candidate, None)
+            if step is not self._steps[-1] or len(candidate.nodes) > len(known.nodes):
+                self._neighbour = candidate, self._steps[-1]
+        others = self._shared.others
+        for failure in () if observation.reference_error else observation.failures:
+            _, smallest = others.get(failure.signature, (None, None))
+            is_new = not failure.rounding and self.sought.grade(failure) >= Match.DIFFERENT
+            if is_new and (smallest is None or len(candidate.nodes) < len(smallest.nodes)):
+                others[failure.signature] = failure, candidate

@@ -1,14 +1,19 @@
-"""The order of the passes."""
+"""The order of the passes, and the guards that every search has."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from onnxreduce._search.data import shrink_data
+from onnxreduce._core.results import Status
+from onnxreduce._search.guards.data import shrink_data
+from onnxreduce._search.guards.guard import ControlGuard, Guard
+from onnxreduce._search.guards.surroundings import SurroundingsGuard
 from onnxreduce._search.passes import delete, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
 from onnxreduce._search.search import Search
+
+GUARDS: list[Guard] = [ControlGuard(), SurroundingsGuard()]
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
 
@@ -30,43 +35,66 @@ _LONG_PATH = 16
 _MOST_ROLLBACKS = 8
 
 
-def reduce(search: Search, *, keep_values: bool = False) -> bool:
-    """Shrink to a fixed point. False if checks were too erratic to be sure of one."""
+def shrink(search: Search, *, keep_values: bool = False) -> Status:
+    """The whole search. It is "partial" if checks were too erratic to finish."""
+    status = _shrink(search, keep_values)
+    if status != "reduced" or (refutation := search.retract_if_refuted()) is None:
+        return status
+    with search.guarded(refutation.precaution):
+        status = _shrink(search, keep_values)
+    if status == "reduced":
+        # The precaution may have kept nodes for nothing. Without it the search can slip again.
+        with search.fork() as fork:
+            if _shrink(fork, keep_values) == "reduced" and fork.refutation() is None:
+                search.take_over(fork)
+    return status
+
+
+def reach_fixed_point(search: Search, keep_values: bool) -> bool:
+    """Run all passes until none helps. False if checks were too erratic to be sure of that."""
     for _ in range(_MOST_ROLLBACKS):
-        search.patient = False
         _shrink_nodes(search)
         # A fluke is better found out before shapes and values are spent on it.
-        if not _confirmed(search, again=1):
+        if not search.confirm(fully=False):
             continue
         while not keep_values and _shrink_data(search) and _shrink_nodes(search, fine_only=True):
             pass
         # Any deletion that passed may have missed the failure by chance.
-        search.patient = True
-        _until_stuck(search, [("single nodes", delete.delete_singles)])
-        if search.flaky:
-            _shrink_nodes(search)
-        if _confirmed(search, search.repeats):
-            return True
-    return False
-
-
-def find_culprit_despite_rounding(search: Search) -> bool:
-    """Rounding could explain the whole model's error. See whether a part has one that it cannot."""
-    search.first = replace(search.first, failures=(replace(search.failure, rounding=False),))
-    if _run(search, [("tiles", probe.probe_tiles)]):
-        return True
-    search.first = replace(search.first, failures=(search.failure,))
+        with search.patiently():
+            _until_stuck(search, [("single nodes", delete.delete_singles)])
+            if search.flaky:
+                _shrink_nodes(search)
+            if search.confirm(fully=True):
+                return True
     return False
 
 
 def make_values_synthetic(search: Search) -> None:
-    search.patient = False
     _run(search, _rewrites("synthetic"))
-    _confirmed(search, search.repeats)
+    search.confirm(fully=True)
+
+
+def _shrink(search: Search, keep_values: bool) -> Status:
+    if search.failure.rounding and not _find_culprit_despite_rounding(search):
+        return "no-local-culprit"
+    return "reduced" if reach_fixed_point(search, keep_values) else "partial"
+
+
+def _find_culprit_despite_rounding(search: Search) -> bool:
+    """Rounding could explain the whole model's error. See whether a part has one that it cannot."""
+    sought = replace(search.sought, failure=replace(search.failure, rounding=False))
+    search.enter("tiles")
+    with search.fork(sought) as fork:
+        found = probe.adopt_tile(fork)
+        search.take_over(fork)
+    if found:
+        probe.probe_tiles(search)
+    return found
 
 
 def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
-    start = search.steps[-1].nodes
+    """Delete, inline and bypass nodes until nothing helps, and return whether fewer are left."""
+    start = search.steps[-1].trial.size.nodes
     while True:
         if not fine_only:
             _run(search, _COARSE)
@@ -79,7 +107,7 @@ def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
         elif _freeze(search) or _run(search, _rewrites("bypass", "bodies")):
             fine_only = True
         else:
-            return search.steps[-1].nodes < start
+            return search.steps[-1].trial.size.nodes < start
 
 
 def _freeze(search: Search) -> bool:
@@ -87,7 +115,7 @@ def _freeze(search: Search) -> bool:
 
 
 def _deletes_a_main_node(search: Search) -> bool:
-    """Those that only work out a shape are meant to go once it is static."""
+    """Support nodes do not count: those that work out a shape are meant to go once it is static."""
     before = len(delete.main_nodes(search.best))
     _run(search, _DELETIONS)
     return len(delete.main_nodes(search.best)) < before
@@ -100,11 +128,6 @@ def _shrink_data(search: Search) -> bool:
 def _edit_data(search: Search) -> bool:
     changed = _until_stuck(search, _rewrites("shapes"))
     return _run(search, _rewrites("values")) or changed
-
-
-def _confirmed(search: Search, again: int) -> bool:
-    search.phase = "confirm"
-    return search.confirm(again)
 
 
 def _rewrites(*kinds: str) -> _Passes:
@@ -122,6 +145,7 @@ def _until_stuck(search: Search, passes: _Passes) -> bool:
 
 def _run(search: Search, passes: _Passes) -> bool:
     before = len(search.steps)
-    for search.phase, apply in passes:
+    for phase, apply in passes:
+        search.enter(phase)
         apply(search)
     return len(search.steps) > before

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("drift", "Does rounding error add up along the model?")
 _MOST_POINTS = 24
@@ -22,11 +23,15 @@ def run(lab: Lab) -> Answer | None:
         if producer[name] in upstream and source.case.element_type(name) in ops.SIGNIFICANT_BITS
     ]
     names = names[:: max(1, math.ceil(len(names) / _MOST_POINTS))]
-    evidence = lab.examine(source.exposing(names))
+
+    def errors_by_output(evidence: Evidence) -> dict[str, float | None]:
+        return {n: lab.error_of(evidence.actual, evidence.expected, n) for n in evidence.expected}
+
+    _, errors = lab.observe(errors_by_output, source.exposing(names))
     growth = [
-        (name, producer.get(name, 0), error)
+        (name, producer.get(name, 0), errors[name])
         for name in (*names, output)
-        if (error := lab.error_of(evidence.actual, evidence.expected, name)) is not None
+        if errors.get(name) is not None
     ]
     if not growth:
         return QUESTION.answer("untested", "The model does not run with more outputs.")

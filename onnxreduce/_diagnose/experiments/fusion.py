@@ -22,7 +22,7 @@ QUESTION = Question("fusion", "Is a fusion to blame?")
 
 def run(lab: Lab) -> Answer | None:
     source = lab.source
-    if lab.bench.target.runtime == "onnx-reference" or lab.failure.rounding:
+    if lab.sides.target.runtime == "onnx-reference" or lab.failure.rounding:
         return None
     inner = source.inner_tensors()
     if not inner:

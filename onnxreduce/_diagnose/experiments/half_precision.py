@@ -13,7 +13,7 @@ _EVIDENCE = {
 
 
 def run(lab: Lab) -> Answer | None:
-    target = lab.bench.target
+    target = lab.sides.target.settings
     in_model = not lab.case.element_types.isdisjoint(ops.HALF_TYPES)
     if not (in_model or target.fp16 or target.bf16):
         return None

@@ -1,28 +1,24 @@
 """Sweep the optimisation levels."""
 
+from onnxreduce._core.settings import ORT_LEVELS
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 
 QUESTION = Question("optimization-level", "Does it depend on the optimisation level?")
 _DEFAULT_LEVEL = 3
 _LEVELS = {
     "tensorrt": {level: f"builder_optimization_level = {level}" for level in range(6)},
-    "onnxruntime": {
-        level: f"graph_optimization_level = ORT_{name}"
-        for level, name in enumerate(
-            ["DISABLE_ALL", "ENABLE_BASIC", "ENABLE_EXTENDED", "ENABLE_ALL"]
-        )
-    },
+    "onnxruntime": {n: f"graph_optimization_level = {name}" for n, name in enumerate(ORT_LEVELS)},
 }
 
 
 def run(lab: Lab) -> Answer | None:
     if lab.failure.rounding:
         return None
-    target = lab.bench.target
+    target = lab.sides.target
     if target.runtime not in _LEVELS or lab.failure.stage == "parse":
         return None
     settings = _LEVELS[target.runtime]
-    current = _DEFAULT_LEVEL if target.opt_level is None else target.opt_level
+    current = _DEFAULT_LEVEL if target.settings.opt_level is None else target.settings.opt_level
     levels = [level for level in settings if level != current]
     effects = dict(zip(levels, lab.each(lambda n: lab.effect(opt_level=n), levels), strict=True))
     data = {"levels": {str(level): effect for level, effect in effects.items()}}

@@ -3,6 +3,7 @@
 import re
 
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy, fewest
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("optimizer", "Is one of ONNX Runtime's optimisers to blame?")
 _ACTIVE = re.compile(r"GraphTransformer (\w+) modified: 1|onnxruntime::(\w+)::Apply(?:Impl)?\(")
@@ -19,7 +20,7 @@ _VARIANT = re.compile(r"(L\d|_\w+ExecutionProvider)$")
 
 
 def run(lab: Lab) -> Answer | None:
-    if lab.bench.target.runtime != "onnxruntime":
+    if lab.sides.target.runtime != "onnxruntime":
         return None
     families: dict[str, set[str]] = {}
 
@@ -27,14 +28,15 @@ def run(lab: Lab) -> Answer | None:
         return tuple(sorted(each for name in names for each in families[name]))
 
     # With some switched off, others get their turn at the same nodes.
-    evidence = lab.evidence
-    while lab.classify(evidence.observation) != "gone":
-        new = _active(evidence.log + lab.failure.message) - set(switches(list(families)))
+    effect, active = "same", _logged_optimizers(lab.evidence)
+    while effect != "gone":
+        new = _active(lab.failure.message).union(active) - set(switches(list(families)))
         if not new:
             return QUESTION.answer("ruled-out", "It fails with every active optimiser off.")
         for name in new:
             families.setdefault(_VARIANT.sub("", name), set()).add(name)
-        evidence = lab.examine(disabled_optimizers=switches(list(families)), verbose=True)
+        off = switches(list(families))
+        effect, active = lab.observe(_logged_optimizers, disabled_optimizers=off, verbose=True)
     guilty = fewest(
         sorted(families), lambda names: lab.effect(disabled_optimizers=switches(names)) == "gone"
     )
@@ -45,6 +47,10 @@ def run(lab: Lab) -> Answer | None:
     )
     text = f"The failure is gone without the optimiser {' and '.join(guilty)}."
     return QUESTION.answer("confirmed", text, "runtime-bug", [remedy], optimizers=guilty)
+
+
+def _logged_optimizers(evidence: Evidence) -> list[str]:
+    return sorted(_active(evidence.log))
 
 
 def _active(log: str) -> set[str]:

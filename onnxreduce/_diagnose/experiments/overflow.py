@@ -14,7 +14,7 @@ _HEADROOM = 4
 
 
 def run(lab: Lab) -> Answer | None:
-    by_flag = lab.bench.target.fp16
+    by_flag = lab.sides.target.settings.fp16
     if not lab.is_mismatch or not (by_flag or TensorProto.FLOAT16 in lab.case.element_types):
         return None
     first = next(beyond(lab.source, FP16_MAX, by_flag), None)

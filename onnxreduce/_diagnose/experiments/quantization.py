@@ -9,6 +9,7 @@ from onnxreduce._core.results import Verdict
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("quantization", "Is it only one-step rounding at a Quantize?")
 _MOST_PAIRS = 64
@@ -60,17 +61,21 @@ def _measure(lab: Lab, quantize: int, dequantize: int) -> tuple[int, float, list
     source, nodes = lab.source, lab.case.model.graph.node
     output = nodes[dequantize].output[0]
     segment = Candidate(source, frozenset(_segment(source, quantize) | {dequantize}), (output,))
-    evidence = lab.examine(source.carve(segment))
-    expected, actual = evidence.expected.get(output), evidence.actual.get(output)
-    if expected is None or actual is None or expected.shape != actual.shape or not expected.size:
-        return None
     is_pair = dequantize != quantize
     scale = source.value(nodes[dequantize].input[1]).astype(np.float64) if is_pair else np.ones(1)
-    steps = np.nan_to_num(
-        np.abs(expected.astype(np.float64) - actual.astype(np.float64)) / scale.max()
-    )
+
+    def steps_and_share(evidence: Evidence) -> tuple[int, float] | None:
+        want, got = evidence.expected.get(output), evidence.actual.get(output)
+        if want is None or got is None or want.shape != got.shape or not want.size:
+            return None
+        steps = np.nan_to_num(
+            np.abs(want.astype(np.float64) - got.astype(np.float64)) / scale.max()
+        )
+        return round(float(steps.max())), float((steps > 0.5).mean())
+
+    _, found = lab.observe(steps_and_share, source.carve(segment))
     names = [nodes[index].name for index in dict.fromkeys((quantize, dequantize))]
-    return round(float(steps.max())), float((steps > 0.5).mean()), names
+    return None if found is None else (found[0], found[1], names)
 
 
 def _segment(source: Source, quantize: int) -> set[int]:

@@ -1,5 +1,6 @@
 """Build several times: how often it fails, how the engines differ, and what they fuse."""
 
+import base64
 import json
 import re
 from dataclasses import replace
@@ -7,7 +8,7 @@ from typing import Any
 
 from onnxreduce._diagnose.lab import Answer, Lab, Question, quoted
 from onnxreduce._graph import protos
-from onnxreduce._oracle.differential import Evidence
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("rebuilds", "Does each build give another engine?")
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=$|[\x1e\x1f\n]|\[ONNX Layer)")
@@ -19,12 +20,14 @@ Layer = tuple[tuple[str, ...], str]
 def run(lab: Lab) -> Answer | None:
     if lab.failure.rounding:
         return None
-    if lab.bench.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
+    if lab.sides.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
         return None
-    builds = [lab.examine(inspect=True) for _ in range(max(lab.repeats, lab.tries))]
-    failing = [each for each in builds if lab.classify(each.observation) == "same"]
+    attempts = range(max(lab.repeats, lab.tries))
+    builds = [lab.observe(_layers_and_cache, attempt=n, inspect=True) for n in attempts]
+    failing = [seen for effect, seen in builds if effect == "same"]
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
-    engines = [_layers(each, order) for each in (*failing, *builds) if _detail(each, "layers")]
+    inspected = (*failing, *(seen for _, seen in builds))
+    engines = [_ordered(each["layers"], order) for each in inspected if each["layers"] is not None]
     rate = f"{len(failing)} of {len(builds)} builds, one at a time, failed"
     if not engines:
         return QUESTION.answer("untested", f"{rate}, and none got far enough to be inspected.")
@@ -36,10 +39,10 @@ def run(lab: Lab) -> Answer | None:
         text = f"{rate}. {len(set(engines))} engines differ in their layers or tactics{where}."
     else:
         text = f"{rate}, and all had the same layers and tactics."
-    cache = _detail(failing[0], "timing_cache") if failing else None
+    cache = base64.b64decode(failing[0]["timing_cache"]) if failing else None
     if cache:
         pinned = sum(
-            lab.classify(lab.examine(timing_cache=cache).observation) == "same" for _ in builds
+            lab.observe(None, attempt=n, timing_cache=cache)[0] == "same" for n in attempts
         )
         verb = "pins" if pinned == len(builds) else "does not pin"
         text += f" With timing.cache from a failing build, {pinned} failed: it {verb} the failure."
@@ -54,19 +57,29 @@ def run(lab: Lab) -> Answer | None:
     return replace(answer, fusions=list(fusions), timing_cache=cache)
 
 
-def _detail(evidence: Evidence, key: str) -> Any:
-    return (evidence.details or {}).get(key)
+def _layers_and_cache(evidence: Evidence) -> dict[str, Any]:
+    text, cache = evidence.details.get("layers"), evidence.details.get("timing_cache", b"")
+    return {
+        "layers": _layers(text) if text else None,
+        "timing_cache": base64.b64encode(cache).decode(),
+    }
 
 
-def _layers(evidence: Evidence, order: dict[str, int]) -> tuple[Layer, ...]:
+def _layers(inspected: str) -> list[tuple[list[str], str]]:
     try:
-        described = json.loads(_detail(evidence, "layers"), strict=False)["Layers"]
+        described = json.loads(inspected, strict=False)["Layers"]
     except (ValueError, KeyError):
-        return ()
+        return []
     layers = []
     for layer in (each for each in described if isinstance(each, dict)):
         # Where there is no metadata, a fused layer's name joins its nodes'.
         names = _ONNX_NODE.findall(layer.get("Metadata", "")) or layer.get("Name", "").split(" + ")
-        nodes = tuple(sorted({name for name in names if name in order}, key=order.__getitem__))
-        layers.append((nodes, str(layer.get("TacticName") or layer.get("TacticValue", ""))))
-    return tuple(layers)
+        layers.append((names, str(layer.get("TacticName") or layer.get("TacticValue", ""))))
+    return layers
+
+
+def _ordered(layers: list[Any], order: dict[str, int]) -> tuple[Layer, ...]:
+    return tuple(
+        (tuple(sorted(order.keys() & names, key=order.__getitem__)), tactic)
+        for names, tactic in layers
+    )

@@ -5,6 +5,8 @@ import re
 import onnx
 
 from onnxreduce._diagnose.lab import Answer, Lab, Question
+from onnxreduce._graph import protos
+from onnxreduce._oracle.signature import signature
 
 QUESTION = Question("support", "Does the runtime refuse, by design, something that the model uses?")
 _INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
@@ -37,11 +39,11 @@ def run(lab: Lab) -> Answer | None:
 
 
 def _checker_complaint(lab: Lab) -> str:
-    with lab.bench.scratch.model_file(lab.case) as path:
+    with lab.sides.scratch.model_file(lab.case) as path:
         try:
             onnx.checker.check_model(path, full_check=True)
         except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
             # TensorRT takes plugins in the default domain, which the checker does not know.
             if "No Op registered" not in str(error):
-                return lab.examiner.without_names(str(error))
+                return signature(str(error), protos.all_names(lab.case.model))
     return ""

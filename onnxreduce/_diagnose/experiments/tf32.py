@@ -9,6 +9,7 @@ from onnxreduce._core.results import Verdict
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.rounding import FP32_BITS, with_rounding
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("tf32", "Is TF32 rounding the cause?")
 _FLAG = Remedy(
@@ -24,17 +25,21 @@ _SAME_SIZE = 4
 
 
 def run(lab: Lab) -> Answer | None:
-    if lab.failure.kind != "values" or not lab.bench.target_details["tf32"]:
+    if lab.failure.kind != "values" or not lab.sides.target_details["tf32"]:
         return None
     has_product = any(node.op_type in ops.TENSOR_CORE for node in protos.all_nodes(lab.case.model))
     if not has_product or TensorProto.FLOAT not in lab.case.element_types:
         return QUESTION.answer("ruled-out", "There is no FP32 convolution or matrix product.")
 
     explained, emulation = _emulate(lab)
-    steps = []
+    steps, name = [], lab.failure.output or ""
+
+    def unchanged_and_error(evidence: Evidence) -> tuple[bool, float | None]:
+        unchanged = np.array_equal(evidence.actual.get(name, ()), lab.evidence.actual[name])
+        return unchanged, lab.error_of(evidence.actual)
+
     for label, remedy in (("the TF32 flag cleared", _FLAG), ("NVIDIA_TF32_OVERRIDE=0", _OVERRIDE)):
-        evidence = lab.examine(**remedy.settings)
-        effect = lab.classify(evidence.observation)
+        effect, (unchanged, left) = lab.observe(unchanged_and_error, **remedy.settings)
         if effect == "gone" and lab.tries > 1:
             effect = lab.effect(**remedy.settings)
         if effect == "gone":
@@ -44,12 +49,11 @@ def run(lab: Lab) -> Answer | None:
             )
             verdict: Verdict = "precision-loss" if explained else "runtime-bug"
             return QUESTION.answer("confirmed", " ".join(steps), verdict, [remedy])
-        name = lab.failure.output or ""
         if effect == "other":
             steps.append(f"With {label}, it fails in another way.")
-        elif np.array_equal(evidence.actual.get(name, ()), lab.evidence.actual[name]):
+        elif unchanged:
             steps.append(f"With {label}, not one bit changed, which proves nothing.")
-        elif explained and (left := lab.error_of(evidence.actual)) is not None:
+        elif explained and left is not None:
             steps.append(f"With {label}, the error is {left:.2g}, still over the tolerance.")
         else:
             return QUESTION.answer("ruled-out", f"With {label}, it still fails. {emulation}")
@@ -62,10 +66,10 @@ def run(lab: Lab) -> Answer | None:
 
 def _emulate(lab: Lab) -> tuple[bool | None, str]:
     """Whether rounding to TF32, and not the model's other rounding, gives an error of this size."""
-    bench = lab.bench
-    precisions = (bench.precision, replace(bench.precision, tensor_core_bits=FP32_BITS))
+    sides = lab.sides
+    precisions = (sides.precision, replace(sides.precision, tensor_core_bits=FP32_BITS))
     with_tf32, without = (
-        lab.error_of(bench.run(with_rounding(lab.case, each), bench.reference).outputs)
+        lab.error_of(sides.run(with_rounding(lab.case, each), sides.baseline).outputs)
         for each in precisions
     )
     seen = lab.error_of(lab.evidence.actual)

@@ -2,14 +2,15 @@
 
 from onnx import TensorProto
 
-from onnxreduce._core.job import Settings, Tensors
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.side import Side
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
 from onnxreduce._oracle.compare import Criterion, compare
 
 QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
-EVALUATOR = Settings(runtime="onnx-reference")
+EVALUATOR = Side("onnx-reference")
 # The evaluator is plain NumPy, and far too slow for some whole models.
 _SECONDS = 60
 # These targets share a name with the reference or the judge.
@@ -21,12 +22,12 @@ def run(lab: Lab) -> Answer | None:
         return None
     name, case = lab.failure.output or "", lab.case
     wide = widen(case, {*ops.HALF_TYPES, TensorProto.FLOAT}, TensorProto.DOUBLE)
-    judge, run = "onnx.reference in float64", lab.bench.run(wide, EVALUATOR, timeout=_SECONDS)
+    judge, run = "onnx.reference in float64", lab.sides.run(wide, EVALUATOR, timeout=_SECONDS)
     if run.problem == "error":
-        judge, run = "onnx.reference", lab.bench.run(case, EVALUATOR, timeout=_SECONDS)
+        judge, run = "onnx.reference", lab.sides.run(case, EVALUATOR, timeout=_SECONDS)
     if run.problem:
         return QUESTION.answer("untested", f"onnx.reference cannot run it ({run.problem}).")
-    own = lab.examiner.criterion(case, name)
+    own = lab.criterion
 
     def agree(first: Tensors, second: Tensors) -> bool:
         return (
@@ -36,21 +37,21 @@ def run(lab: Lab) -> Answer | None:
 
     with_reference = agree(run.outputs, lab.evidence.expected)
     with_target = agree(run.outputs, lab.evidence.actual)
-    target = _ALIASES.get(lab.bench.target.runtime, lab.target_name)
+    target = _ALIASES.get(lab.sides.target.runtime, lab.target_name)
     if with_reference and not with_target:
         evidence = f"{judge} agrees with the reference, and not with {target}."
         answer = QUESTION.answer("confirmed", evidence, "runtime-bug")
         if case.element_types.isdisjoint(ops.HALF_TYPES):
             return answer
         # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
-        if lab.bench.target.runtime != "onnx-reference":
-            rounded = lab.bench.run(case, EVALUATOR, timeout=_SECONDS).outputs
+        if lab.sides.target.runtime != "onnx-reference":
+            rounded = lab.sides.run(case, EVALUATOR, timeout=_SECONDS).outputs
             if not agree(rounded, lab.evidence.actual):
                 return answer
         evidence += " Rounding every node to the model's own types gives the target's result."
         return QUESTION.answer("confirmed", evidence, "precision-loss")
     if with_target and not with_reference:
-        if lab.bench.target.runtime == "onnx-reference":
+        if lab.sides.target.runtime == "onnx-reference":
             evidence = "onnx.reference is the target here, so it cannot vouch for itself."
             return QUESTION.answer("untested", evidence)
         evidence = (

@@ -1,9 +1,8 @@
 """Edits that deleting nodes cannot make.
 
 A rewrite yields `(label, edit)` pairs for a source, boldest first. An edit returns a new case, or
-None if it does not apply. It need not be valid, as the reference tries it first, but it must be
-simpler in some finite measure, so that every search ends. A label names the same edit after other
-edits were adopted, so that a refused one is not tried again at once.
+None if it does not apply. It need not be valid, as the recorder tries it first, and one of a larger
+`Size` is dropped. A label names the same edit after other edits were adopted.
 """
 
 from collections.abc import Callable

@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, product
 
-from onnx import GraphProto, numpy_helper
-
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.rewrites.bypass import add_spacer, needs_spacer, shortcuts
+from onnxreduce._graph.rewrites.bypass import bypass, bypass_with_spacer, needs_spacer, shortcuts
 from onnxreduce._graph.rewrites.edit import Edits
 from onnxreduce._graph.rewrites.lift import iterations
 from onnxreduce._graph.source import Source
+from onnxreduce._graph.surgery import Surgery
 
 # Which node and which of its bodies, from the main graph inwards.
 _Place = tuple[tuple[int, int], ...]
@@ -22,8 +21,8 @@ _Name = tuple[str | int, ...]
 def edits(source: Source) -> Edits:
     for body, place, lifted in _bodies(source):
         for name, earlier in chain(shortcuts(lifted), _shortcuts_among_constants(lifted)):
-            bypass = partial(_bypass, name, earlier)
-            yield (body, name, earlier), partial(_shrink, source.case, place, bypass)
+            change = partial(bypass, name, earlier)
+            yield (body, name, earlier), partial(_shrink, source.case, place, change)
         for name in reversed(lifted.topology.producer):
             pin = partial(_pin, lifted, name)
             yield (body, name, None), partial(_shrink, source.case, place, pin)
@@ -37,11 +36,7 @@ def with_spacer(source: Source, body: _Name, name: str, earlier: str | None) -> 
     if not needs_spacer(lifted, name, earlier):
         return None
     taken = protos.all_names(source.case.model)
-
-    def bypass(graph: GraphProto) -> None:
-        _bypass(name, add_spacer(graph, name, earlier, taken), graph)
-
-    return _edit(source.case, place, bypass)
+    return _edit(source.case, place, partial(bypass_with_spacer, name, earlier, taken))
 
 
 def _bodies(
@@ -72,34 +67,24 @@ def _shortcuts_among_constants(lifted: Source) -> Iterator[tuple[str, str]]:
                 yield name, earlier
 
 
-def _shrink(case: Case, place: _Place, change: Callable[[GraphProto], None]) -> Case | None:
+def _shrink(case: Case, place: _Place, change: Callable[[Surgery], None]) -> Case | None:
     edited = _edit(case, place, change)
-    return edited if protos.count_nodes(edited.model) < protos.count_nodes(case.model) else None
+    return edited if edited.size.nodes < case.size.nodes else None
 
 
-def _edit(case: Case, place: _Place, change: Callable[[GraphProto], None]) -> Case:
+def _edit(case: Case, place: _Place, change: Callable[[Surgery], None]) -> Case:
     model = protos.copy(case.model)
     graphs = [model.graph]
     for index, number in place:
         graphs.append(list(protos.bodies(graphs[-1].node[index]))[number])
-    change(graphs[-1])
-    for body in reversed(graphs[1:]):
-        protos.prune(body)
+    change(surgery := Surgery(graphs[-1]))
+    surgery.close()
+    for outer in reversed(graphs[1:-1]):
+        Surgery(outer).close()
     return case.edited(model)
 
 
-def _bypass(name: str, earlier: str, body: GraphProto) -> None:
-    protos.redirect(body.node, {name: earlier})
-    # A body's output must be its own tensor.
-    if earlier in protos.defined_names(body):
-        for output in body.output:
-            if output.name == name:
-                output.name = earlier
-
-
-def _pin(lifted: Source, name: str, body: GraphProto) -> None:
+def _pin(lifted: Source, name: str, surgery: Surgery) -> None:
     """Replace the tensor's producer by the values that it first gave."""
-    index = lifted.topology.producer[name]
-    for output in lifted.topology.nodes[index].outputs:
-        body.initializer.append(numpy_helper.from_array(lifted.value(output), output))
-    del body.node[index]
+    for output in lifted.topology.nodes[lifted.topology.producer[name]].outputs:
+        surgery.fold(output, lifted.value(output))

@@ -4,18 +4,19 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from onnx import GraphProto, helper
+from onnx import helper
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rewrites.edit import Edits
 from onnxreduce._graph.source import Source
+from onnxreduce._graph.surgery import Surgery
 
 
 def edits(source: Source) -> Edits:
     for name, earlier in shortcuts(source):
         if name in source.topology.consumers and name not in source.whole.outputs:
-            yield (name, earlier), partial(_bypass, source.case, name, earlier)
+            yield (name, earlier), partial(source.case.operated, partial(bypass, name, earlier))
 
 
 def shortcuts(source: Source) -> Iterator[tuple[str, str]]:
@@ -50,10 +51,8 @@ def with_spacer(source: Source, name: str, earlier: str) -> Case | None:
     """
     if not needs_spacer(source, name, earlier):
         return None
-    model = protos.copy(source.case.model)
-    spaced = add_spacer(model.graph, name, earlier, protos.all_names(model))
-    protos.redirect(model.graph.node, {name: spaced})
-    return source.case.edited(model)
+    taken = protos.all_names(source.case.model)
+    return source.case.operated(partial(bypass_with_spacer, name, earlier, taken))
 
 
 def needs_spacer(source: Source, name: str, earlier: str) -> bool:
@@ -62,16 +61,13 @@ def needs_spacer(source: Source, name: str, earlier: str) -> bool:
     return is_float and not np.array_equal(skipped, kept)
 
 
-def add_spacer(graph: GraphProto, name: str, earlier: str, taken: set[str]) -> str:
-    """Negate `earlier` twice, just before `name` is computed, and return the result's name."""
+def bypass(name: str, earlier: str, surgery: Surgery) -> None:
+    surgery.bypass(name, earlier)
+
+
+def bypass_with_spacer(name: str, earlier: str, taken: set[str], surgery: Surgery) -> None:
     first, second = (protos.unused_name("spacer", taken) for _ in range(2))
-    index = next(index for index, node in enumerate(graph.node) if name in node.output)
-    graph.node.insert(index, helper.make_node("Neg", [first], [second], second))
-    graph.node.insert(index, helper.make_node("Neg", [earlier], [first], first))
-    return second
-
-
-def _bypass(case: Case, name: str, earlier: str) -> Case:
-    model = protos.copy(case.model)
-    protos.redirect(model.graph.node, {name: earlier})
-    return case.edited(model)
+    (producer,) = surgery.tensor(name).inputs
+    surgery.insert(helper.make_node("Neg", [earlier], [first], first), producer)
+    surgery.insert(helper.make_node("Neg", [first], [second], second), producer)
+    surgery.bypass(name, second)

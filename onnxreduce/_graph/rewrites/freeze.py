@@ -3,7 +3,7 @@
 from collections.abc import Set
 from functools import partial
 
-from onnxreduce._core.job import ShapeRange
+from onnxreduce._core.request import ShapeRange
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rewrites.edit import Edits

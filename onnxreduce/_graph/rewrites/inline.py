@@ -4,7 +4,8 @@ from functools import partial
 
 from onnx import GraphProto, helper
 
-from onnxreduce._graph import protos
+from onnxreduce._core.topology import ELSEWHERE
+from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.rewrites.edit import Edits
@@ -56,7 +57,9 @@ def _inline_branch(source: Source, index: int, *, taken: bool) -> Case:
             copies.append((inner.name, outer))
     for name in sorted(protos.defined_names(branch) - names.keys()):
         names[name] = protos.unused_name(name, taken_names)
-    branch.node.extend(helper.make_node("Identity", [old], [new], new) for old, new in copies)
+    for number, (old, new) in enumerate(copies):
+        branch.node.append(helper.make_node("Identity", [old], [new], new))
+        provenance.mark(branch.node[-1], (*provenance.origin_of(node), ELSEWHERE, number))
     protos.redirect(branch.node, names)
     node_names = {each.name for each in graph.node}
     for inner_node in branch.node:

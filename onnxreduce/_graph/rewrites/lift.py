@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import GraphProto, NodeProto, ValueInfoProto, numpy_helper
 
-from onnxreduce._core.job import Tensors
+from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source, Uncarvable

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper, numpy_helper
 
-from onnxreduce._core.job import Shape, ShapeRange
+from onnxreduce._core.request import Shape, ShapeRange
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source

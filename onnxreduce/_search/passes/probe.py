@@ -30,8 +30,12 @@ def probe_suspects(search: Search) -> None:
 
 def probe_tiles(search: Search) -> None:
     """Overlapping tiles, then tiles of the tile that fails. A round costs about one whole build."""
-    while search.adopt_first(tiles(search.best.sliced_to(search.failure.output))) is not None:
+    while adopt_tile(search):
         pass
+
+
+def adopt_tile(search: Search) -> bool:
+    return search.adopt_first(tiles(search.best.sliced_to(search.failure.output))) is not None
 
 
 def tiles(relevant: Candidate) -> Iterator[Candidate | None]:

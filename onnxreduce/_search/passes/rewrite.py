@@ -2,29 +2,20 @@
 
 from collections.abc import Hashable, Iterator
 
-from onnxreduce._core.candidate import Candidate
+from onnxreduce._search.guards.guard import Proposal
 from onnxreduce._search.search import Search
 
 
 def rewrite(search: Search, kind: str) -> None:
     refused: set[Hashable] = set()
+    offered: list[Hashable] = []
 
-    def candidates(labels: list[Hashable]) -> Iterator[Candidate | None]:
-        for label, build in search.space.rewrites(search.best, kind):
+    def proposals() -> Iterator[Proposal]:
+        offered.clear()
+        for label, build, control in search.space.rewrites(search.best, kind):
             if label not in refused:
-                labels.append(label)
-                yield build()
+                offered.append(label)
+                yield Proposal(build(), control)
 
-    while True:
-        labels: list[Hashable] = []
-        found = search.adopt_first(candidates(labels))
-        if found is None:
-            return
-        refused.update(labels[:found])
-        step = search.steps.pop()
-        control = search.space.control(search.best, kind, labels[found])
-        is_spared = control is not None and search.spares(control, control.outputs)
-        if is_spared or (search.veto and search.veto(step.candidate)):
-            refused.add(labels[found])
-        else:
-            search.steps.append(step)
+    while (found := search.adopt_first(proposals())) is not None:
+        refused.update(offered[:found])

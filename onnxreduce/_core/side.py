@@ -1,0 +1,58 @@
+"""The runtimes, and a side: one of them, with its settings and the Python that hosts it."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
+
+from onnxreduce._core.settings import ROWS, Settings
+
+# Each has the module of its name, with underscores, in `_runners`. The first is the default.
+TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One way to run a model. The target, the baseline and the recorder are each a side."""
+
+    runtime: str
+    settings: Settings = field(default_factory=Settings)
+    python: tuple[str, ...] = (sys.executable,)
+    """The command that starts its workers' Python."""
+    role: Literal["target", "reference"] = "target"
+    """A reference never shares a process with a target, which might corrupt it."""
+
+    @property
+    def runner(self) -> str:
+        return self.runtime.replace("-", "_")
+
+    @property
+    def uses_gpu(self) -> bool:
+        return self.runtime == "tensorrt" or self.settings.provider != "cpu"
+
+    @property
+    def action(self) -> str:
+        return (
+            "build" if self.settings.build_only else "inspect" if self.settings.inspect else "run"
+        )
+
+    @property
+    def pool(self) -> object:
+        """Equal for sides that can use the same worker processes."""
+        fixed = (getattr(self.settings, name) for name, row in ROWS.items() if row.own_process)
+        return self.role, self.runtime, self.python, *fixed
+
+    def having(self, **settings: Any) -> Side:
+        return replace(self, settings=replace(self.settings, **settings))
+
+    def runner_settings(self) -> dict[str, Any]:
+        """The settings as plain data, in the words of the runtime's own API."""
+        found: dict[str, Any] = {}
+        for setting in fields(self.settings):
+            value, apply = getattr(self.settings, setting.name), ROWS[setting.name].applied
+            is_needed = self.runtime in apply and value != setting.default
+            added = apply[self.runtime](value) if is_needed else {}
+            for key, each in added.items():
+                found[key] = found.get(key, {}) | each if isinstance(each, dict) else each
+        return found

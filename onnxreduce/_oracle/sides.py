@@ -1,0 +1,122 @@
+"""The sides of a run, and running a case on one of them."""
+
+import os
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto
+
+from onnxreduce._core.options import Options
+from onnxreduce._core.request import Request, Run
+from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, Settings
+from onnxreduce._core.side import Side
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.rounding import FP32_BITS, TF32_BITS, Precision
+from onnxreduce._graph.widen import narrowed, widen
+from onnxreduce._graph.workspace import Scratch
+from onnxreduce._oracle.workers import Workers
+
+# With no --timeout, the first check may take this long; later ones a multiple of what it took.
+FIRST_TIMEOUT = 3600.0
+_LEAST_TIMEOUT = 60.0
+_TIMEOUT_FACTOR = 10
+
+
+def suited_to(case: Case, side: Side) -> Side:
+    """A cut with no Q/DQ left would ask for a calibrator under the INT8 flag."""
+    operators = (node.op_type for node in protos.all_nodes(case.model))
+    is_idle = side.settings.int8 and not any(op.endswith("DequantizeLinear") for op in operators)
+    return side.having(int8=False) if is_idle else side
+
+
+def runner_settings(case: Case, side: Side) -> dict[str, Any]:
+    """What a runner is told beside the model and its feeds, in a worker and in repro.py alike."""
+    settings = suited_to(case, side).runner_settings()
+    if case.profile and side.runtime == "tensorrt":
+        settings["profile"] = {name: tuple(shapes) for name, shapes in case.profile.items()}
+    if max(case.element_types, default=0) >= TensorProto.BFLOAT16:
+        settings["narrow_types"] = True
+    return settings
+
+
+class Sides:
+    """The `target` is under test, and its outputs are held against those of the `baseline`.
+
+    The `recorder` computes the values at cuts. Users know it and the baseline as the reference.
+    """
+
+    def __init__(self, options: Options, workers: Workers, scratch: Scratch, threads: int) -> None:
+        self.workers = workers
+        self.scratch = scratch
+        given = {name: getattr(options, name) for name in DEFAULTS}
+        given |= {name: tuple(map(os.path.abspath, given[name])) for name in PATH_SETTINGS}
+        self.target = Side(options.target, Settings(**given, threads=threads))
+        unoptimised = Settings(
+            opt_level=0,
+            tf32=False,
+            provider=options.reference_provider,
+            plugins=given["plugins"] if options.target == "onnxruntime" else (),
+            threads=threads,
+        )
+        self.baseline = self.recorder = Side("onnxruntime", unoptimised, role="reference")
+        self.timeout = options.timeout or FIRST_TIMEOUT
+        self._has_own_timeout = options.timeout is not None
+
+    @cached_property
+    def baseline_details(self) -> dict[str, Any]:
+        return self.workers.describe(self.baseline)
+
+    @cached_property
+    def target_details(self) -> dict[str, Any]:
+        return self.workers.describe(self.target)
+
+    @cached_property
+    def precision(self) -> Precision:
+        target = self.target
+        bits = 8 if target.settings.bf16 else 11 if target.settings.fp16 else FP32_BITS
+        # Even without TF32, a GPU's fast exp, erf and tanh are good to fewer bits than FP32's.
+        plain = 14 if target.uses_gpu else FP32_BITS
+        tensor_core = min(bits, TF32_BITS if self.target_details["tf32"] else plain)
+        # ONNX Runtime's MatMulNBits quantises its activations to INT8 by default.
+        weight_only = 8 if target.runtime == "onnxruntime" else FP32_BITS
+        return Precision(bits, tensor_core, weight_only)
+
+    def pace(self, first_seconds: float) -> None:
+        """Set the time-out by how long the whole model took, unless the user gave one."""
+        if not self._has_own_timeout:
+            limit = max(_LEAST_TIMEOUT, _TIMEOUT_FACTOR * first_seconds)
+            self.timeout = min(limit, FIRST_TIMEOUT)
+
+    def run(
+        self,
+        case: Case,
+        side: Side,
+        *,
+        path: Path | None = None,
+        store: Path | None = None,
+        timeout: float | None = None,
+    ) -> Run:
+        """`path` is a file that already holds the case; for `store`, see `Request`."""
+        # --timeout is for catching the target's hangs; the reference may be far slower.
+        least = FIRST_TIMEOUT if side.role == "reference" else 0
+        with nullcontext(path) if path else self.scratch.model_file(case) as model:
+            settings = runner_settings(case, side)
+            request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
+            return self.workers.run(side, request, lambda: timeout or max(self.timeout, least))
+
+    def record(self, case: Case, store: Path | None = None) -> Run:
+        return self.run_or_widen(case, self.recorder, store)
+
+    def run_or_widen(self, case: Case, side: Side, store: Path | None = None) -> Run:
+        """In FP32 where the side has no kernel for the model's FP16 or BF16."""
+        if TensorProto.BFLOAT16 not in case.element_types:
+            run = self.run(case, side, store=store)
+            if run.problem != "error" or case.element_types.isdisjoint(ops.HALF_TYPES):
+                return run
+        run = self.run(widen(case), side, store=store)
+        outputs = {name: narrowed(case, name, value) for name, value in run.outputs.items()}
+        return replace(run, outputs=outputs)

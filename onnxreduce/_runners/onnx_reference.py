@@ -1,0 +1,35 @@
+"""ONNX's NumPy evaluator. Unlike ONNX Runtime on the CPU, it rounds FP16 at every node."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+
+def build_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+    proto = onnx.load(model)
+    with stage("build"):
+        return ReferenceEvaluator(proto)
+
+
+def run_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+    evaluator = build_onnx_reference(model, feeds, settings, stage)
+    if "narrow_types" in settings:
+        # An .npz holds BF16 and FP8 as float32.
+        feeds = dict(feeds)
+        for name, kind in zip(evaluator.input_names, evaluator.input_types):
+            if name in feeds and kind.tensor_type.elem_type:
+                dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)
+                feeds[name] = feeds[name].astype(dtype)
+    with stage("run"), np.errstate(all="ignore"):
+        values = evaluator.run(None, feeds)
+    arrays = (np.asarray(each) if np.isscalar(each) else each for each in values)
+    return dict(zip(evaluator.output_names, arrays))
+
+
+def describe(settings: Any, log: Any) -> dict[str, Any]:
+    return {"runtime": "onnx.reference", "version": onnx.__version__, "tf32": False}

@@ -1,1 +1,0 @@
-"""The code that runs inside worker processes, one module per runtime."""

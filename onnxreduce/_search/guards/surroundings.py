@@ -1,0 +1,131 @@
+"""Tell the model's own fault from one that a cut made.
+
+A tensor with a second reader, or one that is an output, blocks many fusions. Cutting that reader
+away can set off a faulty fusion that the model never meets.
+"""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import pairwise
+
+import networkx as nx
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.topology import BodyReaders
+from onnxreduce._search.guards.guard import Guard, Refutation
+from onnxreduce._search.search import Search
+
+_NOTE = (
+    "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
+    "That one was set aside, and the search went back to before the cut."
+)
+
+
+class SurroundingsGuard(Guard):
+    """Refutes a best that stops failing once its tensors have their readers back."""
+
+    def refute(self, search: Search) -> Refutation | None:
+        if not (_needs_a_cut_in_the_graph(search) or _needs_a_cut_in_a_body(search)):
+            return None
+        sound = min([_first_step_with_its_nodes(search), *_cuts_in_bodies(search)])
+        return Refutation(_NOTE, sound + 1, _KeepShared(search, search.steps[sound].candidate))
+
+
+class _KeepShared(Guard):
+    """Makes an output of a tensor that loses a reader. In a body, a tensor may not lose one."""
+
+    def __init__(self, search: Search, uncut: Candidate) -> None:
+        self._uncut = uncut
+        self._in_bodies = search.space.readers_in_bodies(uncut)
+        # A body's tensors come into the main graph when it is inlined.
+        inner = Counter({name: count for (_, name), count in self._in_bodies.items()})
+        self._readers = _readers(uncut) | inner
+
+    def amend(self, search: Search, candidate: Candidate) -> Candidate | None:
+        if _read_less(self._in_bodies, search.space.readers_in_bodies(candidate)):
+            return None
+        outputs, best = (
+            (*candidate.outputs, *_unshared(self._uncut, self._readers, candidate)),
+            search.best,
+        )
+        is_best = replace(candidate, outputs=best.outputs) == best
+        return (
+            None
+            if is_best and set(outputs) >= set(best.outputs)
+            else replace(candidate, outputs=outputs)
+        )
+
+
+def _needs_a_cut_in_the_graph(search: Search) -> bool:
+    best, uncut = search.best, search.steps[_first_step_with_its_nodes(search)].candidate
+    shared = _unshared(uncut, _readers(uncut), best)
+    if not shared:
+        return False
+    search.enter("surroundings")
+    topology, nodes = uncut.topology, _with_paths(uncut, uncut.shared_with(best))
+    readers = {each for name in shared for each in topology.consumers.get(name, ())}
+    outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
+    bare = Candidate(uncut.source, frozenset(nodes), outputs)
+    around = uncut.keeping(topology.with_support(nodes | readers, uncut.nodes)) or uncut
+    around = replace(
+        around,
+        nodes=around.nodes | bare.nodes,
+        outputs=tuple(dict.fromkeys((*outputs, *around.outputs))),
+    )
+    # If even the bare nodes pass, the failure hangs on something else, and this tells nothing.
+    return bool(outputs) and search.spares(around, outputs) and not search.spares(bare, outputs)
+
+
+def _needs_a_cut_in_a_body(search: Search) -> bool:
+    """The real readers cannot be put back once a body has been edited, so others stand in."""
+    unshared = set().union(*_cuts_in_bodies(search).values())
+    control = search.space.with_extra_readers(search.best, unshared) if unshared else None
+    if control is None:
+        return False
+    search.enter("surroundings")
+    return search.spares(control, search.best.outputs)
+
+
+def _cuts_in_bodies(search: Search) -> dict[int, set[str]]:
+    """By step, the tensors in bodies that lost a reader on the way to the next one."""
+    counts = (search.space.readers_in_bodies(step.candidate) for step in search.steps)
+    lost = (_read_less(before, after) for before, after in pairwise(counts))
+    return {position: names for position, names in enumerate(lost) if names}
+
+
+def _read_less(before: BodyReaders, after: BodyReaders) -> set[str]:
+    return {name for (body, name), count in after.items() if count < before[body, name]}
+
+
+def _first_step_with_its_nodes(search: Search) -> int:
+    """Not always the whole model, since the nodes of a body show only once it is inlined."""
+    origins = search.best.origins
+    return next(i for i, step in enumerate(search.steps) if origins <= step.candidate.origins)
+
+
+def _readers(candidate: Candidate) -> Counter[str]:
+    nodes = (candidate.topology.nodes[index] for index in candidate.nodes)
+    return Counter(name for node in nodes if node.reads_values for name in node.inputs)
+
+
+def _unshared(uncut: Candidate, before: Counter[str], candidate: Candidate) -> list[str]:
+    """The candidate's inner tensors that had more readers `before`, or were `uncut`'s outputs."""
+    topology, now = candidate.topology, _readers(candidate)
+    return [
+        name
+        for index in sorted(candidate.nodes)
+        if not topology.nodes[index].support
+        for name in topology.nodes[index].outputs
+        if now[name] and name not in candidate.outputs and name not in topology.uncuttable
+        if now[name] < before[name] or name in uncut.outputs
+    ]
+
+
+def _with_paths(uncut: Candidate, nodes: frozenset[int]) -> set[int]:
+    """The nodes, what was bypassed between them, and what prepares their operands."""
+    dag = uncut.topology.dag.subgraph(uncut.nodes)
+    below, above = (
+        {index for layer in nx.bfs_layers(each, list(nodes)) for index in layer}
+        for each in (dag, dag.reverse(copy=False))
+    )
+    return uncut.topology.with_support(below & above, uncut.nodes)
