@@ -54,13 +54,6 @@ def feeds(model, inputs, first, last):
     return False
 
 
-def masked(model, inputs, culprit, mask, unmask):
-    """The culprit's error is hidden where `mask` is kept without `unmask`."""
-    return present(model, inputs, culprit) and (
-        not present(model, inputs, mask) or present(model, inputs, unmask)
-    )
-
-
 def real_values(model, inputs, name):
     """The node must see what a Relu gives: zeros and positive values. Made-up ones will not do."""
     node = nodes_by_name(model.graph).get(name)

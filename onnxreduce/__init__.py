@@ -33,21 +33,13 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {
-    "_api.check": ["check"],
-    "_api.diagnose": ["diagnose"],
-    "_api.reduce": ["reduce"],
-    "_api.verify": ["verify"],
-    "_core.errors": ["InputError", "OnnxReduceError", "SetupError", "Stopped"],
-    "_core.observation": ["Difference", "Failure"],
-    "_core.results": ["CheckResult", "Diagnosis", "Progress", "Result"],
-}
-
 
 def __getattr__(name: str) -> Any:
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"{__name__}.{module}"), name)
+    # The lightest first, so that an error's class does not load ONNX.
+    modules = ("_core.errors", "_core.observation", "_core.results", f"_api.{name}")
+    for module in modules if name in __all__ else ():
+        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
+            return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -28,7 +28,7 @@ from onnxreduce._graph.rename import renamed
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import write
-from onnxreduce._report.material import Material
+from onnxreduce._report.finding import Finding
 from onnxreduce._search import strategy
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.scheduler import Scheduler
@@ -78,9 +78,7 @@ class Reduction:
         self._first = first
         self._directory = directory
         self._progress = progress
-        self._search = Search.start(
-            cursor, session.space(), start, first, session.repeats, strategy.GUARDS
-        )
+        self._search = Search(cursor, session.space(), start, first, session.repeats)
         self._renamed: Candidate | None = None
         self._saved: Step | None = None
         self._evidence: Evidence | None = None
@@ -120,7 +118,12 @@ class Reduction:
             self._save_neighbour()
             self.result = replace(self.result, other_failures=self._save_other_failures())
         result = replace(self.result, seconds=round(self._scheduler.budget.elapsed, 2))
-        return write.publish(result, self._material(result, self._evidence))
+        original = None if session.options.anonymize else self.source.case
+        target = session.sides.target if session.oracle.has_settings else None
+        case, scratch, baseline = case_of(self._repro), self.source.scratch, session.sides.baseline
+        return write.publish(
+            Finding(result, case, scratch.folder, original, self._evidence, target, baseline)
+        )
 
     def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
         session, result = self._session, self.result
@@ -165,18 +168,6 @@ class Reduction:
 
     def _repro_bytes(self) -> int:
         return sum(path.stat().st_size for path in self._directory.glob("repro.onnx*"))
-
-    def _material(self, result: Result, evidence: Evidence) -> Material:
-        session = self._session
-        return Material(
-            case=case_of(self._repro),
-            scratch=session.sides.scratch.folder,
-            original=None if session.options.anonymize else self.source.case,
-            evidence=evidence,
-            target=session.sides.target if session.oracle.has_settings else None,
-            baseline=session.sides.baseline,
-            criterion=evidence.criteria.get((result.failure and result.failure.output) or ""),
-        )
 
     def discard(self) -> None:
         run_folder.remove_results(self._directory)
@@ -257,7 +248,7 @@ class Reduction:
         """Before new checks start: say how far the search is, and save its best if that is new."""
         step = self._search.steps[-1]
         self._report_progress()
-        if step.trial.size.nodes <= _NEARLY_DONE:
+        if step.nodes <= _NEARLY_DONE:
             for side in self._session.oracle.sides_in_use:
                 self._session.sides.workers.reserve(side)
         if self._saved is None or step.checks != self._saved.checks:
@@ -285,9 +276,7 @@ class Reduction:
         # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
         operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
         fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
-        steps = dict.fromkeys(
-            HistoryStep(s.phase, s.trial.size.nodes, s.checks) for s in search.steps
-        )
+        steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
         return replace(
             base_result(self._session, self._scheduler, self._directory),
             status=status,

@@ -14,12 +14,9 @@ import onnxreduce
 from onnxreduce._cli import batch, live, show
 from onnxreduce._cli.command import App
 from onnxreduce._cli.options import (
-    AllFaults,
-    Anonymize,
-    Diagnose,
-    KeepValues,
     common,
     with_output_options,
+    with_reducing_options,
     with_shared_options,
 )
 from onnxreduce._core.errors import OnnxReduceError
@@ -53,7 +50,7 @@ def _root(
 
 
 @app.command(short_help="Shrink a failing model to a repro, and write a report.")
-@with_shared_options
+@with_reducing_options
 def reduce(
     model: ModelPath,
     options: dict[str, Any],
@@ -61,17 +58,12 @@ def reduce(
         Path | None,
         common("-o", "--output", metavar="DIR", help="The folder to write. Default: MODEL-repro."),
     ] = None,
-    all_faults: AllFaults = False,
-    keep_values: KeepValues = False,
-    diagnose: Diagnose = True,
-    anonymize: Anonymize = False,
 ) -> None:
     """Shrink a failing model to a verified repro, say why it fails, and write a report.
 
     Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up.
     """
-    options |= {"all_faults": all_faults, "keep_values": keep_values}
-    _reduce(model, output, {**options, "diagnose": diagnose, "anonymize": anonymize})
+    _reduce(model, output, options)
 
 
 @app.command()

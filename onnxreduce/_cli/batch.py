@@ -11,12 +11,9 @@ import typer
 import onnxreduce
 from onnxreduce._cli import batch_show, live, show, values
 from onnxreduce._cli.options import (
-    AllFaults,
-    Anonymize,
-    Diagnose,
-    KeepValues,
     common,
     with_output_options,
+    with_reducing_options,
     with_shared_options,
 )
 from onnxreduce._core.errors import InputError
@@ -30,7 +27,7 @@ def register(app: typer.Typer) -> None:
     app.command(short_help="Replay a repro, a bundle or a batch: is it fixed?")(verify)
 
 
-@with_shared_options
+@with_reducing_options
 def batch(
     sources: Annotated[
         list[str],
@@ -50,10 +47,6 @@ def batch(
         str | None, common(metavar="ADDRESS", help="A Dask scheduler's address or .json file.")
     ] = None,
     dry_run: Annotated[bool, common("--dry-run", help="Print the plan and run nothing.")] = False,
-    all_faults: AllFaults = False,
-    keep_values: KeepValues = False,
-    diagnose: Diagnose = True,
-    anonymize: Anonymize = False,
 ) -> None:
     """Check many models, reduce those that fail, and group the repros by fault.
 
@@ -78,8 +71,6 @@ def batch(
     ends = [time.time() + own.max_time] if own.max_time is not None else []
     ends += [night.next_time(until)] if until is not None else []
     deadline = min(ends, default=None)
-    options |= {"all_faults": all_faults, "keep_values": keep_values}
-    options |= {"diagnose": diagnose, "anonymize": anonymize}
     if model_time is not None:
         options["max_time"] = values.duration("--model-time", model_time)
 

@@ -4,215 +4,161 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, NamedTuple, cast
 
 import typer
 
 from onnxreduce._cli import show, values
+from onnxreduce._cli.values import duration, numbers_by_name, ranges_by_name, shapes
 from onnxreduce._core.settings import ROWS, BuilderSettings, flag_of
 from onnxreduce._core.side import TARGETS
 
-
-def _option(*names: str, panel: str, help: str, **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=panel, help=help, show_default=False, **settings)
+_Command = Callable[..., None]
 
 
-common = functools.partial(_option, panel="Common")
-_compare = functools.partial(_option, panel="Comparison")
-_input = functools.partial(_option, panel="Inputs")
-_runtime = functools.partial(_option, panel="Runtimes")
-_check = functools.partial(_option, panel="Your own check")
-effort = functools.partial(_option, panel="Effort")
-_output = functools.partial(_option, panel="Output")
-
-# For the commands that reduce.
-AllFaults = Annotated[bool, effort("--all", help="One repro for each distinct fault.")]
-KeepValues = Annotated[
-    bool, effort("--keep-values", help="Leave shapes, weights and values as they are.")
-]
-Diagnose = Annotated[
-    bool, effort("--diagnose/--no-diagnose", help="Find out why it fails. Default: on.")
-]
-Anonymize = Annotated[
-    bool, common("--anonymize", help="Replace names, weights and inputs, for models under NDA.")
-]
+class _Flag(NamedTuple):
+    name: str
+    """The API's keyword, which is also the flag unless `spelled` says otherwise."""
+    metavar: str | None
+    """None for a switch. One that ends in dots takes several values."""
+    help: str
+    parse: Callable[[str, Any], Any] | None = None
+    kind: Any = None
+    spelled: str = ""
+    choices: Sequence[str] = ()
 
 
-def _shared(
-    inputs: Annotated[
-        list[str] | None,
-        common(
-            "--inputs",
-            metavar="PATH...",
-            help=".npz, .npy, JSON, a folder of samples, or NAME:FILE. Default: random values.",
-        ),
-    ] = None,
-    target: Annotated[
-        str | None,
-        common(
-            metavar="T",
-            help=f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}.",
-            autocompletion=lambda: TARGETS,
-        ),
-    ] = None,
-    atol: Annotated[
-        list[str] | None,
-        common(metavar="[NAME:]A...", help="Absolute tolerance. Default: by precision and scale."),
-    ] = None,
-    rtol: Annotated[
-        list[str] | None, common(metavar="[NAME:]R...", help="Relative tolerance.")
-    ] = None,
-    jobs: Annotated[
-        int | None, common("--jobs", "-j", metavar="N", help="Checks to run at once.")
-    ] = None,
-    max_time: Annotated[
-        str | None, common(metavar="T", help="Stop with the best so far after 90s, 20m, 1h30m.")
-    ] = None,
-    input_shapes: Annotated[
-        list[str] | None, _input(metavar="NAME:SHAPE...", help="Shapes for dynamic inputs.")
-    ] = None,
-    seed: Annotated[int | None, _input(metavar="N", help="Seed of the random inputs.")] = None,
-    val_range: Annotated[
-        list[str] | None, _input(metavar="[NAME:][LO,HI]...", help="Range of the random inputs.")
-    ] = None,
-    iterations: Annotated[
-        int | None, _input(metavar="N", help="Random samples to try, or given ones at most.")
-    ] = None,
-    data_loader_script: Annotated[
-        str | None, _input(metavar="FILE[:FUNC]", help="Python whose load_data() yields samples.")
-    ] = None,
-    check_error_stat: Annotated[
-        list[str] | None,
-        _compare(metavar="[NAME:]STAT...", help="elemwise, max, mean, median or quantile."),
-    ] = None,
-    min_cosine: Annotated[
-        float | None, _compare(metavar="C", help="Fail below this cosine similarity.")
-    ] = None,
-    min_shapes: Annotated[
-        list[str] | None, _runtime(metavar="NAME:SHAPE...", help="The profile's smallest shapes.")
-    ] = None,
-    opt_shapes: Annotated[
-        list[str] | None, _runtime(metavar="NAME:SHAPE...", help="The shapes to tune for.")
-    ] = None,
-    max_shapes: Annotated[
-        list[str] | None, _runtime(metavar="NAME:SHAPE...", help="The profile's largest shapes.")
-    ] = None,
-    gpus: Annotated[
-        str | None, _runtime("--gpus", "--gpu", metavar="0,1", help="GPU numbers to use.")
-    ] = None,
-    reference_provider: Annotated[
-        str | None, _runtime(metavar="P", help="cpu (default), or cuda with TF32 off.")
-    ] = None,
-    check: Annotated[
-        list[str] | None,
-        _check(
-            metavar="'CMD {model} {inputs}'",
-            help="Run this in place of the target; non-zero fails. Unquoted, it takes the rest of "
-            "the line. With no {model}, it reads polygraphy_debug.onnx.",
-        ),
-    ] = None,
-    fail_regex: Annotated[
-        list[str] | None, _check(metavar="REGEX...", help="Fail only if its output matches.")
-    ] = None,
-    fail_code: Annotated[
-        list[int] | None, _check(metavar="N...", help="Fail only on this exit code.")
-    ] = None,
-    ignore_fail_code: Annotated[
-        list[int] | None, _check(metavar="N...", help="Pass on this exit code.")
-    ] = None,
-    timeout: Annotated[
-        str | None, effort(metavar="T", help="A check that takes longer is a hang.")
-    ] = None,
-    repeats: Annotated[
-        int | None, effort(metavar="N", help="Builds to spend on flakiness. Default: 4.")
-    ] = None,
-) -> None:
-    """Only its signature is used."""
+def _setting_flag(setting: dataclasses.Field[Any]) -> _Flag:
+    row, flag = ROWS[setting.name], flag_of(setting.name)
+    parse = values.SIZES.get(setting.name)
+    kind = None if parse or setting.default == () else setting.type
+    spelled = f"{flag}/--no-{flag[2:]}" if setting.default is True else flag
+    return _Flag(setting.name, row.metavar, row.help, parse, kind, spelled, row.choices)
 
 
-def _styles(
-    json: Annotated[
-        bool, _output("--json", help="Print the result, or the error, as JSON.")
-    ] = False,
-    quiet: Annotated[bool, _output("--quiet", "-q", help="Print nothing but errors.")] = False,
-    verbose: Annotated[
-        bool, _output("--verbose", "-v", help="Print every step, experiment and version.")
-    ] = False,
-) -> None:
-    """Only its signature is used."""
-
-
-_PARSERS: dict[str, Callable[[str, Any], Any]] = {
-    "inputs": values.one_or_several,
-    "check": values.command,
-    "val_range": values.ranges_by_name,
-    "atol": values.numbers_by_name,
-    "rtol": values.numbers_by_name,
-    "check_error_stat": values.words_by_name,
-    "max_time": values.duration,
-    "timeout": values.duration,
-    **values.SIZES,
-    "gpus": values.integers,
-    "input_shapes": values.shapes,
-    "min_shapes": values.shapes,
-    "opt_shapes": values.shapes,
-    "max_shapes": values.shapes,
+_INPUTS = ".npz, .npy, JSON, a folder of samples, or NAME:FILE. Default: random values."
+_TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}."
+_ATOL = "Absolute tolerance. Default: by precision and scale."
+_STAT = "elemwise, max, mean, median or quantile."
+_CHECK = (
+    "Run this in place of the target; non-zero fails. Unquoted, it takes the rest of the line. "
+    "With no {model}, it reads polygraphy_debug.onnx."
+)
+_SHARED = {
+    "Common": [
+        _Flag("inputs", "PATH...", _INPUTS, values.one_or_several),
+        _Flag("target", "T", _TARGET, choices=TARGETS),
+        _Flag("atol", "[NAME:]A...", _ATOL, numbers_by_name),
+        _Flag("rtol", "[NAME:]R...", "Relative tolerance.", numbers_by_name),
+        _Flag("jobs", "N", "Checks to run at once.", kind=int, spelled="--jobs -j"),
+        _Flag("max_time", "T", "Stop with the best so far after 90s, 20m, 1h30m.", duration),
+    ],
+    "Inputs": [
+        _Flag("input_shapes", "NAME:SHAPE...", "Shapes for dynamic inputs.", shapes),
+        _Flag("seed", "N", "Seed of the random inputs.", kind=int),
+        _Flag("val_range", "[NAME:][LO,HI]...", "Range of the random inputs.", ranges_by_name),
+        _Flag("iterations", "N", "Random samples to try, or given ones at most.", kind=int),
+        _Flag("data_loader_script", "FILE[:FUNC]", "Python whose load_data() yields samples."),
+    ],
+    "Comparison": [
+        _Flag("check_error_stat", "[NAME:]STAT...", _STAT, values.words_by_name),
+        _Flag("min_cosine", "C", "Fail below this cosine similarity.", kind=float),
+    ],
+    "Runtimes": [
+        *map(_setting_flag, dataclasses.fields(BuilderSettings)),
+        _Flag("min_shapes", "NAME:SHAPE...", "The profile's smallest shapes.", shapes),
+        _Flag("opt_shapes", "NAME:SHAPE...", "The shapes to tune for.", shapes),
+        _Flag("max_shapes", "NAME:SHAPE...", "The profile's largest shapes.", shapes),
+        _Flag("gpus", "0,1", "GPU numbers to use.", values.integers, spelled="--gpus --gpu"),
+        _Flag("reference_provider", "P", "cpu (default), or cuda with TF32 off."),
+    ],
+    "Your own check": [
+        _Flag("check", "'CMD {model} {inputs}'", _CHECK, values.command, list[str]),
+        _Flag("fail_regex", "REGEX...", "Fail only if its output matches."),
+        _Flag("fail_code", "N...", "Fail only on this exit code.", kind=list[int]),
+        _Flag("ignore_fail_code", "N...", "Pass on this exit code.", kind=list[int]),
+    ],
+    "Effort": [
+        _Flag("timeout", "T", "A check that takes longer is a hang.", duration),
+        _Flag("repeats", "N", "Builds to spend on flakiness. Default: 4.", kind=int),
+    ],
 }
+_DIAGNOSE = "--diagnose/--no-diagnose"
+_REDUCING = {
+    "Common": [
+        _Flag("anonymize", None, "Replace names, weights and inputs, for models under NDA.")
+    ],
+    "Effort": [
+        _Flag("all_faults", None, "One repro for each distinct fault.", spelled="--all"),
+        _Flag("keep_values", None, "Leave shapes, weights and values as they are."),
+        _Flag("diagnose", None, "Find out why it fails. Default: on.", spelled=_DIAGNOSE),
+    ],
+}
+_OUTPUT = [
+    _Flag("json", None, "Print the result, or the error, as JSON."),
+    _Flag("quiet", None, "Print nothing but errors.", spelled="--quiet -q"),
+    _Flag("verbose", None, "Print every step, experiment and version.", spelled="--verbose -v"),
+]
 
 
-def _setting_parameter(setting: dataclasses.Field[Any]) -> inspect.Parameter:
-    """The flag for a row of the table of settings."""
-    row, flag, default = ROWS[setting.name], flag_of(setting.name), setting.default
-    kind: Any = list[str] if default == () else str if row.in_mebibytes else setting.type
-    choices: dict[str, Any] = {"autocompletion": lambda: row.choices} if row.choices else {}
-    names = f"{flag}/--no-{flag[2:]}" if default is True else flag
-    option = _runtime(names, help=row.help, metavar=row.metavar, **choices)
-    return inspect.Parameter(
-        setting.name,
-        inspect.Parameter.KEYWORD_ONLY,
-        default=None,
-        annotation=Annotated[kind | None, option],
-    )
+def common(*names: str, panel: str = "Common", **settings: Any) -> Any:
+    return typer.Option(*names, rich_help_panel=panel, show_default=False, **settings)
 
 
-def with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+def with_shared_options(command: _Command, *, reducing: bool = False) -> _Command:
     """Add the shared flags to a command, whose `options` gets those given as the API's keywords."""
-    settings = map(_setting_parameter, dataclasses.fields(BuilderSettings))
-    shared = [*settings, *inspect.signature(_shared).parameters.values()]
+    tables = (_REDUCING, _SHARED) if reducing else (_SHARED,)
+    flags = [(panel, flag) for table in tables for panel, each in table.items() for flag in each]
 
     def wrapper(**arguments: Any) -> None:
         options = {}
-        for parameter in shared:
-            name, value = parameter.name, arguments.pop(parameter.name)
-            if value != parameter.default and value != []:
-                options[name] = _PARSERS[name](flag_of(name), value) if name in _PARSERS else value
+        for _, flag in flags:
+            if (value := arguments.pop(flag.name)) not in (None, []):
+                options[flag.name] = flag.parse(flag_of(flag.name), value) if flag.parse else value
         command(**arguments, options=options)
 
-    return with_output_options(_extending(command, shared, wrapper))
+    return with_output_options(_extending(command, flags, wrapper))
 
 
-def with_output_options(command: Callable[..., None]) -> Callable[..., None]:
+with_reducing_options = functools.partial(with_shared_options, reducing=True)
+
+
+def with_output_options(command: _Command) -> _Command:
     """Add --json, --quiet and --verbose to a command. They set `show.style`."""
 
-    def wrapper(*, json: bool, quiet: bool, verbose: bool, **arguments: Any) -> None:
-        show.style = show.Style(json=json, quiet=quiet, verbose=verbose)
+    def wrapper(**arguments: Any) -> None:
+        given: dict[str, Any] = {flag.name: bool(arguments.pop(flag.name)) for flag in _OUTPUT}
+        show.style = show.Style(**given)
         # What a data loader script prints must not end up in the JSON.
-        with redirect_stdout(sys.stderr if json else sys.stdout):
+        with redirect_stdout(sys.stderr if show.style.json else sys.stdout):
             command(**arguments)
 
-    return _extending(command, inspect.signature(_styles).parameters.values(), wrapper)
+    return _extending(command, [("Output", flag) for flag in _OUTPUT], wrapper)
 
 
-def _extending(command: Callable[..., None], flags: Any, wrapper: Any) -> Callable[..., None]:
-    """Make `wrapper` look to Typer like `command` with the parameters in `flags` as well."""
-    parameters = [
-        each.replace(kind=each.KEYWORD_ONLY)
-        for each in (*inspect.signature(command).parameters.values(), *flags)
-        if each.name != "options"
-    ]
+def _extending(command: _Command, flags: list[tuple[str, _Flag]], wrapper: Any) -> _Command:
+    """Make `wrapper` look to Typer like `command` with these flags as well."""
+    own = (
+        each for each in inspect.signature(command).parameters.values() if each.name != "options"
+    )
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+    parameters += [_parameter(panel, flag) for panel, flag in flags]
     functools.update_wrapper(wrapper, command)
     wrapper.__signature__ = inspect.Signature(parameters)
     wrapper.__annotations__ = {each.name: each.annotation for each in parameters}
-    return cast(Callable[..., None], wrapper)
+    return cast(_Command, wrapper)
+
+
+def _parameter(panel: str, flag: _Flag) -> inspect.Parameter:
+    usual = bool if flag.metavar is None else list[str] if flag.metavar.endswith("...") else str
+    names = (flag.spelled or flag_of(flag.name)).split()
+    complete = (lambda: flag.choices) if flag.choices else None
+    option = common(
+        *names, panel=panel, help=flag.help, metavar=flag.metavar, autocompletion=complete
+    )
+    kind = Annotated[(flag.kind or usual) | None, option]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind
+    )

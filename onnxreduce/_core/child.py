@@ -17,6 +17,8 @@ from typing import IO, Any
 
 import psutil
 
+from onnxreduce._runners.command import describe_exit
+
 # Appended, so that the child finds this package without shadowing any other.
 _BOOT = (
     "import sys, importlib; _, home, lifeline, module, *rest = sys.argv; "
@@ -134,12 +136,6 @@ class Parent:
                 for each in psutil.Process().children(recursive=True):
                     each.kill()
             os._exit(1)
-
-
-def describe_exit(code: int) -> str:
-    with contextlib.suppress(ValueError):
-        return signal.Signals(-code).name
-    return f"exit code {code}"
 
 
 def _die_when_closed(pipe: int) -> None:

@@ -1,54 +1,22 @@
 """Run the experiments, settle on a verdict, and try remedies on the original model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
-from typing import Protocol
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.results import Diagnosis, Verdict, Workaround
-from onnxreduce._diagnose.experiments import (
-    drift,
-    fusion,
-    half_precision,
-    levels,
-    optimizer,
-    overflow,
-    quantization,
-    random_inputs,
-    rebuilds,
-    support,
-    tf32,
-    third_opinion,
-    undefined,
-)
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import weights
 from onnxreduce._graph.source import Source, Uncarvable
 
-
-class _Experiment(Protocol):
-    QUESTION: Question
-
-    def run(self, lab: Lab) -> Answer | None: ...
-
-
-# Where several point to a cause, the earliest leads.
-_EXPERIMENTS: list[_Experiment] = [
-    undefined,
-    overflow,
-    tf32,
-    support,
-    optimizer,
-    quantization,
-    fusion,
-    half_precision,
-    third_opinion,
-    levels,
-    drift,
-    random_inputs,
-]
+# Modules of `experiments`. Where several point to a cause, the earliest leads.
+_EXPERIMENTS = (
+    "undefined overflow tf32 support optimizer quantization fusion half_precision third_opinion "
+    "levels drift random_inputs"
+)
 WORKAROUND_FILE = "workaround.onnx"
 # Each costs a build of the whole model.
 _MOST_REMEDIES = 3
@@ -56,9 +24,9 @@ _MOST_REMEDIES = 3
 
 def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
     """`directory` gets the workaround model and the timing cache, if there are any."""
-    results = lab.each(lambda experiment: _attempt(experiment, lab), _EXPERIMENTS)
+    results = lab.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
     # Alone, because other work on the GPU changes which tactics win.
-    answers = [each for each in (*results, _attempt(rebuilds, lab)) if each is not None]
+    answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
     for answer in answers:
         if answer.timing_cache and directory is not None:
             with files.atomic(directory / "timing.cache") as path:
@@ -74,12 +42,15 @@ def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
     )
 
 
-def _attempt(experiment: _Experiment, lab: Lab) -> Answer | None:
+def _attempt(name: str, lab: Lab) -> Answer | None:
+    experiment = import_module(f"onnxreduce._diagnose.experiments.{name}")
+    question: Question = experiment.QUESTION
+    run: Callable[[Lab], Answer | None] = experiment.run
     try:
-        return experiment.run(lab)
+        return run(lab)
     except (OnnxReduceError, Uncarvable) as error:
         reason = lab.scheduler.budget.spent or type(error).__name__
-        return experiment.QUESTION.answer("untested", f"It could not finish ({reason}).")
+        return question.answer("untested", f"It could not finish ({reason}).")
 
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -122,6 +122,9 @@ class Case:
         )
 
 
+Edit = Callable[[], Case | None]
+Edits = Iterator[tuple[Hashable, Edit]]
+"""What a rewrite yields: edits with their labels."""
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 
 

@@ -13,9 +13,9 @@ from onnxreduce._core.request import Run
 from onnxreduce._core.topology import BodyReaders
 from onnxreduce._core.trial import Trial
 from onnxreduce._graph import protos, readers
-from onnxreduce._graph.case import Case
+from onnxreduce._graph.case import Case, Edit
 from onnxreduce._graph.hazards import hazards
-from onnxreduce._graph.rewrites import CONTROLS, REWRITES, Edit
+from onnxreduce._graph.rewrites import CONTROLS, REWRITES
 from onnxreduce._graph.source import Source, Uncarvable
 
 

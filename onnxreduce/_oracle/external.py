@@ -17,7 +17,6 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnxreduce._core import files
-from onnxreduce._core.child import describe_exit
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options, Predicate
@@ -28,13 +27,11 @@ from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence, Oracle
 from onnxreduce._oracle.sides import Sides
+from onnxreduce._runners.command import judge_command
 
 POLYGRAPHY_MODEL = "polygraphy_debug.onnx"
 _OUR_MARK = "A candidate of onnxreduce, which deletes it after the check."
 _SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
-_PYTHON_EXCEPTION = re.compile(
-    r"^Traceback \(most recent call last\):\r?\n(?:[ \t].*\n)+([\w.]+)", re.M
-)
 
 
 def command_words(check: Any) -> tuple[str, ...]:
@@ -60,12 +57,9 @@ class _UsersOracle(Oracle):
     def healthy_cases(self) -> Iterator[Case]:
         x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
         for op in ("Identity", "Relu", "Neg", "Abs"):
-            graph = helper.make_graph(
-                [helper.make_node(op, ["x"], ["y"], "trivial")], "g", [x], [y]
-            )
-            model = helper.make_model(
-                graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]
-            )
+            node = helper.make_node(op, ["x"], ["y"], "trivial")
+            graph, opsets = helper.make_graph([node], "g", [x], [y]), [helper.make_opsetid("", 13)]
+            model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
             yield Case(model, {"x": np.array([[0.25, 0.5, 0.75, 1]], np.float32)})
 
 
@@ -110,29 +104,12 @@ class CommandOracle(_UsersOracle):
         return Evidence(replace(self._judge(run), seconds=run.seconds), log=run.log)
 
     def _judge(self, run: Run) -> Observation:
-        options = self._options
         if run.problem == "hang":
             return Observation((Failure("hang", "hang in the check command", run.message, "run"),))
         if run.problem:
             return Observation(unresolved=f"{run.problem}: {run.message}")
-        code = run.outputs["exit_code"]
-        matches = [found for each in options.fail_regex if (found := re.search(each, run.log))]
-        if code in options.ignore_fail_code:
-            fails = False
-        elif options.fail_code:
-            fails = code in options.fail_code and (bool(matches) or not options.fail_regex)
-        else:
-            fails = bool(matches) if options.fail_regex else code != 0
-        if not fails:
-            return Observation()
-        # A script that trips over a small model also exits with 1, but with another exception.
-        parts = [] if options.fail_code or matches else [describe_exit(code)]
-        parts += [] if matches else _PYTHON_EXCEPTION.findall(run.log)[-1:]
-        signature = ", ".join(["the check fails", *parts])
-        tail = "\n".join(run.log.strip().splitlines()[-5:])[-1000:]
-        detail = matches[0][0][:1000] if matches else tail
-        message = describe_exit(code) + (f": {detail}" if detail else "")
-        return Observation((Failure("check", signature, message),))
+        found = judge_command(run.outputs["exit_code"], run.log, vars(self._options))
+        return Observation((Failure("check", *found),) if found else ())
 
     @contextmanager
     def _in_current_folder(self, case: Case) -> Iterator[Path]:

@@ -3,8 +3,7 @@
 import hashlib
 import json
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -39,8 +38,14 @@ class Trials:
         return Trial(key, case.size, partial(self._observe, case, settings, read), True)
 
     def _observe(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Observation:
-        with self._beside_others():
+        with self._turns:
+            self._running += 1
+        try:
             evidence = self._oracle.examine(case, **settings)
+        finally:
+            with self._turns:
+                self._running -= 1
+                self._turns.notify_all()
         if evidence.observation.unresolved.startswith("memory"):
             with self._turns:
                 self._turns.wait_for(lambda: not self._running)
@@ -50,14 +55,3 @@ class Trials:
         return replace(
             evidence.observation, reading=read and json.loads(json.dumps(read(evidence)))
         )
-
-    @contextmanager
-    def _beside_others(self) -> Iterator[None]:
-        with self._turns:
-            self._running += 1
-        try:
-            yield
-        finally:
-            with self._turns:
-                self._running -= 1
-                self._turns.notify_all()

@@ -82,14 +82,14 @@ def _entry(name: str, size: int) -> zipfile.ZipInfo:
 
 
 def _tool_inputs(finding: Finding, wanted: set[str]) -> Iterator[tuple[str, bytes]]:
-    case = finding.material.case
+    case = finding.case
     if INPUTS_JSON in wanted:
         sample = {name: _for_polygraphy(value) for name, value in case.feeds.items()}
         yield INPUTS_JSON, json.dumps([sample]).encode()
     if EXPECTED_JSON in wanted:
         outputs = {
             name: {"values": _for_polygraphy(value), "polygraphy_class": "LazyArray"}
-            for name, value in finding.material.evidence.expected.items()
+            for name, value in finding.evidence.expected.items()
         }
         run = {
             "outputs": outputs,

@@ -83,7 +83,7 @@ def _script(finding: Finding) -> ReproCommand:
 
 
 def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
-    case = finding.material.case
+    case = finding.case
     is_tensorrt = side.runtime == "tensorrt"
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
     flags = list(_tensorrt_flags(finding, side) if is_tensorrt else _ort_flags(side))
@@ -108,7 +108,7 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
             flags += ["--load-outputs", EXPECTED_JSON]
             reads.append(EXPECTED_JSON)
         flags += _comparison(finding, finding.limits)
-        if any(np.isnan(each).any() for each in finding.material.evidence.expected.values()):
+        if any(np.isnan(each).any() for each in finding.evidence.expected.values()):
             remark += " It rejects even an expected NaN, so test a fix with repro.py."
     return ReproCommand(
         tool, _join(variables | finding.variables, words + flags), remark, tuple(reads)
@@ -116,7 +116,7 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
 
 
 def _holds_plain_tensors(finding: Finding) -> bool:
-    expected = finding.material.evidence.expected.values()
+    expected = finding.evidence.expected.values()
     return all(map(is_numeric, expected)) and all(
         each < TensorProto.COMPLEX64 and each != TensorProto.STRING
         for each in finding.boundary_types
@@ -141,7 +141,7 @@ def _polygraphy_settings(side: Side) -> Iterator[str]:
 
 def _tensorrt_flags(finding: Finding, side: Side) -> Iterator[str]:
     yield from _polygraphy_settings(side.having(strongly_typed=finding.target["strongly_typed"]))
-    if ranges := _ranges(finding.material.case):
+    if ranges := _ranges(finding.case):
         for index, bound in enumerate(ShapeRange._fields):
             yield f"--trt-{bound}-shapes"
             for name, shapes in ranges.items():
@@ -158,7 +158,7 @@ def _ort_flags(side: Side) -> Iterator[str]:
 
 
 def _comparison(finding: Finding, limits: Criterion) -> list[str]:
-    failure, expected = finding.failure, finding.material.evidence.expected
+    failure, expected = finding.failure, finding.evidence.expected
     seen = failure.difference if failure.kind == "values" else None
     if seen and limits.min_cosine is not None and seen.cosine < limits.min_cosine:
         threshold = repr(limits.min_cosine)
@@ -182,7 +182,7 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
 
 
 def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
-    case = finding.material.case
+    case = finding.case
     words = [tool, "--onnx=repro.onnx"]
     # TensorRT-RTX has a flag for neither.
     side = side.having(tf32=True, strongly_typed=False) if finding.is_rtx else side

@@ -61,18 +61,18 @@ def drawing(finding: Finding) -> Drawing:
     rows, routes = _rows(graph)
     width, height = _place(rows, routes)
     boxes = [box for row in rows for box in row if box.kind != "bend"]
-    hidden = len(finding.material.case.model.graph.node) - len(nodes)
+    hidden = len(finding.case.model.graph.node) - len(nodes)
     return Drawing(boxes, list(map(_edge, routes)), width, height, hidden)
 
 
 def _nearest_the_failure(finding: Finding) -> list[NodeProto]:
-    nodes = list(finding.material.case.model.graph.node)
+    nodes = list(finding.case.model.graph.node)
     last = next((i for i, n in enumerate(nodes) if finding.failure.output in n.output), len(nodes))
     return nodes[max(0, min(last + 1, len(nodes)) - _MOST_NODES) :][:_MOST_NODES]
 
 
 def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
-    case, diagnosis = finding.material.case, finding.result.diagnosis
+    case, diagnosis = finding.case, finding.result.diagnosis
     groups = enumerate(diagnosis.fusions if diagnosis else ())
     fusions = {name: number for number, group in groups for name in group}
     constants = {tensor.name: tensor for tensor in case.model.graph.initializer}

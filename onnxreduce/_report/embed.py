@@ -10,7 +10,7 @@ Arguments = Sequence[Mapping[str, Any]]
 
 
 def embed(module: str, entry: str, arguments: Arguments) -> tuple[set[str], list[str]]:
-    """The imports and the definitions that `entry` reaches, without annotations or dead blocks."""
+    """The imports and the definitions that `entry` reaches, less what only a worker needs."""
     source = resources.files("onnxreduce._runners").joinpath(f"{module}.py").read_text("utf-8")
     lines = dict(enumerate(source.splitlines(), 1))
     statements = {name: node for node in ast.parse(source).body for name in _bound_by(node)}
@@ -29,8 +29,9 @@ def embed(module: str, entry: str, arguments: Arguments) -> tuple[set[str], list
         if isinstance(node, ast.Import | ast.ImportFrom):
             imports.add(text)
         else:
-            definitions.append(text)
-    return imports, definitions
+            definitions.append(text.replace(", stage)", ")"))
+    title = source.lstrip('"').splitlines()[0].rstrip('"')
+    return imports, [f"# ==== {title}", *definitions]
 
 
 def _bound_by(node: ast.stmt) -> list[str]:
@@ -47,12 +48,15 @@ def _trim(node: ast.AST, lines: dict[int, str], arguments: Arguments) -> Iterato
         _replace(lines, node.lineno, _end(node))
         return
     if isinstance(node, ast.FunctionDef) and node.returns:
-        for each in ast.walk(node.args):
-            if isinstance(each, ast.arg):
-                each.annotation = None
+        node.args.args = [ast.arg(each.arg) for each in node.args.args if each.arg != "stage"]
+        node.args.vararg = node.args.vararg and ast.arg(node.args.vararg.arg)
         header = f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"
         _replace(lines, node.lineno, _end(node.returns), header)
         node.returns = None
+    elif isinstance(node, ast.With) and ast.unparse(node.items[0]).startswith("stage("):
+        for number in range(node.lineno + 1, _end(node) + 1):
+            lines[number] = lines[number][4:]
+        del lines[node.lineno]
     elif isinstance(node, ast.AnnAssign):
         annotation = f": {ast.unparse(node.annotation)}"
         lines[node.lineno] = lines[node.lineno].replace(annotation, "", 1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from onnxreduce._core.results import Result
 from onnxreduce._core.settings import PATH_SETTINGS
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._oracle.sides import suited_to
-from onnxreduce._report.material import Material
 
 # One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
 # search forgave such an error, if small and far below the failure's, and so must a replay.
@@ -27,12 +29,26 @@ class Finding:
     """A verified repro, as the reports, repro.py and the commands see it."""
 
     result: Result
-    material: Material
+    case: Case
+    """The repro. Its large weights lie in `scratch`."""
+    scratch: Path
+    original: Case | None
+    """None when nothing of the original may be shown."""
+    evidence: Evidence
+    """From verifying the written files: both sides' outputs, and the verbose log."""
+    target_side: Side | None
+    """None under a check of the user's own."""
+    baseline: Side
 
     @property
     def failure(self) -> Failure:
         assert self.result.failure is not None
         return self.result.failure
+
+    @property
+    def criterion(self) -> Criterion | None:
+        """What the failing output was held to; None for errors, crashes, hangs and checks."""
+        return self.evidence.criteria.get(self.failure.output or "")
 
     @property
     def target(self) -> dict[str, Any]:
@@ -57,18 +73,18 @@ class Finding:
 
     @property
     def has_bfloat16(self) -> bool:
-        return TensorProto.BFLOAT16 in self.material.case.element_types
+        return TensorProto.BFLOAT16 in self.case.element_types
 
     @cached_property
     def boundary_types(self) -> set[int]:
-        case = self.material.case
+        case = self.case
         names = (*case.feeds, *(each.name for each in case.model.graph.output))
         return set(map(case.element_type, names))
 
     @cached_property
     def side(self) -> Side | None:
         """The target as whoever has the bundle must set it up, with plugins beside the repro."""
-        side = self.material.target
+        side = self.target_side
         if side is None:
             return None
         is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
@@ -76,7 +92,7 @@ class Finding:
         files = {
             n: tuple(f"./{each}" for each in self.result.options.get(n, ())) for n in PATH_SETTINGS
         }
-        return suited_to(self.material.case, side).having(
+        return suited_to(self.case, side).having(
             environment=(*override, *side.settings.environment),
             tensorrt_package=self.target.get("package"),
             build_only=False,
@@ -92,7 +108,7 @@ class Finding:
     @cached_property
     def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The failing output's expected and actual values, where both are tensors of numbers."""
-        evidence, name = self.material.evidence, self.failure.output or ""
+        evidence, name = self.evidence, self.failure.output or ""
         expected, actual = evidence.expected.get(name), evidence.actual.get(name)
         if is_numeric(expected) and is_numeric(actual):
             return np.asarray(expected), np.asarray(actual)
@@ -101,8 +117,8 @@ class Finding:
     @cached_property
     def limits(self) -> Criterion | None:
         """What the script and the commands hold the failing output to."""
-        criterion, seen = self.material.criterion, self.failure.difference
-        nodes = protos.all_nodes(self.material.case.model)
+        criterion, seen = self.criterion, self.failure.difference
+        nodes = protos.all_nodes(self.case.model)
         if criterion is None or seen is None or not any(map(ops.is_discontinuous, nodes)):
             return criterion
         return replace(

@@ -173,7 +173,7 @@ def _description(finding: Finding) -> str:
         _text(wording.symptom(finding)),
         "" if finding.is_mismatch else _block(finding.failure.message.strip(), _MESSAGE),
         wording.extent(finding.result),
-        _block(listing(finding.material.case, _GRAPH), _GRAPH + 500),
+        _block(listing(finding.case, _GRAPH), _GRAPH + 500),
         _table([label for label, _ in figures], [[value for _, value in figures]]),
         _table(["Index", "Expected", "Actual"], wording.worst_values(finding)),
         _text(": ".join(wording.settings(finding))),

@@ -38,7 +38,7 @@ def page(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) 
         commands=commands,
         files=files,
         drawing=drawing(finding),
-        listing=listing(finding.material.case, _LISTING),
+        listing=listing(finding.case, _LISTING),
         origin=_origin(finding),
         error_charts=charts.errors(*finding.outputs) if finding.outputs else [],
         run_charts=charts.course(result) + charts.drift(result),
@@ -46,7 +46,7 @@ def page(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) 
 
 
 def _origin(finding: Finding) -> _Location | None:
-    original = finding.material.original
+    original = finding.original
     positions = {node.position for node in finding.result.nodes if node.position is not None}
     if original is None or not positions:
         return None

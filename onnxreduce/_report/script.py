@@ -27,64 +27,71 @@ class _Call(NamedTuple):
 
 
 def script(finding: Finding) -> str:
-    result, side, failure = finding.result, finding.side, finding.failure
+    result, side = finding.result, finding.side
     timeout = float(result.options.get("timeout", FIRST_TIMEOUT))
-    shared = {
-        "title": re.sub(r"[^\w .,+()-]", "?", wording.title(result), flags=re.ASCII),
-        "failure": failure,
-        "builds": record.tries(result.failed_builds, result.builds),
-        "timeout": min(timeout, 1e6) + _STARTUP_SECONDS,
-    }
-    if side is None:
-        return render("check.py", **shared, options=result.options, ending=_ending(failure))
-    case, limits = finding.material.case, finding.limits and finding.limits.limits
+    values = _for_a_check(finding) if side is None else _for_a_side(finding, side)
+    return render(
+        "check.py" if side is None else "repro.py",
+        title=re.sub(r"[^\w .,+()-]", "?", wording.title(result), flags=re.ASCII),
+        failure=finding.failure,
+        builds=record.tries(result.failed_builds, result.builds),
+        timeout=min(timeout, 1e6) + _STARTUP_SECONDS,
+        **values,
+    )
+
+
+def _for_a_check(finding: Finding) -> dict[str, Any]:
+    options = finding.result.options
+    rules = {name: value for name, value in options.items() if "fail_" in name}
+    is_command = options["check"] != "<function>"
+    is_judged = is_command and finding.failure.kind != "hang"
+    judge = _Call("command", "judge_command", rules) if is_judged else None
+    imports = {"from pathlib import Path", *["import re", "import subprocess"] * is_command}
+    return {"options": options, "rules": rules, **_embedded([judge], imports)}
+
+
+def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
+    case, failure = finding.case, finding.failure
     target = _call(side, "run" if finding.needs_a_run else "build", case)
     baseline = comparison = None
-    if limits:
-        is_plain = is_numeric(finding.material.evidence.expected.get(failure.output or ""))
-        comparison = _Call(
-            "comparison", "compare_numbers" if is_plain else "compare_outputs", limits
-        )
+    if finding.limits:
+        is_plain = is_numeric(finding.evidence.expected.get(failure.output or ""))
+        function = "compare_numbers" if is_plain else "compare_outputs"
+        comparison = _Call("comparison", function, finding.limits.limits)
         # ONNX Runtime has no BF16 kernels on the CPU, so there the script reads expected.npz.
         baseline = None if finding.has_bfloat16 else _baseline(finding, side)
-    imports, definitions = _embedded([each for each in (target, baseline, comparison) if each])
-    imports |= {"import numpy as np", "import os", "import sys"}
-    imports |= set() if limits else {"import subprocess"}
-    return render(
-        "repro.py",
-        **shared,
-        imports=sorted(imports, key=lambda line: (line.startswith("from"), line)),
-        definitions=definitions,
-        variables=finding.variables,
-        target=target,
-        baseline=baseline,
-        comparison=comparison,
-        phrase=_phrase(failure),
-        has_halves=not case.element_types.isdisjoint(ops.HALF_TYPES),
-    )
+    imports = {"import numpy as np", "import os", *["import subprocess"] * (not comparison)}
+    return {
+        "variables": finding.variables,
+        "target": target,
+        "baseline": baseline,
+        "comparison": comparison,
+        "phrase": _phrase(failure),
+        "has_halves": not case.element_types.isdisjoint(ops.HALF_TYPES),
+        **_embedded([target, baseline, comparison], imports),
+    }
 
 
 def _baseline(finding: Finding, target: Side) -> _Call:
     """On the CPU, which whoever runs the script is sure to have."""
-    side = finding.material.baseline
+    side = finding.baseline
     plugins = target.settings.plugins if side.settings.plugins else ()
     side = side.having(provider="cpu", tf32=True, threads=0, plugins=plugins)
-    return _call(side, "run", finding.material.case)
+    return _call(side, "run", finding.case)
 
 
 def _call(side: Side, action: str, case: Case) -> _Call:
     return _Call(side.runner, f"{action}_{side.runner}", runner_settings(case, side))
 
 
-def _embedded(calls: list[_Call]) -> tuple[set[str], list[str]]:
-    imports: set[str] = set()
+def _embedded(wanted: list[_Call | None], imports: set[str]) -> dict[str, list[str]]:
+    calls = list(filter(None, wanted))
     definitions: list[str] = []
     for module, function in dict.fromkeys((call.module, call.function) for call in calls):
-        passed = [call.argument for call in calls if call.module == module]
-        more_imports, more_definitions = embed(module, function, passed)
-        imports |= more_imports
-        definitions += more_definitions
-    return imports, definitions
+        found = embed(module, function, [call.argument for call in calls if call.module == module])
+        imports, definitions = imports | found[0], definitions + found[1]
+    ordered = sorted({*imports, "import sys"}, key=lambda line: (line.startswith("from"), line))
+    return {"imports": ordered, "definitions": definitions}
 
 
 def _phrase(failure: Failure) -> str:
@@ -97,11 +104,3 @@ def _phrase(failure: Failure) -> str:
     phrases.sort(key=lambda each: (len(re.findall(r"\b[a-z]+\b", each)), len(each)))
     # An empty phrase would match any error at all.
     return phrases[-1] if phrases and phrases[-1] else message[:200] or failure.signature
-
-
-def _ending(failure: Failure) -> tuple[int | None, str | None]:
-    """The exit code and the Python exception that a check command failed with, where known."""
-    parts = failure.signature.split(", ")[1:]
-    codes = [int(part.split()[-1]) for part in parts if part.startswith("exit code ")]
-    exceptions = [part for part in parts if not part.startswith(("exit code ", "SIG"))]
-    return next(iter(codes), None), next(iter(exceptions), None)

@@ -129,7 +129,7 @@ def expectation(finding: Finding) -> str:
 
 
 def on_the_reference(finding: Finding) -> str:
-    evidence = finding.material.evidence
+    evidence = finding.evidence
     if evidence.observation.reference_error:
         return "No: ONNX Runtime cannot run it either."
     if evidence.expected:

@@ -18,7 +18,6 @@ from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import bundle, markdown, record
 from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding
-from onnxreduce._report.material import Material
 from onnxreduce._report.page import page
 from onnxreduce._report.privacy import Scrubber
 from onnxreduce._report.script import script
@@ -49,17 +48,17 @@ def read_inputs(directory: Path, case: Case) -> Tensors:
         }
 
 
-def publish(result: Result, material: Material) -> Result:
+def publish(found: Finding) -> Result:
     """Write all that goes with a verified repro.onnx and inputs.npz, which are in place.
 
     Returns the result with any note about the bundle.
     """
-    directory = result.directory
-    scrubber = Scrubber(protos.all_names(material.case.model), [directory, material.scratch])
-    finding = Finding(scrubber.result(result), material)
+    result, directory = found.result, found.result.directory
+    scrubber = Scrubber(protos.all_names(found.case.model), [directory, found.scratch])
+    finding = replace(found, result=scrubber.result(result))
     steps = commands(finding)
-    log = scrubber.text(material.evidence.log)
-    _outputs(directory, material.evidence)
+    log = scrubber.text(found.evidence.log)
+    _outputs(directory, found.evidence)
     # Nothing replaces its predecessor until everything is written. report.json is then the last.
     with ExitStack() as stack:
 
@@ -73,7 +72,7 @@ def publish(result: Result, material: Material) -> Result:
             bundle.add_data(archive, finding, steps, log)
         if note := _bundle_note(archive):
             result = replace(result, notes=(*result.notes, note))
-            finding = Finding(scrubber.result(result), material)
+            finding = replace(found, result=scrubber.result(result))
         for name, text in _texts(finding, steps, log).items():
             data = text.encode(errors="replace")
             (json_path if name == "report.json" else stage(name)).write_bytes(data)
@@ -90,7 +89,7 @@ def _texts(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str, s
         "repro.py": script(finding),
         "report.md": markdown.issue(finding, steps, contents),
         "report.html": page(finding, steps, contents),
-        "report.json": record.text(finding.result, finding.material.criterion),
+        "report.json": record.text(finding.result, finding.criterion),
         **({"build.log": log} if log else {}),
     }
 

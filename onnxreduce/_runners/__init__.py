@@ -10,5 +10,6 @@ called NAME offers:
 The model has failed if anything is raised within `with stage(name):`, or a `ModelError` of the
 module anywhere. Elsewhere `OSError` means a broken set-up, and `NotImplementedError` that the model
 cannot be handed to the runtime faithfully. repro.py leaves out each block `if "key" in settings:`
-(or `limits`) whose key it does not have, so put what is seldom needed under one.
+(or `limits`) whose key it does not have, so put what is seldom needed under one. It leaves out
+`stage` too, which must come last in a call.
 """

@@ -21,11 +21,8 @@ def compare_outputs(expected: Any, actual: Any, limits: Any) -> Any:
         parts = zip(expected, actual)
         return next(filter(None, (compare_outputs(*part, limits) for part in parts)), None)
     if expected is None:
-        return (
-            None
-            if actual is None
-            else ("missing output", "the reference has no value for it", None)
-        )
+        message = "the reference has no value for it"
+        return None if actual is None else ("missing output", message, None)
     expected = np.asarray(expected)
     if expected.dtype.kind in "OSU" and actual is not None and np.shape(actual) == expected.shape:
         share = np.mean(expected.astype(str) != np.asarray(actual, str)) if expected.size else 0
@@ -38,11 +35,8 @@ def compare_numbers(expected: Any, actual: Any, limits: Any) -> Any:
         return "missing output", "the target has no value for it", None
     actual = np.asarray(actual)
     if expected.shape != actual.shape:
-        return (
-            "wrong shape",
-            f"has the shape {list(actual.shape)}, not {list(expected.shape)}",
-            None,
-        )
+        message = f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
+        return "wrong shape", message, None
     figures, wrong = measure(expected, actual, limits)
     want, got = real_values(expected), real_values(actual)
     differ = (want != got) & ~(np.isnan(want) & np.isnan(got))
@@ -73,9 +67,8 @@ def measure(expected: Any, actual: Any, limits: Any) -> tuple[dict[str, float], 
     product = float(np.dot(want / unit, got / unit))
     cosine = product / (size * other) if size * other else float(size == other)
     # Against a reference of zeros, any error is total.
-    rel_l2, rel_max = (
-        min(a / b, 1e300) if b else float(a > 0) for a, b in ((distance, size), (worst, peak))
-    )
+    rel_l2 = min(distance / size, 1e300) if size else float(distance > 0)
+    rel_max = min(worst / peak, 1e300) if peak else float(worst > 0)
     least = least_error(expected)
     off = error > (0 if is_exact else max(least, limits["rel_l2"] * size * unit / want.size**0.5))
     exceeds = rel_l2 > limits["rel_l2"] or rel_max > limits["rel_max"]

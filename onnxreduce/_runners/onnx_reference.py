@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,13 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 
-def build_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def build_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     proto = onnx.load(model)
     with stage("build"):
         return ReferenceEvaluator(proto)
 
 
-def run_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def run_onnx_reference(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     evaluator = build_onnx_reference(model, feeds, settings, stage)
     if "narrow_types" in settings:
         # An .npz holds BF16 and FP8 as float32.

@@ -1,4 +1,4 @@
-"""ONNX Runtime: unoptimised as the reference, optimised as a target."""
+"""Running a model with ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ NARROW_TYPES = {
 PLAIN_TENSOR = re.compile(r"tensor\((bool|double|float(16)?|u?int(8|16|32|64))\)")
 
 
-def build_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def build_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any) -> Any:
     import onnxruntime as ort
 
     # Random operators then give the same values in every run.
@@ -49,17 +49,15 @@ def build_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any = nullco
         if "plugins" in settings:
             for library in settings["plugins"]:
                 options.register_custom_ops_library(library)
-        disabled = set(settings.get("disabled", ()))
-        session = ort.InferenceSession(
-            model, options, [provider], disabled_optimizers=disabled, enable_fallback=0
-        )
-        session.disable_fallback()
+        more = {"disabled_optimizers": set(settings.get("disabled", ())), "enable_fallback": 0}
+        session = ort.InferenceSession(model, options, [provider], **more)
+    session.disable_fallback()
     if "provider" in settings:
         require_provider(session, provider[0])
     return session
 
 
-def run_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def run_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any) -> Any:
     session = build_onnxruntime(model, feeds, settings, stage)
     names = [output.name for output in session.get_outputs()]
     if "narrow_types" in settings:
@@ -138,7 +136,7 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         ) from error
     provider, _ = choose_provider(ort, {"provider": "cpu", **settings})
     try:
-        run_onnxruntime(PROBE, {"x": np.zeros(1, np.float32)}, settings)
+        run_onnxruntime(PROBE, {"x": np.zeros(1, np.float32)}, settings, nullcontext)
     except OSError:
         raise
     except Exception as error:

@@ -1,4 +1,4 @@
-"""TensorRT 8.6, 10 and 11, and TensorRT-RTX, with the few CUDA calls that an engine needs.
+"""Building and running an engine, with TensorRT 8.6, 10 or 11, or TensorRT-RTX.
 
 The versions differ in many details, so this asks for features and not for version numbers.
 """
@@ -23,7 +23,7 @@ NO_GPU_ADVICE = (
 )
 
 
-def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     trt = load_tensorrt(settings)
     network = create_network(trt, settings)
     parser = trt.OnnxParser(network, logger_of(trt))
@@ -38,7 +38,7 @@ def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any = nullconte
     return build_plan(trt, network, feeds, settings, stage)
 
 
-def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any = nullcontext) -> Any:
+def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     cuda_driver()
     plan, _ = build_tensorrt(model, feeds, settings, stage)
     return run_plan(plan, feeds, settings, stage)[0]
@@ -47,10 +47,7 @@ def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any = nullcontext
 def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
     cuda_driver()
     trt = load_tensorrt(settings)
-    detailed = {
-        **settings.get("config", {}),
-        "profiling_verbosity": trt.ProfilingVerbosity.DETAILED,
-    }
+    detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
     # TensorRT-RTX has a timing cache in name only.
     cache = {"timing_cache": b""} if trt.__name__ == "tensorrt" else {}
     plan, config = build_tensorrt(model, feeds, {**cache, **settings, "config": detailed}, stage)
@@ -133,7 +130,14 @@ def execute(
     for name in sorted(names, key=outputs.__contains__):  # Inputs first: they fix the shapes.
         dtype = numpy_type(engine, name, settings)
         if name not in outputs:
-            array = as_engine_type(name, feed_for(name, feeds), dtype, settings)
+            value = feed_for(name, feeds)
+            if "narrow_types" in settings:
+                if dtype == np.uint16:  # BF16 is the upper half of a float32.
+                    value = value.astype(np.float32).view(np.uint32) >> 16
+            array = np.array(value, dtype, order="C")
+            # Engines narrow float64, and before TensorRT 10 int64 too.
+            if value.dtype.kind in "iu" and not np.array_equal(array, value):
+                raise NotImplementedError(f"the values of {name!r} do not fit the engine's {dtype}")
             if -1 in tuple(engine.get_tensor_shape(name)):
                 accepted = context.set_input_shape(name, array.shape)
                 require(accepted, f"The engine refused the shape of '{name}'.")
@@ -158,8 +162,7 @@ def execute(
         if name in buffers.addresses and array.nbytes:
             checked(cu.cuMemcpyDtoH(array.ctypes.data, buffers.addresses[name], array.nbytes))
         if "narrow_types" in settings:
-            # BF16 comes back as float32, of which it is the upper half.
-            if array.dtype == np.uint16:
+            if array.dtype == np.uint16:  # BF16 comes back as float32.
                 arrays[name] = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return {name: arrays[name] for name in outputs}
 
@@ -210,17 +213,6 @@ def numpy_type(engine: Any, name: str, settings: Any) -> Any:
     if kind not in ("FLOAT", "HALF", "INT8", "UINT8", "INT32", "INT64", "BOOL"):
         raise NotImplementedError(f"{name!r} has the type {kind}, which cannot be copied")
     return np.dtype({"FLOAT": "float32", "HALF": "float16"}.get(kind, kind.lower()))
-
-
-def as_engine_type(name: str, value: Any, dtype: Any, settings: Any) -> Any:
-    """Engines narrow float64, and before TensorRT 10 int64 too."""
-    if "narrow_types" in settings:
-        # BF16 is the upper half of a float32.
-        value = value.astype(np.float32).view(np.uint32) >> 16 if dtype == np.uint16 else value
-    narrowed = np.array(value, dtype, order="C")
-    if value.dtype.kind in "iu" and not np.array_equal(narrowed, value):
-        raise NotImplementedError(f"the values of {name!r} do not fit the engine's {dtype}")
-    return narrowed
 
 
 def load_tensorrt(settings: Any) -> Any:

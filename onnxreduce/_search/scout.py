@@ -31,6 +31,5 @@ def scout(
     with contextlib.suppress(Overtaken):
         for tile, _, seen in cursor.observe_each(trials):
             if seen.failures and not (seen.failures[0].rounding or seen.reference_error):
-                search = Search.start(cursor, space, tile, seen, repeats, strategy.GUARDS)
-                strategy.reach_fixed_point(search, keep_values)
+                strategy.reach_fixed_point(Search(cursor, space, tile, seen, repeats), keep_values)
                 return

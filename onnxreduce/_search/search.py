@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.observation import Failure, Observation
@@ -12,8 +13,12 @@ from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._core.trial import Trial
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
-from onnxreduce._search.guards.guard import Guard, Proposal, Refutation
+from onnxreduce._search.guards.guard import ControlGuard, Guard, Proposal, Refutation
+from onnxreduce._search.guards.surroundings import SurroundingsGuard
 from onnxreduce._search.space import Space
+
+GUARDS: list[Guard] = [ControlGuard(), SurroundingsGuard()]
+"""Those that every search starts with."""
 
 
 @dataclass(frozen=True)
@@ -27,16 +32,9 @@ class Step:
     phase: str
     checks: int
 
-
-@dataclass
-class _Shared:
-    """What a search and its forks have in common: whatever one learns, all know."""
-
-    cursor: JournalCursor
-    space: Space
-    flakiness: Flakiness
-    others: dict[str, tuple[Failure, Candidate]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    @property
+    def nodes(self) -> int:
+        return self.trial.size.nodes
 
 
 class Search:
@@ -46,35 +44,32 @@ class Search:
     stopped at any moment. To try something that may turn out wrong, use `fork`.
     """
 
-    def __init__(self, shared: _Shared, steps: list[Step], guards: Sequence[Guard]) -> None:
-        self._shared = shared
-        self._steps = steps
-        self._guards = list(guards)
-        self._phase = steps[-1].phase
-        self._patient = False
-        self._fork: Search | None = None
-        self._neighbour: tuple[Candidate, Step] | None = None
-
-    @classmethod
-    def start(
-        cls,
+    def __init__(
+        self,
         cursor: JournalCursor,
         space: Space,
-        whole: Candidate,
+        start: Candidate,
         first: Observation,
         repeats: int,
-        guards: Sequence[Guard],
-    ) -> Search:
-        """Hunt the leading failure of `first`, which `cursor` has seen in `whole`."""
-        trial, sought, flakiness = (
-            space.trial(whole),
-            Sought.leading(first),
-            Flakiness(cursor, repeats),
-        )
+    ) -> None:
+        """Hunt the leading failure of `first`, which `cursor` has seen in `start`."""
+        trial, sought = space.trial(start), Sought.leading(first)
         assert trial is not None
-        flakiness.expect_failure(trial, sought)
-        step = Step(whole, trial, sought.failure, sought, "first check", cursor.questions)
-        return cls(_Shared(cursor, space, flakiness), [step], guards)
+        self.space = space
+        # Forks share these, so that what one learns, all know.
+        self._cursor = cursor
+        self._flakiness = Flakiness(cursor, repeats)
+        self._flakiness.expect_failure(trial, sought)
+        self._others: dict[str, tuple[Failure, Candidate]] = {}
+        # A fork has its own of these.
+        self._phase = "first check"
+        self._steps = [Step(start, trial, sought.failure, sought, self._phase, cursor.questions)]
+        self._guards = list(GUARDS)
+        self._patient = False
+        self._neighbour: tuple[Candidate, Step] | None = None
+        self._fork: Search | None = None
+        self.notes: tuple[str, ...] = ()
+        """What the user should know of repros that were refuted."""
 
     @property
     def steps(self) -> Sequence[Step]:
@@ -93,22 +88,13 @@ class Search:
         return self._steps[-1].sought
 
     @property
-    def space(self) -> Space:
-        return self._shared.space
-
-    @property
     def flaky(self) -> bool:
-        return self._shared.flakiness.detected
+        return self._flakiness.detected
 
     @property
     def others(self) -> list[tuple[Failure, Candidate]]:
         """The other failures that were met, each with the smallest candidate that showed it."""
-        return list(self._shared.others.values())
-
-    @property
-    def notes(self) -> list[str]:
-        """What the user should know of repros that were refuted."""
-        return list(dict.fromkeys(self._shared.notes))
+        return list(self._others.values())
 
     @property
     def neighbour(self) -> Candidate | None:
@@ -118,17 +104,15 @@ class Search:
     @property
     def activity(self) -> tuple[str, int]:
         """The phase, and the nodes that are left, of the innermost fork."""
-        return (
-            self._fork.activity if self._fork else (self._phase, self._steps[-1].trial.size.nodes)
-        )
+        return self._fork.activity if self._fork else (self._phase, self._steps[-1].nodes)
 
     def enter(self, phase: str) -> None:
         self._phase = phase
 
     def adopt_first(self, proposals: Iterable[Candidate | Proposal | None]) -> int | None:
         """Make the first candidate that fails the same way the best, and return its position."""
-        cursor, flakiness = self._shared.cursor, self._shared.flakiness
-        wanted = 2 if self._patient and flakiness.repeats > 1 else 1
+        cursor = self._cursor
+        wanted = 2 if self._patient and self._flakiness.repeats > 1 else 1
         checked = cursor.observe_each(self._prepared(proposals), wanted)
         for (position, candidate, proposal), trial, observation in checked:
             if (failure := self._failure_in(trial)) is None:
@@ -144,7 +128,7 @@ class Search:
         """How near the candidate comes to the failure, flukes aside. It is not adopted."""
         if (trial := self.space.trial(candidate)) is None:
             return Match.UNKNOWN
-        cursor = self._shared.cursor
+        cursor = self._cursor
         first = self.sought.match(cursor.observe(trial), outputs)
         if self._failure_in(trial) is None:
             return Match.ABSENT if first is Match.SAME else first
@@ -156,7 +140,7 @@ class Search:
 
     def tally(self) -> tuple[int, int]:
         """How many of the best's checks showed the failure, and how many there were."""
-        return self._shared.flakiness.tally(self._steps[-1].trial, self.sought)
+        return self._flakiness.tally(self._steps[-1].trial, self.sought)
 
     def rebase(self) -> None:
         """Let later cuts take their values from the best itself, not from what it was cut from."""
@@ -171,9 +155,9 @@ class Search:
     @contextmanager
     def fork(self, sought: Sought | None = None) -> Iterator[Search]:
         """A search that goes on from here, and whose steps are lost unless they are taken over."""
-        steps = [*self._steps[:-1], replace(self._steps[-1], sought=sought or self.sought)]
-        fork = self._fork = Search(self._shared, steps, self._guards)
-        fork._phase, fork._patient = self._phase, self._patient
+        fork = copy.copy(self)
+        fork._steps = [*self._steps[:-1], replace(self._steps[-1], sought=sought or self.sought)]
+        fork._guards, self._fork = self._guards[:], fork
         try:
             yield fork
         finally:
@@ -182,7 +166,7 @@ class Search:
     def take_over(self, fork: Search) -> None:
         assert fork is self._fork
         self._steps += fork._steps[len(self._steps) :]
-        self._neighbour = fork._neighbour or self._neighbour
+        self._neighbour = fork._neighbour
 
     @contextmanager
     def guarded(self, guard: Guard) -> Iterator[None]:
@@ -205,7 +189,7 @@ class Search:
     def confirm(self, *, fully: bool) -> bool:
         """Check the best again, once or `repeats` times. If it was a fluke, go back."""
         self.enter("confirm")
-        flakiness, steps, patient = self._shared.flakiness, self._steps, self._patient
+        flakiness, steps, patient = self._flakiness, self._steps, self._patient
         again = flakiness.repeats if fully else 1
         if flakiness.holds_up(steps[-1].trial, self.sought, again, patient=patient):
             return True
@@ -226,13 +210,13 @@ class Search:
         """If a guard refutes the best, set that aside and go back to the last sound step."""
         if refutation := self.refutation():
             self.set_aside(refutation.note)
-            self._shared.notes.append(refutation.note)
+            self.notes = tuple(dict.fromkeys((*self.notes, refutation.note)))
             self.rewind(refutation.sound_steps)
         return refutation
 
     def set_aside(self, reason: str) -> None:
         """Keep the best among the other failures, in place of any kept for the same reason."""
-        self._shared.others[reason] = self.failure, self.best
+        self._others[reason] = self.failure, self.best
 
     def _prepared(
         self, proposals: Iterable[Candidate | Proposal | None]
@@ -251,7 +235,7 @@ class Search:
                 yield (position, candidate, proposal._replace(candidate=candidate)), trial
 
     def _failure_in(self, trial: Trial) -> Failure | None:
-        return self._shared.flakiness.failure_in(trial, self.sought, patient=self._patient)
+        return self._flakiness.failure_in(trial, self.sought, patient=self._patient)
 
     def _learn_from(self, candidate: Candidate, observation: Observation) -> None:
         """A candidate without the failure may be the nearest that passes, or show another."""
@@ -259,9 +243,8 @@ class Search:
             known, step = self._neighbour or (candidate, None)
             if step is not self._steps[-1] or len(candidate.nodes) > len(known.nodes):
                 self._neighbour = candidate, self._steps[-1]
-        others = self._shared.others
         for failure in () if observation.reference_error else observation.failures:
-            _, smallest = others.get(failure.signature, (None, None))
+            _, smallest = self._others.get(failure.signature, (None, None))
             is_new = not failure.rounding and self.sought.grade(failure) >= Match.DIFFERENT
             if is_new and (smallest is None or len(candidate.nodes) < len(smallest.nodes)):
-                others[failure.signature] = failure, candidate
+                self._others[failure.signature] = failure, candidate

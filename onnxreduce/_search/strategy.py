@@ -1,4 +1,4 @@
-"""The order of the passes, and the guards that every search has."""
+"""The order of the passes."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,14 +6,10 @@ from functools import partial
 
 from onnxreduce._core.results import Status
 from onnxreduce._search.guards.data import shrink_data
-from onnxreduce._search.guards.guard import ControlGuard, Guard
-from onnxreduce._search.guards.surroundings import SurroundingsGuard
 from onnxreduce._search.passes import delete, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
 from onnxreduce._search.search import Search
-
-GUARDS: list[Guard] = [ControlGuard(), SurroundingsGuard()]
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
 
@@ -94,7 +90,7 @@ def _find_culprit_despite_rounding(search: Search) -> bool:
 
 def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
     """Delete, inline and bypass nodes until nothing helps, and return whether fewer are left."""
-    start = search.steps[-1].trial.size.nodes
+    start = search.steps[-1].nodes
     while True:
         if not fine_only:
             _run(search, _COARSE)
@@ -107,7 +103,7 @@ def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
         elif _freeze(search) or _run(search, _rewrites("bypass", "bodies")):
             fine_only = True
         else:
-            return search.steps[-1].trial.size.nodes < start
+            return search.steps[-1].nodes < start
 
 
 def _freeze(search: Search) -> bool:

@@ -12,6 +12,7 @@ from benchmarks.networks import Network, fixture, network, splice, with_opset
 from onnxreduce._api.demo import encoder
 from onnxreduce._diagnose.experiments import drift, undefined
 from onnxreduce._diagnose.lab import fewest
+from onnxreduce._oracle.sides import Sides
 from tests.helpers import cli, ort_faults, parsed, rtx_faults
 
 
@@ -92,6 +93,34 @@ def test_a_structural_quantisation_error_names_its_pair(tmp_path):
     assert quantization.outcome == "ruled-out"
     assert quantization.data["pair"] == ["n2_QuantizeLinear", "n3_DequantizeLinear"]
     assert quantization.data["steps"] == 25
+
+
+@pytest.mark.parametrize(
+    ("net", "options"),
+    [
+        pytest.param(fixture("double_qdq"), {"target": "onnxruntime"}, marks=ort_faults),
+        (fixture("fp16_layernorm"), {"target": "onnx-reference"}),
+        (Network(*encoder(np.float16, layers=1)), {"target": "onnx-reference", "atol": 1e-4}),
+    ],
+    ids=["optimiser", "overflow", "drift"],
+)
+def test_a_resumed_run_repeats_no_experiments_build(tmp_path, monkeypatch, net, options):
+    first, builds, real = reduced(net, tmp_path, **options), [], Sides.run
+
+    def run(self, case, side, **more):
+        builds.extend(
+            [more.get("path")] * (side.pool == self.target.pool and "timeout" not in more)
+        )
+        return real(self, case, side, **more)
+
+    monkeypatch.setattr(Sides, "run", run)
+    again = reduced(net, tmp_path, **options)
+    assert builds == [tmp_path / "repro.onnx"]
+    assert (again.diagnosis, again.checks, again.work) == (
+        first.diagnosis,
+        first.checks,
+        first.work,
+    )
 
 
 def one_step_rounding():

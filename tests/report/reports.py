@@ -19,7 +19,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion, compare
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import write
-from onnxreduce._report.material import Material
+from onnxreduce._report.finding import Finding
 from tests.helpers import parsed
 
 ORT = {
@@ -110,19 +110,22 @@ def publish(
         builds=2,
         history=(HistoryStep("first check", len(nodes), 1),),
     )
+    criteria = {} if failure.output is None else {failure.output: criterion}
     runtime = "tensorrt" if "package" in target else "onnxruntime"
-    material = Material(
+    finding = Finding(
+        result=replace(result, **fields),
         case=case,
         scratch=Path(folder) / ".scratch",
         original=case,
-        evidence=Evidence(Observation((failure,)), expected or {}, actual or {}, log),
-        target=Side(runtime, Settings(**settings or {})),
+        evidence=Evidence(
+            Observation((failure,)), expected or {}, actual or {}, log, criteria=criteria
+        ),
+        target_side=Side(runtime, Settings(**settings or {})),
         baseline=Side("onnxruntime", Settings(opt_level=0), role="reference"),
-        criterion=criterion if failure.output is not None else None,
     )
     Path(folder).mkdir(exist_ok=True)
-    write.repro(Path(folder), case, material.scratch)
-    return write.publish(replace(result, **fields), material)
+    write.repro(Path(folder), case, finding.scratch)
+    return write.publish(finding)
 
 
 def unzip(folder, to):

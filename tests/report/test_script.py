@@ -1,6 +1,7 @@
 """repro.py and the Polygraphy command, run from an unzipped bundle."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -84,6 +85,25 @@ def test_script_recognises_a_builders_error(tmp_path, name):
     (failure,) = onnxreduce.check(network.model, network.inputs, **BUILD).failures
     publish(tmp_path, network, target=RTX, failure=failure)
     assert run_script(tmp_path).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "failure", "most_lines"),
+    [
+        (tensorrt("10.16.0"), None, 350),
+        (tensorrt("10.16.0"), Failure("error", "build error: no", "no", "build"), 150),
+    ],
+    ids=["mismatch", "build error"],
+)
+@pytest.mark.parametrize("settings", [{}, {"fp16": True, "workspace": 64, "opt_level": 1}], ids=len)
+def test_script_is_short_and_defines_all_that_it_uses(
+    tmp_path, target, failure, most_lines, settings
+):
+    ruff = pytest.importorskip("ruff.__main__").find_ruff_bin()
+    publish(tmp_path, target=target, failure=failure, settings=settings)
+    assert len(read(tmp_path, "repro.py").splitlines()) <= most_lines + 10 * bool(settings)
+    rules = ["--isolated", "--no-cache", "--select", "F", "--target-version", "py38"]
+    subprocess.run([ruff, "check", *rules, tmp_path / "repro.py"], check=True)
 
 
 def test_script_cannot_tell_without_its_runtime_or_a_gpu(tmp_path):

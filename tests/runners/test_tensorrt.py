@@ -76,3 +76,11 @@ def test_builds_that_differ_are_counted_compared_and_pinned(classic, tmp_path):
     assert rebuilds.outcome == "confirmed" and "it pins the failure" in rebuilds.evidence
     assert {each["tactic"] for each in rebuilds.data["varying"]} == {"right", "wrong"}
     assert (tmp_path / "out" / "timing.cache").read_bytes() == b"wrong"
+
+    # The journal holds the layers and the cache too.
+    (tmp_path / "out" / "timing.cache").unlink()
+    again = onnxreduce.reduce(
+        net.model, net.inputs, output_dir=tmp_path / "out", jobs=1, keep_values=True
+    )
+    assert rebuilds in again.diagnosis.experiments
+    assert (tmp_path / "out" / "timing.cache").read_bytes() == b"wrong"

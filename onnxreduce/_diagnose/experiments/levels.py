@@ -21,16 +21,14 @@ def run(lab: Lab) -> Answer | None:
     current = _DEFAULT_LEVEL if target.settings.opt_level is None else target.settings.opt_level
     levels = [level for level in settings if level != current]
     effects = dict(zip(levels, lab.each(lambda n: lab.effect(opt_level=n), levels), strict=True))
-    data = {"levels": {str(level): effect for level, effect in effects.items()}}
+    data = {str(level): effect for level, effect in effects.items()}
     passing = [level for level in levels if effects[level] == "gone"]
     if not passing:
         if "other" in effects.values():
-            return QUESTION.answer(
-                "untested", "No level passes; some fail otherwise.", None, (), **data
-            )
-        return QUESTION.answer("ruled-out", "It fails at every level.", None, (), **data)
+            return QUESTION.answer("untested", "No level passes; some fail otherwise.", levels=data)
+        return QUESTION.answer("ruled-out", "It fails at every level.", levels=data)
     evidence = (
         f"It fails at optimisation level {current} and passes at {', '.join(map(str, passing))}."
     )
     remedy = Remedy(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
-    return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], **data)
+    return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], levels=data)

@@ -1,5 +1,7 @@
 """The first tensor too large for FP16, and whether FP32 there mends the model."""
 
+from typing import Any
+
 from onnx import TensorProto
 
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
@@ -32,17 +34,13 @@ def run(lab: Lab) -> Answer | None:
             f"Compute the nodes around {name!r}, and any like it, in FP32.", rewrite=_mended
         )
     effect = lab.effect(None if by_flag else _mended(lab.source), **remedy.settings)
-    data = {"tensor": name, "range": [low, high]}
+    data: dict[str, Any] = {"tensor": name, "range": [low, high]}
     if effect == "gone":
         evidence = f"{found}. With FP32 there, the failure is gone."
         return QUESTION.answer("confirmed", evidence, "precision-loss", [remedy], **data)
     if effect == "same":
-        return QUESTION.answer(
-            "ruled-out", f"{found}, but FP32 there does not help.", None, (), **data
-        )
-    return QUESTION.answer(
-        "untested", f"{found}, but FP32 there fails otherwise.", None, (), **data
-    )
+        return QUESTION.answer("ruled-out", f"{found}, but FP32 there does not help.", **data)
+    return QUESTION.answer("untested", f"{found}, but FP32 there fails otherwise.", **data)
 
 
 def _mended(source: Source) -> Case:

@@ -7,12 +7,9 @@ None if it does not apply. It need not be valid, as the recorder tries it first,
 
 from collections.abc import Callable
 
-from onnxreduce._graph.case import Case
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.rewrites import bodies, bypass, freeze, inline, shapes, synthetic, values
-from onnxreduce._graph.rewrites.edit import Edit, Edits
 from onnxreduce._graph.source import Source
-
-__all__ = ["CONTROLS", "REWRITES", "Edit"]
 
 REWRITES: dict[str, Callable[[Source], Edits]] = {
     "inline": inline.edits,

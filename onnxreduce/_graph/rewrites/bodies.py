@@ -5,9 +5,8 @@ from functools import partial
 from itertools import chain, product
 
 from onnxreduce._graph import protos
-from onnxreduce._graph.case import Case
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.rewrites.bypass import bypass, bypass_with_spacer, needs_spacer, shortcuts
-from onnxreduce._graph.rewrites.edit import Edits
 from onnxreduce._graph.rewrites.lift import iterations
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.surgery import Surgery

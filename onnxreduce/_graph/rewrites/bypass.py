@@ -7,8 +7,7 @@ import numpy as np
 from onnx import helper
 
 from onnxreduce._graph import ops, protos
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.surgery import Surgery
 

@@ -5,8 +5,7 @@ from functools import partial
 
 from onnxreduce._core.request import ShapeRange
 from onnxreduce._graph import protos
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.source import Source
 
 

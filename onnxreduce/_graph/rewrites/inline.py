@@ -6,9 +6,8 @@ from onnx import GraphProto, helper
 
 from onnxreduce._core.topology import ELSEWHERE
 from onnxreduce._graph import protos, provenance
-from onnxreduce._graph.case import Case
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.functions import without_functions
-from onnxreduce._graph.rewrites.edit import Edits
 from onnxreduce._graph.rewrites.lift import iterations
 from onnxreduce._graph.source import Source
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.case import Edits
 from onnxreduce._graph.rewrites.resizing import Axis, resize
 from onnxreduce._graph.source import Source
 

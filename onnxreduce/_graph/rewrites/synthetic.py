@@ -8,8 +8,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from onnxreduce._graph import protos, weights
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.source import Source
 
 # A tensor is known by its name if it is an input, and else by its place among all tensors.

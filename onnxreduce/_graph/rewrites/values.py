@@ -8,8 +8,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnxreduce._graph import ops, protos
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.rewrites.edit import Edits
+from onnxreduce._graph.case import Case, Edits
 from onnxreduce._graph.source import Source
 
 _Simplifier = Callable[[np.ndarray], np.ndarray]

@@ -28,7 +28,7 @@ class Refutation(NamedTuple):
 
 
 class Guard:
-    """Override what you need. A guard asks the search questions, and never changes it."""
+    """Override what you need. A guard asks the search questions, and never changes its steps."""
 
     def amend(self, search: Search, candidate: Candidate) -> Candidate | None:
         """Before a check: what to check in the candidate's place, or None to skip it."""

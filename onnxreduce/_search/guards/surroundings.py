@@ -4,16 +4,21 @@ A tensor with a second reader, or one that is an output, blocks many fusions. Cu
 away can set off a faulty fusion that the model never meets.
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
 import networkx as nx
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.topology import BodyReaders
 from onnxreduce._search.guards.guard import Guard, Refutation
-from onnxreduce._search.search import Search
+
+if TYPE_CHECKING:
+    from onnxreduce._search.search import Search
 
 _NOTE = (
     "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
@@ -44,16 +49,11 @@ class _KeepShared(Guard):
     def amend(self, search: Search, candidate: Candidate) -> Candidate | None:
         if _read_less(self._in_bodies, search.space.readers_in_bodies(candidate)):
             return None
-        outputs, best = (
-            (*candidate.outputs, *_unshared(self._uncut, self._readers, candidate)),
-            search.best,
-        )
-        is_best = replace(candidate, outputs=best.outputs) == best
-        return (
-            None
-            if is_best and set(outputs) >= set(best.outputs)
-            else replace(candidate, outputs=outputs)
-        )
+        outputs = (*candidate.outputs, *_unshared(self._uncut, self._readers, candidate))
+        best = search.best
+        if replace(candidate, outputs=best.outputs) == best and set(outputs) >= set(best.outputs):
+            return None  # It would only get back the output that was to go.
+        return replace(candidate, outputs=outputs)
 
 
 def _needs_a_cut_in_the_graph(search: Search) -> bool:

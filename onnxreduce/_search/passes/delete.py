@@ -9,6 +9,7 @@ from onnxreduce._search.passes.slice import slice_to_failure
 from onnxreduce._search.search import Search
 
 _Order = Callable[[Candidate], list[int]]
+_Ways = Callable[[Candidate, list[int]], Iterator[Candidate | None]]
 
 
 def main_nodes(best: Candidate) -> list[int]:
@@ -61,33 +62,19 @@ def _every_way(best: Candidate, chunk: list[int], *, rebind: bool) -> Iterator[C
         yield replace(plain, flipped=plain.flipped | cuts)
 
 
-def _sweep(
-    search: Search,
-    order: _Order,
-    size: int,
-    ways: Callable[[Candidate, list[int]], Iterator[Candidate | None]],
-) -> None:
-    start = 0
-    while True:
-        starts: list[int] = []
-        found = search.adopt_first(_deletions(search.best, order, start, size, ways, starts))
-        if found is None:
-            return
-        start = starts[found]
+def _sweep(search: Search, order: _Order, size: int, ways: _Ways) -> None:
+    """Try to delete each chunk of this size in turn, going on from the last that could go."""
+    starts: list[int] = []
+
+    def deletions(first: int) -> Iterator[Candidate | None]:
+        starts.clear()
+        best, nodes = search.best, order(search.best)
+        for start in range(first, len(nodes), size):
+            for candidate in dict.fromkeys(ways(best, nodes[start : start + size])):
+                starts.append(start)
+                yield candidate
+
+    found = search.adopt_first(deletions(0))
+    while found is not None:
         slice_to_failure(search)
-
-
-def _deletions(
-    best: Candidate,
-    order: _Order,
-    first: int,
-    size: int,
-    ways: Callable[[Candidate, list[int]], Iterator[Candidate | None]],
-    starts: list[int],
-) -> Iterator[Candidate | None]:
-    """Notes in `starts` where each candidate's chunk began, for the sweep to go on from there."""
-    nodes = order(best)
-    for start in range(first, len(nodes), size):
-        for candidate in dict.fromkeys(ways(best, nodes[start : start + size])):
-            starts.append(start)
-            yield candidate
+        found = search.adopt_first(deletions(starts[found]))

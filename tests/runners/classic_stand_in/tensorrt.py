@@ -30,7 +30,9 @@ def _flags(names):
 NetworkDefinitionCreationFlag = _flags(
     {8: "EXPLICIT_BATCH", 10: "EXPLICIT_BATCH STRONGLY_TYPED", 11: "STRONGLY_TYPED"}[_MAJOR]
 )
-BuilderFlag = _flags({8: "TF32 FP16 INT8", 10: "TF32 FP16 INT8 BF16", 11: "TF32"}[_MAJOR])
+BuilderFlag = _flags(
+    {8: "TF32 FP16 INT8", 10: "TF32 FP16 INT8 BF16 SPARSE_WEIGHTS", 11: "TF32"}[_MAJOR]
+)
 TensorIOMode, TensorLocation = _flags("INPUT OUTPUT"), _flags("DEVICE HOST")
 IOutputAllocator = type("IOutputAllocator", (), {})
 Logger = init_libnvinfer_plugins = ActivationType = MemoryPoolType = MagicMock()

@@ -1,0 +1,50 @@
+"""The one definition of the same failure."""
+
+from dataclasses import replace
+
+import pytest
+
+from onnxreduce import Difference, Failure
+from onnxreduce._core.observation import Observation
+from onnxreduce._core.sameness import Match, Sought
+
+
+def wrong(error, output="y", **fields):
+    difference = Difference(error, error, error, error, 0.9, 1)
+    return Failure("values", "wrong values", "", output=output, difference=difference, **fields)
+
+
+ERROR = Failure("error", "build error: no tactic", "no tactic", "build")
+SHAPE = Failure("shape", "wrong shape", "", output="y")
+
+
+@pytest.mark.parametrize(
+    ("seen", "match"),
+    [
+        (Observation((wrong(0.06, "z"),)), Match.SAME),
+        (Observation((SHAPE, wrong(9))), Match.SAME),
+        (Observation((wrong(0.04),)), Match.FAINT),
+        (Observation((wrong(0.5, rounding=True),)), Match.ROUNDING),
+        (Observation((SHAPE,)), Match.DIFFERENT),
+        (Observation(), Match.ABSENT),
+        (Observation((ERROR,)), Match.UNKNOWN),
+        (Observation(unresolved="memory: killed"), Match.UNKNOWN),
+        (Observation(reference_error="invalid"), Match.UNKNOWN),
+    ],
+)
+def test_how_near_an_observation_comes(seen, match):
+    sought = Sought(wrong(0.5))
+    assert sought.match(seen) is match
+    assert (sought.find(seen) is not None) == (match is Match.SAME)
+    assert any(each.repeats(sought.failure) for each in seen.failures) == (match is Match.SAME)
+
+
+def test_other_outputs_can_be_left_out():
+    assert Sought(wrong(0.5)).match(Observation((wrong(0.5, "z"),)), ["y"]) is Match.ABSENT
+
+
+def test_the_reference_may_refuse_a_part_only_if_it_refused_the_whole():
+    refused = Observation((ERROR,), reference_error="no such operator")
+    assert Sought.leading(refused).find(refused) == ERROR
+    assert Sought(ERROR).find(refused) is None
+    assert Sought.leading(refused).match(replace(refused, failures=())) is Match.UNKNOWN
