@@ -62,7 +62,7 @@ def _needs_a_cut_in_the_graph(search: Search) -> bool:
     if not shared:
         return False
     search.enter("surroundings")
-    topology, nodes = uncut.topology, _with_paths(uncut, uncut.shared_with(best))
+    topology, nodes = uncut.topology, _with_bypassed(uncut, best)
     readers = {each for name in shared for each in topology.consumers.get(name, ())}
     outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
     bare = Candidate(uncut.source, frozenset(nodes), outputs)
@@ -121,11 +121,16 @@ def _unshared(uncut: Candidate, before: Counter[str], candidate: Candidate) -> l
     ]
 
 
-def _with_paths(uncut: Candidate, nodes: frozenset[int]) -> set[int]:
-    """The nodes, what was bypassed between them, and what prepares their operands."""
+def _with_bypassed(uncut: Candidate, best: Candidate) -> set[int]:
+    """The best's nodes in `uncut`, what was bypassed between them, and what prepares operands."""
     dag = uncut.topology.dag.subgraph(uncut.nodes)
-    below, above = (
-        {index for layer in nx.bfs_layers(each, list(nodes)) for index in layer}
-        for each in (dag, dag.reverse(copy=False))
-    )
-    return uncut.topology.with_support(below & above, uncut.nodes)
+    found: set[int] = set()
+    # What lay between two unconnected parts was cut, and may be the very reader in question.
+    for part in nx.weakly_connected_components(best.topology.dag.subgraph(best.nodes)):
+        nodes = list(uncut.shared_with(replace(best, nodes=frozenset(part))))
+        below, above = (
+            {index for layer in nx.bfs_layers(each, nodes) for index in layer}
+            for each in (dag, dag.reverse(copy=False))
+        )
+        found |= below & above
+    return uncut.topology.with_support(found, uncut.nodes)
