@@ -24,7 +24,10 @@ class _RuntimeRaised(Exception):
 def main(parent: Parent, runtime: str, log_path: str) -> None:
     server = _Server(parent, Side(runtime).runner, Path(log_path))
     while True:
-        parent.send(server.answer(parent.receive()))
+        # Kept until the answer is sent: in ONNX Runtime 1.23 an output can be a view of a feed.
+        request = parent.receive()
+        parent.send(server.answer(request))
+        del request
 
 
 class _Server:

@@ -62,6 +62,12 @@ def test_running_out_of_memory_every_time_is_a_set_up_error(tmp_path, monkeypatc
         sabotaged(tmp_path, monkeypatch, "raise MemoryError")
 
 
+def test_an_input_that_is_also_an_output_arrives_intact():
+    net = parsed("g (float[N,3] x) => (int64[2] s, float[N,3] x) { s = Shape(x) }")
+    result = onnxreduce.check(net.model, net.inputs, target="onnx-reference")
+    assert result.differences["x"].max_abs == 0
+
+
 def test_a_stop_before_any_result_says_so(tmp_path):
     stop = threading.Event()
     stop.set()
