@@ -16,7 +16,7 @@ _SHOWN_VALUES = 8
 def anonymized(
     result: Result, repro: Source, new_names: Mapping[str, str] | None, old_names: Set[str]
 ) -> Result:
-    """`new_names` is None if the failure did not survive renaming."""
+    """The result without the user's names. `new_names` is None if the repro had to keep them."""
     remains = [
         "The repro's operators, their attributes and connections, and its shapes and types.",
         "The order of magnitude of each tensor whose values were replaced.",
@@ -76,7 +76,7 @@ def _diagnosis(found: Diagnosis, names: Mapping[str, str]) -> Diagnosis:
 
 
 def _text(text: str, names: Mapping[str, str]) -> str:
-    """Our own sentences always quote names."""
+    """Replace the names in one of our own sentences, which always quote them."""
     mentioned = [name for name in names if repr(name) in text]
     # Through placeholders, since a new name may equal another old one.
     for number, name in enumerate(mentioned):

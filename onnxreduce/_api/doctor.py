@@ -23,7 +23,7 @@ class Availability:
 
 
 def doctor() -> list[Availability]:
-    """The first finding is the reference's, which every job needs."""
+    """Try each runtime and list the GPUs. The reference comes first, as every run needs it."""
     probes = {
         "ONNX Runtime on the CPU": Side("onnxruntime"),
         "ONNX Runtime on CUDA": Side("onnxruntime", Settings(provider="cuda")),

@@ -44,6 +44,8 @@ RESULT_FILES = (
 
 
 class RunFolder:
+    """The folder that one run has locked for its journal and its results."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.scratch = path / _SCRATCH
@@ -127,7 +129,7 @@ def _clear_scratch(folder: RunFolder) -> None:
 
 
 def _links_to_scratch(repro: Path) -> bool:
-    """An unfinished run's best repro borrows the weights there, and is small for it."""
+    """Whether this is an unfinished run's repro, which points at the weights in scratch."""
     if not repro.is_file() or repro.stat().st_size > 256 << 20:
         return False
     return f"{_SCRATCH}/{weights.FILE_NAME}".encode() in repro.read_bytes()
@@ -149,13 +151,13 @@ def _require_ours(path: Path, sources: Sequence[object]) -> None:
 
 
 def holds_files(path: Path, marker_name: str) -> bool:
-    """Other than those that a kill leaves before the folder has its marker."""
+    """Whether the folder has files, apart from those that a kill leaves before it is marked."""
     harmless = {LOCK, f".{marker_name}{files.PARTIAL_SUFFIX}"}
     return any(each.name not in harmless for each in path.glob("*"))
 
 
 def read_marker(file: Path, format_name: str) -> dict[str, object]:
-    """Empty if it is missing, damaged or of another format."""
+    """The marker file's content; empty if it is missing, damaged or of another format."""
     try:
         marker = json.loads(file.read_bytes())
     except (OSError, ValueError):

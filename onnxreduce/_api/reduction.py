@@ -176,7 +176,7 @@ class Reduction:
             self._directory.parent.rmdir()
 
     def culprits(self) -> set[int]:
-        """The nodes of the original's main graph that the repro came from, or out of."""
+        """The nodes of the original's main graph that are in the repro, or hold one that is."""
         return {origin[0] for origin in self._search.best.origins}
 
     def _shrink(self) -> tuple[Status, list[str]]:
@@ -222,7 +222,7 @@ class Reduction:
         )
 
     def _check_written_files(self, status: Status) -> tuple[Failure | None, int, int]:
-        """The failure that they show in fresh processes, and how many of all builds failed."""
+        """Write the repro and check it in fresh processes: its failure, failed builds, builds."""
         session, search = self._session, self._search
         case = case_of(self._repro)
         write.repro(self._directory, case, session.sides.scratch.folder)

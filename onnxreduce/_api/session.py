@@ -78,7 +78,7 @@ class Session:
 
     @property
     def repeats(self) -> int:
-        """1 where the same build always gives the same result."""
+        """The builds to spend on flakiness: 1 where a model always gives the same result."""
         return self.options.repeats or (_DEFAULT_REPEATS if self.oracle.may_vary else 1)
 
     @cached_property
@@ -128,7 +128,7 @@ class Session:
         )
 
     def require_sound_check(self, journal: Journal) -> None:
-        """A check that fails on anything, through a typo say, would shrink any model to nothing."""
+        """Refuse a check that fails on anything, through a typo say: no node would stay."""
         signatures = set()
         for trial in map(self.trials.of, self.oracle.healthy_cases()):
             known = journal.get(trial.key, 0)

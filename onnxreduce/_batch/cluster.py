@@ -18,6 +18,8 @@ _CONNECT_SECONDS = 30
 
 
 class Cluster:
+    """Runs turns on the workers of a Dask scheduler."""
+
     def __init__(self, address: str) -> None:
         try:
             from distributed import Client
@@ -57,6 +59,8 @@ class Cluster:
         for future in as_completed(futures, loop=self._client.loop):
             if future.status == "error":
                 yield Turn(futures[future].failed(f"Dask gave up on the job: {future.exception()}"))
+            elif future.status == "cancelled":
+                raise SetupError("Dask cancelled the jobs. The same command goes on from here.")
             else:
                 yield future.result()
 

@@ -15,8 +15,9 @@ from importlib import metadata
 import onnxreduce
 from onnxreduce._batch.plan import Job
 from onnxreduce._core import machine
+from onnxreduce._core.side import TARGETS
 
-_DISTRIBUTIONS = ("onnx", "tensorrt")
+_DISTRIBUTIONS = ("onnx", *TARGETS)
 _HOW_FAST = ("jobs", "max_time")
 
 

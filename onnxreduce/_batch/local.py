@@ -13,6 +13,7 @@ from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.side import Side
 from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._oracle.workers import visible_gpus
 
@@ -30,10 +31,12 @@ class _Slot:
 
 
 class Local:
+    """Runs turns on this machine, as many at once as its GPUs, cores and memory allow."""
+
     def __init__(self, plan: Sequence[Job], jobs: int | None, gpus: Sequence[int]) -> None:
         options = [job.options for job in plan]
         uses_gpu = any(
-            each.target == "tensorrt" or {each.provider, each.reference_provider} != {"cpu"}
+            Side(each.target).uses_gpu or {each.provider, each.reference_provider} != {"cpu"}
             for each in options
         )
         self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
@@ -94,7 +97,7 @@ class Local:
 
 
 def model_bytes(task: Task) -> int:
-    """Until the job has read its model, side files are known only by their usual names."""
+    """The size of the job's files. Until it has read its model, their names are guessed."""
     model = str(task.job.model)
     usual = [model, f"{model}.data", f"{model}_data", str(task.job.model.with_suffix(".data"))]
     return sum(os.path.getsize(each) for each in task.record.files or usual if os.path.isfile(each))

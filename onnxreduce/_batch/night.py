@@ -100,6 +100,8 @@ def _now() -> str:
 
 
 class _Night:
+    """Hands out turns in rounds, and keeps the summary current while they run."""
+
     def __init__(
         self,
         jobs: Sequence[Job],

@@ -21,6 +21,8 @@ _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)
 
 @dataclass(frozen=True)
 class Job:
+    """One model of a batch, with its inputs and options."""
+
     name: str
     model: Path
     inputs: list[str]

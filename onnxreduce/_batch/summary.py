@@ -56,6 +56,8 @@ class Repro:
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
+    """What is known of one job."""
+
     name: str
     model: str
     directory: str
@@ -104,13 +106,13 @@ class Record:
         return not self.finished and self.state != "error"
 
     def reopened(self) -> Record:
-        """Without what rests on the files of its folder."""
+        """The record as unfinished and without its repros, whose files are being replaced."""
         return replace(
             self, state="fails" if self.failure else "waiting", finished=False, repros=[]
         )
 
     def as_on_disk(self, batch: Path) -> Record:
-        """`reduce` removes a folder's reports as soon as it starts to replace the repro."""
+        """The record, reopened if its reports are gone, as they are once `reduce` goes on."""
         folders = {self.directory, *(repro.directory for repro in self.repros)}
         is_intact = all((batch / each / "report.md").exists() for each in folders)
         return self if is_intact else self.reopened()
@@ -223,7 +225,7 @@ class Summary:
 
 
 def title(failure: Failure) -> str:
-    """An error's signature is its message with names blanked out, which reads worse."""
+    """One line for a failure. An error gets its message, since its signature lacks the names."""
     if failure.kind != "error":
         return failure.signature
     text = " ".join(failure.message.split())

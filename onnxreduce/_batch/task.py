@@ -15,6 +15,8 @@ _LEAST_TURN_SECONDS = 600
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """The order to take one turn, which is one stretch of time spent on one job."""
+
     job: Job
     record: Record
     check_only: bool

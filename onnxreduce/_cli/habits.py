@@ -64,7 +64,7 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
             has_argument = has_argument or not collecting
             result.append(f"{collecting}={word}" if collecting else word)
             continue
-        typed, equals, value = word.partition("=")
+        typed, equals, value = _canonical(word, takes).partition("=")
         flag, collecting = _canonical(typed, takes), ""
         if flag in _ELSEWHERE and flag not in takes:
             raise InputError(f"There is no {flag}. {_ELSEWHERE[flag]}")

@@ -9,6 +9,8 @@ from onnxreduce._core.errors import Stopped
 
 
 class Budget:
+    """The time limit and the stop signal, which every wait for a worker checks."""
+
     def __init__(self, seconds: float | None = None, stop: threading.Event | None = None) -> None:
         self._started = time.monotonic()
         self._seconds = seconds

@@ -20,7 +20,7 @@ def free_memory() -> int:
 
 
 def describe(*, with_gpu: bool) -> dict[str, Any]:
-    """For a public report, so with no user or host name."""
+    """The system, Python and driver. It is for a public report, so it names no user or host."""
     try:
         system = platform.freedesktop_os_release()["PRETTY_NAME"]
     except (OSError, KeyError):

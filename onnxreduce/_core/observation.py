@@ -29,6 +29,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Failure:
+    """One way in which a model fails: a wrong output, an error, a crash, a hang or a check."""
+
     kind: Kind
     signature: str
     """Equal for two failures of the same sort: it holds no names and no numbers."""

@@ -11,7 +11,7 @@ TRT, ORT = "tensorrt", "onnxruntime"
 
 
 class Spelling(NamedTuple):
-    """Another tool's flag. It is given where the value is not our default, or equals `when`."""
+    """Another tool's flag, printed if the value equals `when`, or else is not our default."""
 
     flag: str
     text: Callable[[Any], str] = str
@@ -29,10 +29,10 @@ class Row:
     polygraphy: Mapping[str, Spelling] = field(default_factory=dict)
     trtexec: Spelling | None = None
     aliases: Sequence[str] = ()
-    """Our command line takes these, and both tools' spellings for TensorRT, as the flag."""
+    """More spellings that our command line takes. It takes Polygraphy's and trtexec's anyway."""
     label: str = ""
-    """How a report states a value other than the default, which takes the place of {}."""
     default_label: str = ""
+    """How a report states another value, which takes the place of {}, and the default."""
     choices: Sequence[str] = ()
     limits: tuple[float, float] | None = None
     in_mebibytes: bool = False
@@ -61,6 +61,7 @@ def _builder_flag(name: str, polygraphy: str, trtexec: str, help: str) -> Any:
 
 
 def _passed_as(key: str, *runtimes: str) -> dict[str, Callable[[Any], dict[str, Any]]]:
+    """For `Row.applied`: these runtimes' runners get the value as it is, under this key."""
     return dict.fromkeys(runtimes, lambda value: {key: value})
 
 
@@ -156,7 +157,7 @@ class BuilderSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(BuilderSettings):
-    """With those that only onnxreduce itself sets."""
+    """A side's settings: the user's, and those that only onnxreduce itself sets."""
 
     environment: tuple[tuple[str, str], ...] = _setting((), own_process=True)
     verbose: bool = _setting(False, applied=_passed_as("verbose", TRT, ORT))

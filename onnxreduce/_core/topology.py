@@ -11,7 +11,7 @@ Origin = tuple[int, ...]
 """A node's place in the user's model: `(7,)` is node 7 of the main graph, and `(7, 1, 3)` node 3 in
 its second body. A node that inlining brings out of node 7, or adds for it, also starts with 7."""
 ELSEWHERE = -1
-"""In an origin, a step into a function or to a node of our own."""
+"""Stands in an origin before the part that counts within a function, or among nodes we added."""
 BodyReaders = Counter[tuple[Origin, str]]
 """By a body's origin and a tensor's name, how often that tensor is read in the body."""
 
@@ -30,7 +30,7 @@ class Node:
 
 
 class Topology:
-    """Nodes are numbered in the model's own order, which is topological."""
+    """Which node reads which tensor. Nodes are numbered in the model's own, topological order."""
 
     def __init__(self, nodes: Sequence[Node], uncuttable: Set[str] = frozenset()) -> None:
         self.nodes = nodes

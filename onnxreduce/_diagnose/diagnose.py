@@ -23,7 +23,7 @@ _MOST_REMEDIES = 3
 
 
 def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
-    """`directory` gets the workaround model and the timing cache, if there are any."""
+    """Run every experiment. `directory` gets any workaround model and timing cache."""
     results = lab.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
     # Alone, because other work on the GPU changes which tactics win.
     answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
@@ -73,7 +73,7 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
 def _try_remedies(
     lab: Lab, original: Source, remedies: Sequence[Remedy], directory: Path | None
 ) -> tuple[Workaround, ...]:
-    """Up to one that changes only settings and one that changes the model."""
+    """Look for one workaround that changes only settings, and one that changes the model."""
     settings = [each for each in remedies if each.rewrite is None]
     rewrites = [each for each in remedies if each.rewrite is not None]
     found = lab.each(

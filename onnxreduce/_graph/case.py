@@ -87,7 +87,7 @@ class Case:
         return True
 
     def element_type(self, name: str) -> int:
-        """0 where it is unknown."""
+        """The tensor's element type, or 0 where it is unknown."""
         return int(self.types[name].tensor_type.elem_type) if name in self.types else 0
 
     @cached_property
@@ -105,7 +105,7 @@ class Case:
         return self._trimmed(model, Surgery(model.graph).close(), feeds)
 
     def operated(self, change: Callable[[Surgery], None]) -> "Case":
-        """The same for a change to the wiring of the main graph."""
+        """A copy in which `change` has rewired the main graph, without what that leaves unused."""
         model = protos.copy(self.model)
         change(surgery := Surgery(model.graph))
         return self._trimmed(model, surgery.close(), None)

@@ -10,7 +10,7 @@ from onnxreduce._graph.provenance import mark, origin_of
 
 
 def without_functions(case: Case) -> Case:
-    """Functions that cannot be inlined stay."""
+    """The case with each call replaced by the function's nodes, where the inliner can do so."""
     if not case.model.functions:
         return case
     model = protos.copy(case.model)

@@ -13,7 +13,7 @@ FP16_MAX = float(np.finfo(np.float16).max)
 
 
 def hazards(source: Source, fp32_as_fp16: bool) -> set[str]:
-    """Which sorts the model has. `fp32_as_fp16` is for a target that may lower the precision."""
+    """The sorts of hazard in the model. `fp32_as_fp16`: the target may lower the precision."""
     found = {"overflows FP16"} if any(beyond(source, FP16_MAX, fp32_as_fp16)) else set()
     with contextlib.suppress(Uncarvable):
         found.update(what for _, what in undefined(source, source.whole.nodes))

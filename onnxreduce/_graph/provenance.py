@@ -33,7 +33,7 @@ def position_of(node: NodeProto) -> int | None:
 
 
 def unmarked(model: ModelProto) -> ModelProto:
-    """A copy that is fit to leave."""
+    """A copy with no marks, to write to a file or to hand to a check."""
     model = protos.copy(model)
     for node in protos.all_nodes(model):
         node.ClearField("doc_string")

@@ -25,7 +25,7 @@ _UNKNOWN_BYTES = 1 << 20
 
 
 class Recording:
-    """Where the recorder cannot run a node, ones of the inferred shape stand in for its values."""
+    """The value of each tensor. Where the recorder cannot run a node, ones stand in."""
 
     def __init__(self, case: Case, topology: Topology, scratch: Scratch, record: Recorder) -> None:
         self._case = case

@@ -11,13 +11,18 @@ from onnx import GraphProto, NodeProto, numpy_helper
 from onnxreduce._graph import protos
 
 
+class _Node(gs.Node):
+    # graphsurgeon compares nodes in depth each time that it unlinks one, which is quadratic.
+    __eq__, __hash__ = object.__eq__, object.__hash__
+
+
 class Surgery:
     """One graph or body under edit. `close` cleans it up, and writes the edits into it."""
 
     def __init__(self, proto: GraphProto) -> None:
         self._proto = proto
         self._tensors: dict[str, gs.Variable] = {}
-        self._messages: dict[int, tuple[float, NodeProto]] = {}
+        self._messages: dict[gs.Node, tuple[float, NodeProto]] = {}
         self._graph = gs.Graph(outputs=[self.tensor(each.name) for each in proto.output])
         self.nodes = [self._link(node, index) for index, node in enumerate(proto.node)]
         """The nodes that it had at first. What a body captures counts among their inputs."""
@@ -26,7 +31,7 @@ class Surgery:
         return self._tensors.get(name) or self._tensors.setdefault(name, gs.Variable(name))
 
     def insert(self, node: NodeProto, beside: gs.Node, *, after: bool = False) -> None:
-        self._link(node, self._messages[id(beside)][0] + (0.25 if after else -0.25))
+        self._link(node, self._messages[beside][0] + (0.25 if after else -0.25))
 
     def bypass(self, name: str, earlier: str) -> None:
         """Let `earlier` take the place of `name`. An output has to be the graph's own tensor."""
@@ -44,7 +49,7 @@ class Surgery:
     def close(self) -> set[str]:
         """Drop the nodes and weights that no output needs, and return the names still in use."""
         graph, proto = self._graph.cleanup(), self._proto
-        nodes = sorted(graph.nodes, key=lambda node: self._messages[id(node)][0])
+        nodes = sorted(graph.nodes, key=lambda node: self._messages[node][0])
         protos.assign(proto.node, map(self._rewired, nodes))
         for declared, tensor in zip(proto.output, graph.outputs, strict=True):
             declared.name = tensor.name
@@ -57,13 +62,13 @@ class Surgery:
     def _link(self, message: NodeProto, position: float) -> gs.Node:
         inputs = [self.tensor(name) for name in protos.reads(message)]
         outputs = [self.tensor(name) for name in message.output if name]
-        node = gs.Node(message.op_type, message.name, inputs=inputs, outputs=outputs)
+        node = _Node(message.op_type, message.name, inputs=inputs, outputs=outputs)
         self._graph.nodes.append(node)
-        self._messages[id(node)] = position, message
+        self._messages[node] = position, message
         return node
 
     def _rewired(self, node: gs.Node) -> NodeProto:
-        message = self._messages[id(node)][1]
+        message = self._messages[node][1]
         inputs = zip(protos.reads(message), node.inputs, strict=True)
         protos.redirect([message], {old: new.name for old, new in inputs if new.name != old})
         outputs = iter(node.outputs)

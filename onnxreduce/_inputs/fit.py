@@ -41,6 +41,8 @@ def allows(dims: Sequence[int | str | None] | None, shape: Sequence[int]) -> boo
 
 
 class Fitter:
+    """Turns a sample as the user gave it into the model's feeds, or says why it cannot."""
+
     def __init__(self, model: ModelProto, options: Options) -> None:
         self.inputs = {each.name: each for each in required_inputs(model)}
         self._weights = protos.constant_names(model.graph)

@@ -36,7 +36,7 @@ class Oracle(ABC):
     has_settings = False
     """The target is a side of ours, so experiments can change it and reports can state it."""
     runs_beside_itself = False
-    """Whether that is safe with no --jobs to say so."""
+    """Several checks can safely run at once, even if the user gave no --jobs."""
 
     def __init__(self, options: Options, sides: Sides) -> None:
         self._options = options

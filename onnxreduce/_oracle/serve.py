@@ -55,7 +55,8 @@ class _Server:
 
     def _call(self, request: Request) -> Run:
         if request.action == "describe":
-            return Run(details=self._runner.describe(request.settings, self._log))
+            details = self._runner.describe(request.settings, self._log)
+            return Run(details=details | {"tf32": details.get("tf32", False)})
         function = getattr(self._runner, f"{request.action}_{self._name}")
         result = function(request.model, request.feeds, request.settings, self._stage)
         if request.action == "run":

@@ -27,7 +27,7 @@ _TIMEOUT_FACTOR = 10
 
 
 def suited_to(case: Case, side: Side) -> Side:
-    """A cut with no Q/DQ left would ask for a calibrator under the INT8 flag."""
+    """The side without INT8 if the case has no Q/DQ left, where it would need a calibrator."""
     operators = (node.op_type for node in protos.all_nodes(case.model))
     is_idle = side.settings.int8 and not any(op.endswith("DequantizeLinear") for op in operators)
     return side.having(int8=False) if is_idle else side
@@ -38,6 +38,7 @@ def runner_settings(case: Case, side: Side) -> dict[str, Any]:
     settings = suited_to(case, side).runner_settings()
     if case.profile and side.runtime == "tensorrt":
         settings["profile"] = {name: tuple(shapes) for name, shapes in case.profile.items()}
+    # NumPy lacks BF16 and all of ONNX's later types.
     if max(case.element_types, default=0) >= TensorProto.BFLOAT16:
         settings["narrow_types"] = True
     return settings
@@ -100,7 +101,7 @@ class Sides:
         store: Path | None = None,
         timeout: float | None = None,
     ) -> Run:
-        """`path` is a file that already holds the case; for `store`, see `Request`."""
+        """Run the case once. `path` is a file that holds it already; for `store`, see `Request`."""
         # --timeout is for catching the target's hangs; the reference may be far slower.
         least = FIRST_TIMEOUT if side.role == "reference" else 0
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
@@ -112,7 +113,7 @@ class Sides:
         return self.run_or_widen(case, self.recorder, store)
 
     def run_or_widen(self, case: Case, side: Side, store: Path | None = None) -> Run:
-        """In FP32 where the side has no kernel for the model's FP16 or BF16."""
+        """Run the case, in FP32 if the side has no kernel for the model's FP16 or BF16."""
         if TensorProto.BFLOAT16 not in case.element_types:
             run = self.run(case, side, store=store)
             if run.problem != "error" or case.element_types.isdisjoint(ops.HALF_TYPES):

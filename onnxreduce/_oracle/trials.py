@@ -28,11 +28,11 @@ class Trials:
         self._running = 0
 
     def of(self, case: Case) -> Trial:
-        """With the run's own target, which the folder's fingerprint holds, so the key need not."""
+        """The case on the run's own target, whose settings are in the folder's fingerprint."""
         return Trial(case.key, case.size, partial(self._observe, case, {}, None))
 
     def experiment(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Trial:
-        """With other settings. `read` is known by its name, so change that with what it returns."""
+        """The case with changed settings. These and the name of `read` become part of its key."""
         changes = repr((sorted(settings.items()), read and read.__qualname__))
         key = f"{case.key}-{hashlib.sha256(changes.encode()).hexdigest()[:16]}"
         return Trial(key, case.size, partial(self._observe, case, settings, read), True)

@@ -73,7 +73,7 @@ def add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
 
 
 def _entry(name: str, size: int) -> zipfile.ZipInfo:
-    """With no time and no owner."""
+    """A member of the archive that gives away no time and no owner."""
     entry = zipfile.ZipInfo(name)
     entry.file_size = size
     entry.external_attr = 0o644 << 16

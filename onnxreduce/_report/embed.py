@@ -1,6 +1,7 @@
 """The parts of a runner that one repro needs, as text for repro.py."""
 
 import ast
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
@@ -13,15 +14,17 @@ def embed(module: str, entry: str, arguments: Arguments) -> tuple[set[str], list
     """The imports and the definitions that `entry` reaches, less what only a worker needs."""
     source = resources.files("onnxreduce._runners").joinpath(f"{module}.py").read_text("utf-8")
     lines = dict(enumerate(source.splitlines(), 1))
-    statements = {name: node for node in ast.parse(source).body for name in _bound_by(node)}
-    needed, pending = set(), [entry]
+    statements = ast.parse(source).body[1:]  # All but its docstring.
+    # A statement that binds no name, such as a call, is there for its effect.
+    needed = {node for node in statements if not _bound_by(node)}
+    pending = [entry, *(name for node in needed for name in _trim(node, lines, arguments))]
     while pending:
         name = pending.pop()
-        if name in statements and name not in needed:
-            needed.add(name)
-            pending += _trim(statements[name], lines, arguments)
+        for node in (each for each in statements if each not in needed and name in _bound_by(each)):
+            needed.add(node)
+            pending += _trim(node, lines, arguments)
     imports, definitions = set(), []
-    for node in dict.fromkeys(node for name, node in statements.items() if name in needed):
+    for node in (each for each in statements if each in needed):
         first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
         while lines.get(first - 1, "").startswith("#"):
             first -= 1
@@ -29,16 +32,17 @@ def embed(module: str, entry: str, arguments: Arguments) -> tuple[set[str], list
         if isinstance(node, ast.Import | ast.ImportFrom):
             imports.add(text)
         else:
-            definitions.append(text.replace(", stage)", ")"))
+            definitions.append(re.sub(r",\s*(stage=)?stage\b", "", text))
     title = source.lstrip('"').splitlines()[0].rstrip('"')
     return imports, [f"# ==== {title}", *definitions]
 
 
 def _bound_by(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
-        return [each.asname or each.name for each in node.names]
-    if isinstance(node, ast.Assign):
-        return list(map(ast.unparse, node.targets))
+        return [each.asname or each.name.partition(".")[0] for each in node.names]
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
+        return [each.id for each in names if isinstance(each.ctx, ast.Store)]
     return [node.name] if isinstance(node, ast.FunctionDef | ast.ClassDef) else []
 
 
@@ -54,6 +58,7 @@ def _trim(node: ast.AST, lines: dict[int, str], arguments: Arguments) -> Iterato
         _replace(lines, node.lineno, _end(node.returns), header)
         node.returns = None
     elif isinstance(node, ast.With) and ast.unparse(node.items[0]).startswith("stage("):
+        assert len(node.items) == 1, "`stage` needs a `with` of its own"
         for number in range(node.lineno + 1, _end(node) + 1):
             lines[number] = lines[number][4:]
         del lines[node.lineno]
@@ -68,7 +73,7 @@ def _trim(node: ast.AST, lines: dict[int, str], arguments: Arguments) -> Iterato
 
 
 def _is_dead(block: ast.If, arguments: Arguments) -> bool:
-    """Whether it tests for a key, as in `if "plugins" in settings:`, and never finds it so."""
+    """Whether the block starts as `if "plugins" in settings:` does, and can never be entered."""
     match block.test:
         case ast.Compare(
             ast.Constant(key), [ast.In() | ast.NotIn() as test], [ast.Name("settings" | "limits")]

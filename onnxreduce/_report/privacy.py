@@ -39,8 +39,10 @@ _FREE_TEXT = frozenset(
 
 
 class Scrubber:
+    """Takes local paths and the user's and host's names out of text, and spares the model's."""
+
     def __init__(self, names: Iterable[str], folders: Iterable[Path]) -> None:
-        """`names` are the model's: `/model/Conv` looks like a path. `folders` are known to be."""
+        """`names` are the model's, which only look like paths; `folders` are surely local."""
         self._names = set(names)
         known = {str(each.absolute()) for each in folders} | {os.path.expanduser("~")}
         self._folders = tuple(sorted((f for f in known if len(f) > 3), key=len, reverse=True))
@@ -86,14 +88,14 @@ class Scrubber:
         return self.text(str(value)) if is_free_text and isinstance(value, str | Path) else value
 
     def _word(self, word: str) -> str:
-        """In a command, relative paths can be told from other text too."""
+        """Scrub one word of a command, in which a relative path can be recognised too."""
         flag, equals, value = word.rpartition("=")
         if os.path.isdir(os.path.dirname(value)):
             value = _without_folders(value)
         return self.text(flag + equals + value)
 
     def _is_local(self, path: str) -> bool:
-        """A runtime's messages cite its own source files, which do not exist here."""
+        """Whether the path is this machine's, and not a node's name or a runtime's source file."""
         if path in self._names or path.rstrip(".") in self._names:
             return False
         if path.startswith(self._folders) or not path.startswith("/"):
@@ -102,7 +104,7 @@ class Scrubber:
 
 
 def _end_of_path(text: str, start: int, end: int) -> int:
-    """Past spaces, as far as the disk shows that they belong to a folder's name."""
+    """Where a path ends: past its spaces, if the disk shows that they are in a folder's name."""
     reach = end
     for _ in range(_MOST_SPACES):
         word = _NEXT_WORD.match(text, reach)

@@ -73,7 +73,7 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
 
 
 def _baseline(finding: Finding, target: Side) -> _Call:
-    """On the CPU, which whoever runs the script is sure to have."""
+    """The call that runs the baseline, on the CPU, which every reader of the script has."""
     side = finding.baseline
     plugins = target.settings.plugins if side.settings.plugins else ()
     side = side.having(provider="cpu", tf32=True, threads=0, plugins=plugins)

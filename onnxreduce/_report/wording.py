@@ -85,7 +85,7 @@ def verdict(result: Result) -> tuple[str, str]:
 
 
 def symptom(finding: Finding) -> str:
-    """For a mismatch it is whole; otherwise the failure's message should follow."""
+    """A sentence on what goes wrong. Unless it is a mismatch, the message should follow it."""
     failure, result = finding.failure, finding.result
     if failure.kind == "check":
         return f"The {finding.target['runtime']} fails on this model:"

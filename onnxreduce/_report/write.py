@@ -35,7 +35,7 @@ def repro(directory: Path, case: Case, scratch: Path, *, linked: bool = False) -
 def model_and_inputs(
     model: Path, inputs: Path, case: Case, scratch: Path, *, linked: bool = False
 ) -> None:
-    """Both are written in full before either replaces its predecessor."""
+    """Write a model and its inputs, both in full before either replaces an older file."""
     with files.atomic(inputs) as temporary:
         files.write_npz(temporary, case.feeds)
         (weights.save_linked if linked else weights.save)(case.model, scratch, model)

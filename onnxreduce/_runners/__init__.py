@@ -1,15 +1,19 @@
 """One runner for each runtime, and the comparison. Workers import them, and repro.py embeds them.
 
-So each imports only the standard library, NumPy and its runtime, and runs on Python 3.8. A runner
-called NAME offers:
+So each imports only the standard library, NumPy and its runtime, runs on Python 3.8, and has no
+top-level name that another has, bar `describe` and `explain`. A runner called NAME offers:
 
-- `describe(settings, log)`: prove that the runtime works here, and return its versions.
+- `describe(settings, log)`: import the runtime, prove that it works or raise `OSError`, and return
+  its `runtime` name, its `version`, and `tf32` if that is in effect. `log()` is what was printed.
 - `build_NAME` and `run_NAME(model, feeds, settings, stage)`; the second returns outputs by name.
-- Optionally `inspect_NAME`, which returns details too, and `explain(message, log)`.
+  `model` is a path, and `settings` holds what the rows of `_core/settings.py` apply to the runtime.
+- Optionally `inspect_NAME`, which returns details too, and `explain(message, log)`, with which a
+  worker may replace an error's message by a line of the log.
 
-The model has failed if anything is raised within `with stage(name):`, or a `ModelError` of the
-module anywhere. Elsewhere `OSError` means a broken set-up, and `NotImplementedError` that the model
-cannot be handed to the runtime faithfully. repro.py leaves out each block `if "key" in settings:`
-(or `limits`) whose key it does not have, so put what is seldom needed under one. It leaves out
-`stage` too, which must come last in a call.
+The model has failed if anything is raised within `with stage(NAME):` (parse, build, load or run),
+or a `ModelError` of the module anywhere. Elsewhere `OSError` means a broken set-up, and
+`NotImplementedError` that the model cannot be handed to the runtime faithfully.
+
+repro.py gets the docstring's first line and what it calls, without `stage`, and without each block
+`if "key" in settings:` whose key it does not pass. So put what is seldom needed in such a block.
 """

@@ -20,7 +20,7 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
             f"The check command {program!r} was not found, or is not executable. It "
             "runs with no shell: name a program, as in --check 'python check.py {model} {inputs}'."
         )
-    return {"runtime": "check command", "version": "", "tf32": False}
+    return {"runtime": "check command", "version": ""}
 
 
 def run_command(model: str, feeds: Any, settings: Any, stage: Any) -> dict[str, Any]:

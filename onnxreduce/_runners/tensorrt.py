@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SEE_LOG = " The log may say why."
+SEE_LOG = " Any detail is in the log."
 NO_GPU_ADVICE = (
     "Check nvidia-smi, --gpus and CUDA_VISIBLE_DEVICES. With no GPU, use --build-only for parser "
     "and builder failures, or --target onnxruntime or --target onnx-reference."
@@ -30,7 +30,7 @@ def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     with stage("parse"):
         parsed = parser.parse_from_file(model)
     if not parsed:
-        require(parser.num_errors > 0, "The parser failed.")
+        require(parser.num_errors > 0, "The parser gave no reason.")
         error, where = parser.get_error(0), ""
         if hasattr(error, "node_name") and error.node() >= 0:
             where = f"{error.node_operator()} node '{error.node_name()}': "
@@ -95,7 +95,7 @@ def build_plan(trt: Any, network: Any, feeds: Any, settings: Any, stage: Any) ->
         config.add_optimization_profile(profile)
     with stage("build"):
         plan = builder.build_serialized_network(network, config)
-    return require(plan, "The builder failed."), config
+    return require(plan, "The builder gave no reason."), config
 
 
 def run_plan(plan: Any, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
@@ -295,8 +295,7 @@ def explain(message: str, log: str) -> str:
     """TensorRT returns None or False, and leaves the reason in its log."""
     if message.endswith(SEE_LOG):
         first = re.search(r"\[TRT\] \[[EF]\] (.+)", log)
-        silent = message[: -len(SEE_LOG)].replace(" failed.", " gave no reason.")
-        message = first[1].strip() if first else silent
+        message = first[1].strip() if first else message[: -len(SEE_LOG)]
     # Some types, FP8 among them, make even RTX ask which GPU it is building for.
     if "Cuda Runtime" in message and missing_gpu():
         raise NotImplementedError(f"building this model takes a GPU, and there is none ({message})")

@@ -34,7 +34,7 @@ class Scheduler:
         self.abandon()
 
     def expected(self, trial: Trial) -> int:
-        """How many observations of it there are, or are on their way."""
+        """How many observations of the trial are in the journal, or on their way."""
         under_way = len(self._unfinished(trial))
         return self.journal.count(trial.key) + under_way
 

@@ -125,7 +125,7 @@ class Search:
         return None
 
     def match(self, candidate: Candidate, outputs: Container[str] | None = None) -> Match:
-        """How near the candidate comes to the failure, flukes aside. It is not adopted."""
+        """For guards: check a candidate without adopting it, repeating the check if need be."""
         if (trial := self.space.trial(candidate)) is None:
             return Match.UNKNOWN
         cursor = self._cursor
@@ -135,7 +135,7 @@ class Search:
         return min(self.sought.match(each, outputs) for each in cursor.history(trial))
 
     def spares(self, candidate: Candidate, outputs: Container[str]) -> bool:
-        """Whether there is evidence that the candidate is free of the failure at these outputs."""
+        """For guards: whether a check shows that these outputs do not have the failure."""
         return self.match(candidate, outputs) not in (Match.SAME, Match.UNKNOWN)
 
     def tally(self) -> tuple[int, int]:
@@ -165,12 +165,14 @@ class Search:
 
     def take_over(self, fork: Search) -> None:
         assert fork is self._fork
-        self._steps += fork._steps[len(self._steps) :]
+        # The steps that both have keep what this search sought in them.
+        own = {id(step.trial): step for step in self._steps}
+        self._steps = [own.get(id(step.trial), step) for step in fork._steps]
         self._neighbour = fork._neighbour
 
     @contextmanager
     def guarded(self, guard: Guard) -> Iterator[None]:
-        """Within this, the list of guards has one more."""
+        """Add a guard to the list for the length of a `with` block."""
         self._guards.append(guard)
         try:
             yield
@@ -238,7 +240,7 @@ class Search:
         return self._flakiness.failure_in(trial, self.sought, patient=self._patient)
 
     def _learn_from(self, candidate: Candidate, observation: Observation) -> None:
-        """A candidate without the failure may be the nearest that passes, or show another."""
+        """Remember a candidate that is the nearest to pass, or that shows another failure."""
         if observation.passed:
             known, step = self._neighbour or (candidate, None)
             if step is not self._steps[-1] or len(candidate.nodes) > len(known.nodes):

@@ -10,7 +10,7 @@ from onnxreduce._core.trial import Trial
 
 class Space(Protocol):
     def trial(self, candidate: Candidate) -> Trial | None:
-        """None if the candidate cannot be built."""
+        """The candidate, ready to run; None if it cannot be built."""
 
     def rebase(self, candidate: Candidate) -> Candidate:
         """The same model as a source of its own, so that later cuts use its current values."""

@@ -13,6 +13,7 @@ from onnxreduce._search.search import Search
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
 
+# Cheap passes that remove much at once. They run first, and again after inlining.
 _COARSE: _Passes = [
     ("suspects", probe.probe_suspects),
     ("tiles", probe.probe_tiles),
@@ -21,6 +22,7 @@ _COARSE: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
     ("constants", delete.fold_support),
 ]
+# Thorough passes, which run until none helps. Each label is a phase that reports show.
 _DELETIONS: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.all_nodes)),
     ("single nodes", delete.delete_singles),
@@ -39,7 +41,7 @@ def shrink(search: Search, *, keep_values: bool = False) -> Status:
     with search.guarded(refutation.precaution):
         status = _shrink(search, keep_values)
     if status == "reduced":
-        # The precaution may have kept nodes for nothing. Without it the search can slip again.
+        # Fewer nodes may do without the precaution. In a fork, as the false fault may come back.
         with search.fork() as fork:
             if _shrink(fork, keep_values) == "reduced" and fork.refutation() is None:
                 search.take_over(fork)
@@ -111,7 +113,7 @@ def _freeze(search: Search) -> bool:
 
 
 def _deletes_a_main_node(search: Search) -> bool:
-    """Support nodes do not count: those that work out a shape are meant to go once it is static."""
+    """Try deletions. Support nodes do not count, as they are meant to go once shapes are fixed."""
     before = len(delete.main_nodes(search.best))
     _run(search, _DELETIONS)
     return len(delete.main_nodes(search.best)) < before

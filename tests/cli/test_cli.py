@@ -302,4 +302,5 @@ def test_the_manual_has_every_command_flag_and_spelling():
     }
     assert {*commands, *flags, *onnxreduce.__all__} - words("reference.md") == set()
     assert set(habits.SPELLINGS) <= flags
-    assert set().union(*habits.SPELLINGS.values()) - words("polygraphy.md") == set()
+    theirs = {flag.partition("=")[0] for each in habits.SPELLINGS.values() for flag in each}
+    assert theirs - words("polygraphy.md") == set()

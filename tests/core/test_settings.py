@@ -15,7 +15,7 @@ from tests.helpers import ROOT, parsed, report
 from tests.report.reports import printed, read
 
 NEW_ROW = """
-    sparse: bool = _builder_flag("SPARSE_WEIGHTS", "--sparse-weights", "--sparsity", "Sparse.")
+    sparse: bool = _builder_flag("SPARSE_WEIGHTS", "--sparse-weights", "--sparsity=enable", "Yes.")
     strongly_typed: bool ="""
 
 
@@ -32,11 +32,11 @@ def test_a_new_row_is_all_that_a_setting_takes(tmp_path):
         command = [sys.executable, "-m", "onnxreduce", *words]
         return subprocess.run(command, cwd=tmp_path, env=os.environ | variables).returncode
 
-    assert run("reduce", "model.onnx", "--sparse-weights", "-o", "out", "--no-diagnose") == 0
+    assert run("reduce", "model.onnx", "--sparsity=enable", "-o", "out", "--no-diagnose") == 0
     out = tmp_path / "out"
     assert report(out)["options"]["sparse"] is True
     assert "TF32 on, SPARSE_WEIGHTS, default optimisation" in read(out)
-    assert "--sparse-weights" in printed(out, "polygraphy") and "--sparsity" in printed(
+    assert "--sparse-weights" in printed(out, "polygraphy") and "--sparsity=enable" in printed(
         out, "trtexec"
     )
     assert "'flags': {'SPARSE_WEIGHTS': True}" in read(out, "repro.py")

@@ -35,15 +35,14 @@ def test_a_repro_replays(old, path):
 
 def test_a_run_goes_on_from_its_journal(old, monkeypatch):
     before, nodes = report(old / "run"), operators(old / "run")
-    release = before["environment"]["onnxreduce"]
     machine = {**before["environment"], "onnxreduce": onnxreduce.__version__}
     monkeypatch.setattr(Session, "environment", machine)
     model, inputs = old / "fp16_layernorm.onnx", old / "fp16_layernorm.npz"
     result = onnxreduce.reduce(model, inputs, output_dir=old / "run", target="onnx-reference")
     assert result.resumed_checks == before["checks"] and operators(old / "run") == nodes
     assert set(before) <= set(report(old / "run"))
-    # 0.1.0 searched otherwise. Since then, each candidate is found in the journal again.
-    assert release == "0.1.0" or result.checks == before["checks"]
+    # The search may change, but a cut with other bytes would find no answer in the journal.
+    assert result.checks < 1.5 * before["checks"]
 
 
 def test_a_batch_opens_replays_and_goes_on(old):

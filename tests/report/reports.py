@@ -112,6 +112,7 @@ def publish(
     )
     criteria = {} if failure.output is None else {failure.output: criterion}
     runtime = "tensorrt" if "package" in target else "onnxruntime"
+    side = Side(runtime, Settings(**settings or {}))
     finding = Finding(
         result=replace(result, **fields),
         case=case,
@@ -120,7 +121,7 @@ def publish(
         evidence=Evidence(
             Observation((failure,)), expected or {}, actual or {}, log, criteria=criteria
         ),
-        target_side=Side(runtime, Settings(**settings or {})),
+        target_side=None if "check" in fields.get("options", ()) else side,
         baseline=Side("onnxruntime", Settings(opt_level=0), role="reference"),
     )
     Path(folder).mkdir(exist_ok=True)

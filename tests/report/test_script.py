@@ -193,6 +193,30 @@ def test_script_passes_a_sound_runtime_with_other_types(tmp_path, text):
     assert run_script(tmp_path).returncode == 0
 
 
+def test_script_hands_the_evaluator_strings_as_the_search_did(tmp_path):
+    folder = bundled(tmp_path, fixture("fp16_layernorm"), target="onnx-reference")
+    text = "g (string[1] a, string[1] b) => (bool[1] y) { y = Equal(a, b) }"
+    swap_in(folder, parsed(text, opset=19, a=["a"], b=["bcd"]))
+    assert run_script(folder).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("rules", "code", "printing", "exit_code"),
+    [
+        ({"fail_regex": ["B.D"]}, 0, "BAD", 1),
+        ({"fail_regex": ["B.D"]}, 0, "good", 0),
+        ({"fail_regex": ["B.D"]}, 1, "good", 2),
+        ({"fail_code": [7]}, 7, "", 1),
+        ({"fail_code": [7], "ignore_fail_code": [5]}, 5, "", 0),
+    ],
+)
+def test_script_judges_a_check_by_the_recorded_rules(tmp_path, rules, code, printing, exit_code):
+    failure = Failure("check", "the check fails", "")
+    publish(tmp_path, failure=failure, options={"check": "c {model}", **rules})
+    command = [sys.executable, "-c", f"print({printing!r}); exit({code})", "{model}"]
+    assert run_script(tmp_path, *command).returncode == exit_code
+
+
 def test_script_runs_the_check_that_it_is_given(tmp_path):
     check = tmp_path / "private folder" / "check.py"
     check.parent.mkdir()

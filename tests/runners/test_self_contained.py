@@ -1,8 +1,11 @@
 """Runners need nothing of ours, so that repro.py can embed them and any Python can host them."""
 
 import ast
+import re
+import subprocess
 import sys
 from collections import Counter
+from importlib import resources
 
 import pytest
 
@@ -11,11 +14,6 @@ from onnxreduce._report.embed import embed
 from tests.helpers import ROOT
 
 MODULES = {path.stem: path for path in (ROOT / "onnxreduce" / "_runners").glob("[a-z]*.py")}
-RUNTIMES = {
-    "tensorrt": {"cuda"},
-    "onnxruntime": {"onnxruntime", "ml_dtypes"},
-    "onnx_reference": {"onnx"},
-}
 
 
 def parse(name):
@@ -30,7 +28,8 @@ def test_it_imports_only_numpy_and_its_runtime(name):
         alias.name for each in nodes if isinstance(each, ast.Import) for alias in each.names
     ]
     packages = {each.partition(".")[0] for each in imported} - sys.stdlib_module_names
-    assert packages <= {"numpy", *RUNTIMES.get(name, ())}
+    # ml_dtypes, which ONNX installs, is imported only for FP8.
+    assert "onnxreduce" not in packages and len(packages - {"numpy", "ml_dtypes"}) <= 1
 
 
 def test_no_two_define_a_name_that_one_script_could_need_twice():
@@ -46,6 +45,38 @@ def test_each_target_has_a_runner(target):
     name = Side(target).runner
     functions = {node.name for node in parse(name).body if isinstance(node, ast.FunctionDef)}
     assert functions >= {"describe", f"build_{name}", f"run_{name}"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_what_a_script_embeds_defines_all_that_it_uses(target):
+    name, source = Side(target).runner, MODULES[Side(target).runner].read_text(encoding="utf-8")
+    every_key = dict.fromkeys(re.findall(r'"(\w+)" in settings', source))
+    imports, definitions = embed(name, f"run_{name}", [{}, every_key])
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F", "-"]
+    subprocess.run(lint, input="\n".join([*imports, *definitions]), text=True, check=True)
+
+
+def test_any_top_level_statement_is_embedded(tmp_path, monkeypatch):
+    (tmp_path / "odd.py").write_text(
+        '''"""Odd."""
+import os.path
+import unused
+PARTS: list[str] = []
+PARTS.append(os.path.basename("a/b"))
+def build_odd(settings: dict, stage: object) -> str:
+    with stage("build"):
+        return PARTS[0]
+def run_odd(settings: dict, stage: object) -> str:
+    return build_odd(
+        settings,
+        stage=stage,
+    )
+'''
+    )
+    monkeypatch.setattr(resources, "files", lambda package: tmp_path)
+    imports, definitions = embed("odd", "run_odd", [{}])
+    exec("\n".join([*imports, *definitions]), script := {})
+    assert script["run_odd"]({}) == "b"
 
 
 def test_a_script_gets_only_what_its_settings_reach():

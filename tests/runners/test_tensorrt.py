@@ -7,6 +7,7 @@ import pytest
 
 import onnxreduce
 from tests.helpers import ROOT, parsed
+from tests.report.reports import run_script
 
 
 @pytest.fixture
@@ -62,6 +63,15 @@ def test_values_that_narrowing_would_change_are_no_mismatch(classic):
     net = parsed("g (int64[1] x) => (int64[1] y) { y = Neg(x) }", x=[2**40])
     with pytest.raises(onnxreduce.SetupError, match="do not fit the engine's int32"):
         onnxreduce.check(net.model, net.inputs)
+
+
+def test_repro_py_knows_a_failure_that_logs_nothing(classic, tmp_path):
+    classic("10.16.0")
+    net = parsed("g (float[4] x) => (float[4] y) { y = Tan(x) }")
+    options = {"build_only": True, "repeats": 1, "diagnose": False}
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path / "out", **options)
+    assert result.failure.message == "The builder gave no reason."
+    assert run_script(tmp_path / "out").returncode == 1
 
 
 def test_builds_that_differ_are_counted_compared_and_pinned(classic, tmp_path):

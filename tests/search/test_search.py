@@ -37,6 +37,16 @@ def test_a_forks_steps_are_lost_unless_they_are_taken_over():
         assert kept(search) == CHAIN.names
 
 
+def test_steps_that_a_fork_undid_are_gone_once_it_is_taken_over():
+    with searching(CHAIN, has_b) as search:
+        search.adopt_first([CHAIN.whole.keeping([0, 1])])
+        with search.fork() as fork:
+            fork.rewind(1)
+            fork.adopt_first([CHAIN.whole.keeping([1, 2])])
+            search.take_over(fork)
+        assert kept(search) == {"b", "c"} and len(search.steps) == 2
+
+
 def test_flakiness_and_other_failures_that_a_fork_meets_are_not_lost():
     answers = iter([Observation(), failing()])
 

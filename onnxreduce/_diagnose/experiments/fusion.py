@@ -71,6 +71,6 @@ def _at(names: Sequence[str], original: Source) -> Case | None:
 
 
 def _at_all(edges: set[tuple[str, str]], original: Source) -> Case | None:
-    """A repro shows one place, and the model may have the same fault in many."""
+    """Expose every tensor between such operators, as the fault may recur in many places."""
     names = [name for name in original.inner_tensors() if edges & _edges(original, name)]
     return original.exposing(names) if names else None

@@ -28,7 +28,7 @@ def edits(source: Source) -> Edits:
 
 
 def with_spacer(source: Source, body: _Name, name: str, earlier: str | None) -> Case | None:
-    """As `bypass.with_spacer`, for the edit with this label. None if that is no bypass."""
+    """The control for a bypass in a body, as in `bypass.with_spacer`; None for a pin."""
     if earlier is None:
         return None
     place, lifted = next((at, inner) for each, at, inner in _bodies(source) if each == body)
@@ -51,7 +51,7 @@ def _bodies(
 
 
 def _shortcuts_among_constants(lifted: Source) -> Iterator[tuple[str, str]]:
-    """Once a tensor is pinned, what follows it counts as constant, and `shortcuts` skips that."""
+    """Bypasses behind a pinned tensor, which count as constant and which `shortcuts` skips."""
     topology, element_type, shape = (
         lifted.topology,
         lifted.case.element_type,

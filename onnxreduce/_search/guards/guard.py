@@ -28,7 +28,7 @@ class Refutation(NamedTuple):
 
 
 class Guard:
-    """Override what you need. A guard asks the search questions, and never changes its steps."""
+    """A rule against false repros. Override the hooks that it needs; none may change a step."""
 
     def amend(self, search: Search, candidate: Candidate) -> Candidate | None:
         """Before a check: what to check in the candidate's place, or None to skip it."""

@@ -52,7 +52,7 @@ class _KeepShared(Guard):
         outputs = (*candidate.outputs, *_unshared(self._uncut, self._readers, candidate))
         best = search.best
         if replace(candidate, outputs=best.outputs) == best and set(outputs) >= set(best.outputs):
-            return None  # It would only get back the output that was to go.
+            return None  # With that output back, the candidate is the best again.
         return replace(candidate, outputs=outputs)
 
 
@@ -77,7 +77,7 @@ def _needs_a_cut_in_the_graph(search: Search) -> bool:
 
 
 def _needs_a_cut_in_a_body(search: Search) -> bool:
-    """The real readers cannot be put back once a body has been edited, so others stand in."""
+    """Whether the best passes once stand-ins replace the readers that its bodies lost."""
     unshared = set().union(*_cuts_in_bodies(search).values())
     control = search.space.with_extra_readers(search.best, unshared) if unshared else None
     if control is None:
@@ -98,7 +98,7 @@ def _read_less(before: BodyReaders, after: BodyReaders) -> set[str]:
 
 
 def _first_step_with_its_nodes(search: Search) -> int:
-    """Not always the whole model, since the nodes of a body show only once it is inlined."""
+    """The first step whose main graph has all of the best's nodes, inlined ones included."""
     origins = search.best.origins
     return next(i for i, step in enumerate(search.steps) if origins <= step.candidate.origins)
 

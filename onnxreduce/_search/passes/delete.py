@@ -21,7 +21,7 @@ def all_nodes(best: Candidate) -> list[int]:
 
 
 def delete_chunks(search: Search, order: _Order, most_chunks: int | None = None) -> None:
-    """Chunks from the middle go too, so the nodes that are kept need not be connected."""
+    """Delete ever smaller chunks, from the middle too, so what stays need not be connected."""
     size = len(order(search.best))
     while size > 1:
         size = (min(size, len(order(search.best))) + 1) // 2
@@ -43,7 +43,7 @@ def delete_singles(search: Search) -> None:
 
 
 def delete_pairs(search: Search) -> None:
-    """A producer with its consumer, such as Q with DQ, where neither can go alone."""
+    """Delete a producer with its consumer, such as Q with DQ, where neither can go alone."""
     while True:
         best = search.best
         edges = sorted(best.topology.dag.subgraph(best.nodes).edges)

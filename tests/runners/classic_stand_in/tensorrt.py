@@ -2,6 +2,7 @@
 
 STAND_IN_VERSION selects the features. ONNX Runtime does the sums, host memory plays the device's,
 and every third build picks a tactic that gets Sin wrong, unless a timing cache names the tactic.
+A build with a Tan fails, and logs nothing.
 """
 
 import ctypes
@@ -102,6 +103,8 @@ class Builder:
     def build_serialized_network(self, network, config):
         with _LOG.open("a") as log:
             print(json.dumps([network.creation_flags, sorted(config.flags)]), file=log)
+        if any(node.op_type == "Tan" for node in network.model.graph.node):
+            return None
         unlucky = len(_LOG.read_text().splitlines()) % 3 == 0
         config.tactic = config.tactic or ("wrong" if unlucky else "right")
         return _Engine(network.model, config.tactic)
