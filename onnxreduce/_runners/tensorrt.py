@@ -293,9 +293,10 @@ class ModelError(Exception):
 
 def explain(message: str, log: str) -> str:
     """TensorRT returns None or False, and leaves the reason in its log."""
-    if message.endswith(SEE_LOG):
-        first = re.search(r"\[TRT\] \[[EF]\] (.+)", log)
-        message = first[1].strip() if first else message[: -len(SEE_LOG)]
+    if not message.endswith(SEE_LOG):
+        return message
+    first = re.search(r"\[TRT\] \[[EF]\] (.+)", log)
+    message = first[1].strip() if first else message[: -len(SEE_LOG)]
     # Some types, FP8 among them, make even RTX ask which GPU it is building for.
     if "Cuda Runtime" in message and missing_gpu():
         raise NotImplementedError(f"building this model takes a GPU, and there is none ({message})")

@@ -184,6 +184,14 @@ def test_a_build_that_needs_the_missing_gpu_is_not_blamed_on_the_model(monkeypat
 
 
 @rtx_faults
+def test_a_parser_error_stands_though_it_also_mentions_the_missing_gpu(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    net = parsed("g (uint8[4] x) => (uint8[4] y) { y = Add(x, x) }")
+    (failure,) = onnxreduce.check(net.model, net.inputs, build_only=True).failures
+    assert failure.stage == "parse" and "UInt8" in failure.message
+
+
+@rtx_faults
 def test_a_flag_that_the_version_lacks_says_what_to_do():
     with pytest.raises(onnxreduce.SetupError, match=r"has no --fp16.*AutoCast"):
         onnxreduce.check(fixture("min_nan").model, build_only=True, fp16=True)
