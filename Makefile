@@ -7,8 +7,10 @@ BIN = $(VENV)/bin
 demo: $(VENV)/installed
 	$(BIN)/onnxreduce demo
 
+# The tests start many processes, which should neither compile our source nor spin BLAS threads.
 test: $(VENV)/installed
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m compileall -q onnxreduce
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -22,23 +22,23 @@ from tests.helpers import (
 @pytest.mark.parametrize(
     ("host", "fault", "where", "kind", "expected"),
     [
-        ("resnet50", "transpose_matvec", 0.5, "values", "Transpose MatMul"),
+        ("squeezenet", "transpose_matvec", 0.5, "values", "Transpose MatMul"),
         ("transformer", "skip_layernorm_axis", 0.8, "values", "Add LayerNormalization"),
         (
-            "densenet121",
+            "inception_v1",
             "layernorm_pow4",
             0.5,
             "values",
             "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add",
         ),
-        ("inception_v2", "double_qdq", 0.3, "values", "QuantizeLinear DequantizeLinear " * 2),
-        ("resnet50", "qgemm_bias_scale", 0.1, "values", "DequantizeLinear " * 3 + "Gemm"),
+        ("squeezenet", "double_qdq", 0.3, "values", "QuantizeLinear DequantizeLinear " * 2),
+        ("squeezenet", "qgemm_bias_scale", 0.1, "values", "DequantizeLinear " * 3 + "Gemm"),
         ("densenet121", "transpose_resize_axes", 0.9, "shape", "Transpose Resize Transpose"),
         ("transformer", "relu_clip_double", 0.5, "error", "Relu Clip"),
     ],
 )
 def test_onnxruntime_fault_comes_back_alone(tmp_path, host, fault, where, kind, expected):
-    net = spliced(host, fault, where, size=128)
+    net = spliced(host, fault, where, size=64)
     out = reduce_and_recheck(net, tmp_path, "--target", "onnxruntime")
     assert operators(out) == expected.split()
     assert all(node.name.startswith("fault/") for node in repro(out).model.graph.node)
@@ -90,7 +90,7 @@ def test_another_failure_on_the_way_is_set_aside(tmp_path):
 
 
 def test_healthy_network_gets_no_repro(tmp_path):
-    model, inputs = network("resnet50", size=64).save(tmp_path)
+    model, inputs = network("squeezenet", size=64).save(tmp_path)
     cli(
         "reduce",
         model,
@@ -131,7 +131,7 @@ def test_demo_finds_the_overflow(tmp_path):
 
 @rtx_faults
 def test_builder_error_is_reduced_with_no_gpu(tmp_path):
-    net = spliced("inception_v2", "qdq_deconv1d", size=64)
+    net = spliced("squeezenet", "qdq_deconv1d", size=64)
     out = reduce_and_recheck(net, tmp_path, "--build-only", "--repeats", "1")
     assert operators(out) == ["DequantizeLinear", "DequantizeLinear", "ConvTranspose"]
     assert report(out)["failure"]["stage"] == "build"
