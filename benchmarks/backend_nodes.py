@@ -33,6 +33,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.rewrites import REWRITES
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.space import case_of
@@ -208,7 +209,7 @@ def _invalidity(case, session):
 def _require_recorded_values(source, case, run):
     if run.problem:
         raise OurFault(f"the reference runs the whole, but not a cut: {run.message}")
-    random_values = ops.random_tensors(source.case.model)
+    random_values = random_tensors(source)
     for name, value in run.outputs.items():
         recorded = source.recording.value(name)
         if name in random_values or recorded is None or not isinstance(value, np.ndarray):

@@ -4,13 +4,26 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from onnxreduce._core.results import Diagnosis, Result
+from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.source import Source
 
 _HIDDEN = "(hidden)"
 _SHOWN_VALUES = 8
+
+
+def why_not_to_share(result: Result) -> str:
+    """Why a run with --anonymize gets no bundle and no reports; empty if it does."""
+    withheld = "so there is no bundle.zip and no report to post. The files here hold your own data."
+    if "anonymize" in result.unfinished:
+        return f"Anonymising did not finish, {withheld}"
+    if result.status != "reduced" and len(result.nodes) >= result.original_nodes:
+        return f"The model stays whole, {withheld}"
+    return ""
 
 
 def anonymized(
@@ -41,17 +54,49 @@ def anonymized(
         if new_names is None
         else new_names
     )
-    first = result.original_failure
+    first, evidence = result.original_failure, result.attribution_evidence
     return replace(
         result,
         model="model.onnx",
-        options={key: _per_tensor(value, names) for key, value in result.options.items()},
+        options=_options(result.options, names),
         original_failure=first and replace(first, output=None, message=first.signature),
         other_failures=(),
+        attribution_evidence=evidence
+        and replace(
+            evidence,
+            other_sites=tuple(replace(each, nodes=()) for each in evidence.other_sites),
+        ),
         diagnosis=result.diagnosis and _diagnosis(result.diagnosis, names),
         notes=tuple(_text(note, names) for note in result.notes),
-        anonymization={"replaced": replaced, "remains": remains},
+        anonymization={
+            "replaced": replaced,
+            "remains": remains,
+            "warning": _warning(repro, originals, new_names is None),
+        },
     )
+
+
+def _warning(repro: Source, originals: list[tuple[str, np.ndarray]], keeps_names: bool) -> str:
+    """Of what is left of the user's data. Shapes and axes count as part of the graph."""
+    data = [
+        name
+        for name, value in originals
+        if name in repro.case.feeds or not synthetic.is_setting(value)
+    ]
+    kept = [f"the real values of {count(len(data), 'tensor')}"] * bool(data)
+    kept += ["your node and tensor names"] * keeps_names
+    if not kept:
+        return ""
+    return f"bundle.zip still holds {' and '.join(kept)}. The report lists what remains."
+
+
+def _options(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    found = {key: _per_tensor(value, names) for key, value in options.items()}
+    if "outputs" in found:
+        found["outputs"] = list(_per_tensor(dict.fromkeys(found["outputs"]), names))
+    if "ignore_padding" in found:
+        found["ignore_padding"] = names.get(found["ignore_padding"], _HIDDEN)
+    return found
 
 
 def _per_tensor(value: Any, names: Mapping[str, str]) -> Any:

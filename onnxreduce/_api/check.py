@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
+from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
@@ -41,12 +42,12 @@ def check(
 
 def check_session(session: Session) -> CheckResult:
     environment = session.environment
-    session.require_sound_check(Journal())
+    CheckProbe(session, Journal()).require_sound()
     attempts = 0
     for case in session.cases * session.repeats:
         attempts += 1
         evidence = session.oracle.examine(case)
-        session.require_verdict(evidence.observation)
+        session.require_verdict(case, evidence.observation)
         if evidence.observation.failures:
             break
     if evidence.observation.failures and len(session.cases) > 1:
@@ -61,8 +62,9 @@ def check_session(session: Session) -> CheckResult:
 
 
 def _differences(evidence: Evidence) -> dict[str, Difference]:
+    parts = {each.output: each.part for each in evidence.observation.failures}
     return {
-        name: measure(value, evidence.actual[name], criterion)
+        name: measure(value, evidence.actual[name], criterion.within(parts.get(name)))
         for name, criterion in evidence.criteria.items()
         if isinstance(value := evidence.expected[name], np.ndarray)
         and value.dtype != object

@@ -62,6 +62,12 @@ def _diagnose(session: Session, cursor: JournalCursor, directory: Path | None) -
         directory.mkdir(parents=True, exist_ok=True)
     source = session.source(case)
     lab = session.lab(
-        cursor.scheduler, source, evidence, failure, is_minimal=session.nodes == 1, flaky=missed
+        cursor.scheduler,
+        source,
+        source,
+        evidence,
+        failure,
+        is_minimal=session.nodes == 1,
+        flaky=missed,
     )
-    return experiments.diagnose(lab, source, directory)
+    return experiments.diagnose(lab, directory)

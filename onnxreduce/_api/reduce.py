@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,13 @@ import onnx
 
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fingerprint import fingerprint
+from onnxreduce._api.further import FurtherFaults
 from onnxreduce._api.reduction import Reduction, base_result
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
-from onnxreduce._core.errors import OnnxReduceError, Stopped
+from onnxreduce._api.users_check import CheckProbe
+from onnxreduce._core.errors import Stopped
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._graph.source import Uncarvable
 from onnxreduce._inputs.samples import Inputs, input_paths
 from onnxreduce._report import write
 from onnxreduce._search.cursor import JournalCursor
@@ -65,7 +65,8 @@ def _reduce(
     # The other workers start while the first check runs.
     for side in session.oracle.sides_in_use:
         session.sides.workers.warm(side, session.jobs)
-    session.require_sound_check(cursor.scheduler.journal)
+    probe = CheckProbe(session, cursor.scheduler.journal)
+    probe.require_sound()
     source = session.source(session.cases[0])
     if session.oracle.runs_beside_itself:
         keep_values = session.options.keep_values
@@ -78,49 +79,19 @@ def _reduce(
         return result
 
     case, first = found
-    if len(session.cases) > 1:
-        session.note(f"Sample {session.cases.index(case) + 1} of {len(session.cases)} was used.")
     if first.failures[0].kind != "hang":
         session.sides.pace(first.seconds)
     source = source if case is source.case else session.source(case)
+    if probe.holds_saved_values(source):
+        session.cuts_only = True
+        session.note(
+            "The check fails on any model that computes something else, as one with saved values "
+            "does. So nodes were only cut away, and shapes and values stay."
+        )
     reduction = Reduction(session, cursor, source.whole, first, directory, progress)
     reduction.search_and_verify()
-    further = []
-    if session.options.all_faults and reduction.result.status == "reduced":
-        further = _further_faults(session, cursor, reduction, progress)
-    return reduction.publish(further)
-
-
-def _further_faults(
-    session: Session, cursor: JournalCursor, first: Reduction, progress: Callable[[Progress], None]
-) -> list[Result]:
-    """Cut each fault's nodes out, with the reference's values in their place, and look again."""
-    results: list[Result] = []
-    faults = {first.result.fault}
-    latest, culprits = first, first.culprits()
-    while latest.result.status == "reduced":
-        rest = latest.start.without(culprits)
-        if rest is None:
-            break
-        try:
-            found = session.first_failure(cursor, [latest.source.carve(rest)])
-        except (OnnxReduceError, Uncarvable) as error:
-            session.note(f"The search for further faults ended early: {error}")
-            break
-        if found is None or found[1].failures[0].rounding:
-            break
-        path = first.result.directory / "faults" / str(len(results) + 2)
-        latest = Reduction(session, cursor, rest, found[1], path, progress)
-        latest.search_and_verify()
-        culprits = latest.culprits()
-        if latest.result.verified and latest.result.fault not in faults:
-            faults.add(latest.result.fault)
-            results.append(latest.publish([]))
-            continue
-        latest.discard()
-        if latest.result.verified:
-            names = ", ".join(repr(node.name) for node in latest.result.nodes)
-            session.note(f"A fault that already has a repro shows again at: {names}.")
-    notes = dict.fromkeys((*first.result.notes, *session.notes))
-    first.result = replace(first.result, notes=tuple(notes))
-    return results
+    reduction.note_sample(case)
+    wants_all = session.options.all_faults and reduction.result.verified
+    return reduction.publish(
+        FurtherFaults(session, cursor, reduction, progress).find() if wants_all else []
+    )

@@ -7,15 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxreduce._api import folder as run_folder
-from onnxreduce._api.anonymize import anonymized
+from onnxreduce._api.anonymize import anonymized, why_not_to_share
 from onnxreduce._api.session import Session
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.results import (
+    AttributionEvidence,
     Diagnosis,
     HistoryStep,
     OtherFailure,
+    OtherSite,
     Progress,
     ReproNode,
     Result,
@@ -27,10 +29,12 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._oracle.oracle import Evidence
-from onnxreduce._report import write
+from onnxreduce._report import wording, write
 from onnxreduce._report.finding import Finding
 from onnxreduce._search import strategy
+from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.cursor import JournalCursor
+from onnxreduce._search.passes.delete import unchecked_removals
 from onnxreduce._search.scheduler import Scheduler
 from onnxreduce._search.search import Search, Step
 
@@ -79,6 +83,9 @@ class Reduction:
         self._directory = directory
         self._progress = progress
         self._search = Search(cursor, session.space(), start, first, session.repeats)
+        self._hunt = Hunt(session.in_place, keep_values=session.options.keep_values)
+        self._attribution: Attribution | None = None
+        self._unfinished: list[str] = []
         self._renamed: Candidate | None = None
         self._saved: Step | None = None
         self._evidence: Evidence | None = None
@@ -95,6 +102,11 @@ class Reduction:
             self._scheduler.abandon()
             self._verify(status, notes)
 
+    def note_sample(self, case: Case) -> None:
+        if len(cases := self._session.cases) > 1 and self.result.verified:
+            note = f"Sample {cases.index(case) + 1} of {len(cases)} was used."
+            self.result = replace(self.result, notes=(note, *self.result.notes))
+
     def publish(self, further: Sequence[Result]) -> Result:
         """Diagnose the verified repro and write its reports; or say that there is none."""
         session = self._session
@@ -105,13 +117,25 @@ class Reduction:
         run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, "faults"))
         diagnosis = self._diagnose(self._evidence)
         latest = base_result(session, self._scheduler, self._directory)
+        is_wanted = session.options.diagnose and session.oracle.has_settings
+        is_cut_short = bool(is_wanted and self._scheduler.budget.spent)
+        unfinished = self.result.unfinished + ("diagnosis",) * is_cut_short
         self.result = replace(
             self.result,
             further=tuple(further),
             diagnosis=diagnosis,
             checks=latest.checks,
             work=latest.work,
+            unfinished=unfinished,
+            notes=(
+                *self.result.notes,
+                *wording.unfinished(unfinished, self._scheduler.budget.spent),
+            ),
         )
+        if session.options.anonymize and (reason := why_not_to_share(self.result)):
+            self.result = replace(self.result, notes=(*self.result.notes, reason))
+            write.withheld(self.result, reason)
+            return self.result
         if session.options.anonymize:
             self._anonymize()
         else:
@@ -134,13 +158,13 @@ class Reduction:
         lab = session.lab(
             self._scheduler,
             source_of(self._search.space.rebase(self._search.best)),
+            source_of(self._search.space.rebase(self.start)),
             evidence,
             result.failure,
-            is_minimal=result.minimal or len(result.nodes) == 1,
+            is_minimal=result.status == "reduced" or len(result.nodes) == 1,
             flaky=result.failed_builds < result.builds,
         )
-        original = source_of(self._search.space.rebase(self.start))
-        return diagnose(lab, original, self._directory)
+        return diagnose(lab, self._directory)
 
     def _anonymize(self) -> None:
         search, oracle, before = self._search, self._session.oracle, self.result
@@ -180,23 +204,35 @@ class Reduction:
         return {origin[0] for origin in self._search.best.origins}
 
     def _shrink(self) -> tuple[Status, list[str]]:
-        options = self._session.options
-        try:
-            status = strategy.shrink(self._search, keep_values=options.keep_values)
-            if options.anonymize:
-                strategy.make_values_synthetic(self._search)
-        except Stopped as reason:
-            return "partial", [f"Cut short ({reason}). The same command goes on from here."]
-        erratic = "Checks were too erratic to finish. A higher --repeats may help."
-        return status, [erratic] if status == "partial" else []
+        search, anonymize = self._search, self._session.options.anonymize
+        status: Status = "partial"
+        self._unfinished = ["search", *["anonymize"] * anonymize]
+        with contextlib.suppress(Stopped):
+            status, self._attribution = self._hunt.run(search)
+            self._unfinished.remove("search")
+            if anonymize and status != "no-local-culprit":
+                self._make_values_synthetic()
+            self._unfinished = []
+        if status != "partial" or "search" in self._unfinished:
+            return status, []
+        if self._hunt.is_stuck:
+            return status, ["No smaller model was found that shows the original's own failure."]
+        return status, ["Checks were too erratic to finish. A higher --repeats may help."]
+
+    def _make_values_synthetic(self) -> None:
+        # In a fork, since a check that does not hold up would undo steps of the search as well.
+        with self._search.fork() as fork:
+            strategy.make_values_synthetic(fork)
+            if len(fork.steps) >= len(self._search.steps):
+                self._search.take_over(fork)
 
     def _verify(self, status: Status, notes: list[str]) -> None:
         search = self._search
         while True:
             if status == "partial":
-                # The search did not get as far as its guards, and no repro goes without them.
+                # The search did not get as far as this, and no repro goes without it.
                 with self._scheduler.budget.overtime():
-                    search.retract_if_refuted()
+                    self._attribution = self._hunt.settle_for_partial(search)
             self._report_progress("verify")
             failure, failed, total = self._check_written_files(status)
             if failure is not None:
@@ -208,17 +244,42 @@ class Reduction:
                 return
             search.rewind(len(search.steps) - 1)
             status, notes = "partial", ["A smaller model failed, but not again in a fresh process."]
-        result = self._describe(status)
+        result = self._attributed(self._describe(status))
+        if unchecked := unchecked_removals(search) if status == "reduced" else 0:
+            notes = [
+                *notes,
+                f"It could not be checked without {unchecked} of its nodes, which may be needless.",
+            ]
         self.result = replace(
             result,
+            unfinished=tuple(self._unfinished),
             failure=failure,
             verified=True,
             seconds_to_repro=result.seconds,
-            minimal=status == "reduced",
+            minimal=status == "reduced" and not unchecked,
             repro_bytes=self._repro_bytes(),
             failed_builds=failed,
             builds=total,
-            notes=(*result.notes, *search.notes, *notes),
+            notes=(*result.notes, *self._hunt.notes, *notes),
+        )
+
+    def _attributed(self, result: Result) -> Result:
+        if (found := self._attribution) is None:
+            return result
+        assessment, nodes = found.assessment, found.host.topology.nodes
+        wrong = assessment.wrong_sites
+        sites = (
+            OtherSite(
+                tuple(nodes[i].name for i in sorted(site)), wrong[n] if n < len(wrong) else None
+            )
+            for n, site in enumerate(found.others)
+        )
+        return replace(
+            result,
+            attribution="confirmed" if assessment.standing == "confirmed" else "inconclusive",
+            attribution_evidence=AttributionEvidence(
+                assessment.evidence, assessment.share, tuple(sites)
+            ),
         )
 
     def _check_written_files(self, status: Status) -> tuple[Failure | None, int, int]:

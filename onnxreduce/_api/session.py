@@ -11,6 +11,7 @@ from typing import Any
 import onnx
 
 import onnxreduce
+from onnxreduce._api.mistakes import require_suitable_settings
 from onnxreduce._core import machine
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError
@@ -26,7 +27,8 @@ from onnxreduce._graph.workspace import Scratch
 from onnxreduce._inputs.profile import check_shape_options, profile_for
 from onnxreduce._inputs.samples import Inputs, load_samples
 from onnxreduce._oracle.choose import oracle_for
-from onnxreduce._oracle.differential import is_unsupported
+from onnxreduce._oracle.differential import DifferentialOracle, is_unsupported
+from onnxreduce._oracle.in_place import InPlace
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.trials import Trials
@@ -61,8 +63,11 @@ class Session:
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
         self.nodes = self.cases[0].size.nodes
+        self.cuts_only = False
+        """Set for a check that holds saved values, which any rewrite would contradict."""
         self._check_model(proto)
-        self.notes = [*self.samples.notes, *self.oracle.admit(proto)]
+        self.trials.keep_evidence_of(self.cases)
+        self.notes = [*self.samples.notes, *self.oracle.admit(self.cases[0])]
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -95,6 +100,8 @@ class Session:
     @contextmanager
     def cursor(self, journal: Path | None = None) -> Iterator[JournalCursor]:
         with Scheduler(Journal(journal), self.sides.workers.budget, self.jobs) as scheduler:
+            if journal is not None and scheduler.journal.resumed and self.oracle.has_settings:
+                scheduler.journal.forget_outdated(case.key for case in self.cases)
             yield JournalCursor(scheduler)
 
     def first_failure(
@@ -105,59 +112,55 @@ class Session:
             for case in cases:
                 ahead = self.repeats - attempt if attempt else 1
                 observation = cursor.observe_again(self.trials.of(case), ahead)
-                self.require_verdict(observation)
+                self.require_verdict(case, observation)
                 if observation.failures:
                     return case, observation
         return None
 
-    def require_verdict(self, observation: Observation) -> None:
+    def require_verdict(self, case: Case, observation: Observation) -> None:
         """Raise if the check of a whole model says nothing about the target."""
         if observation.unresolved:
             cause, _, detail = observation.unresolved.partition(": ")
+            if cause == "nothing to compare":
+                raise InputError(
+                    f"Nothing can be compared, as {detail}. Make an output of a tensor that can, "
+                    "or use --build-only to see only whether it builds."
+                )
             advice = " Free some memory, or use smaller inputs." if cause == "memory" else ""
             raise SetupError(f"The model could not be checked: {detail}.{advice}")
-        rejection = observation.reference_error
-        if not rejection:
-            return
-        if observation.failures and self.options.target == "tensorrt" and is_unsupported(rejection):
+        if rejection := observation.reference_error:
+            on_tensorrt = observation.failures and self.options.target == "tensorrt"
+            if not (on_tensorrt and is_unsupported(rejection)):
+                raise InputError(
+                    "The reference, ONNX Runtime, cannot run this model on these inputs: "
+                    f"{rejection}\nMend the model or the inputs. --build-only and --check need no "
+                    "reference."
+                )
             self.note("ONNX Runtime cannot run this model, so cuts rest on inferred shapes.")
-            return
-        raise InputError(
-            f"The reference, ONNX Runtime, cannot run this model on these inputs: {rejection}\n"
-            "Mend the model or the inputs. --build-only and --check need no reference."
-        )
-
-    def require_sound_check(self, journal: Journal) -> None:
-        """Refuse a check that fails on anything, through a typo say: no node would stay."""
-        signatures = set()
-        for trial in map(self.trials.of, self.oracle.healthy_cases()):
-            known = journal.get(trial.key, 0)
-            observation = known or trial.run()
-            if not observation.failures:
-                if known is None:
-                    journal.add(trial, observation)
-                return
-            signatures.add(observation.failures[0].signature)
-        if not signatures:
-            return
-        failures = self.trials.of(self.cases[0]).run().failures
-        if not failures or failures[0].signature in signatures:
-            raise SetupError(
-                "The check fails on a trivial one-node model too, so it cannot tell what matters "
-                f"in yours. It said: {observation.failures[0].message}\n"
-                "Mend the check, or narrow it with --fail-regex or --fail-code."
-            )
+        if observation.failures and self.oracle.has_settings and case in self.cases:
+            require_suitable_settings(self.sides, self.trials, case, observation)
 
     def source(self, case: Case) -> Source:
-        return Source(case, self.sides.scratch, self.sides.record)
+        return self.sides.source(case)
 
     def space(self) -> OnnxSpace:
-        return OnnxSpace(self.trials.of, self.options.fp16)
+        return OnnxSpace(self.trials.of, self.options.fp16, self.cuts_only)
+
+    @property
+    def in_place(self) -> InPlace | None:
+        """How a wrong output is attributed, where there are values to look at."""
+        oracle = self.oracle
+        return (
+            InPlace(self.sides, oracle, self.trials)
+            if isinstance(oracle, DifferentialOracle)
+            else None
+        )
 
     def lab(
         self,
         scheduler: Scheduler,
         source: Source,
+        original: Source,
         evidence: Evidence,
         failure: Failure,
         *,
@@ -169,9 +172,11 @@ class Session:
             self.trials,
             scheduler,
             source,
+            original,
             evidence,
             failure,
             is_minimal=is_minimal,
+            samples=self.cases,
             inputs_generated=self.samples.generated,
             tries=2 * self.repeats if flaky else 1,
             repeats=self.repeats,
@@ -182,13 +187,9 @@ class Session:
             self.notes.append(text)
 
     def _check_model(self, model: onnx.ModelProto) -> None:
-        options = self.options
-        outputs = [each.name for each in model.graph.output]
-        for setting in (options.atol, options.rtol, options.check_error_stat):
-            for name in setting if isinstance(setting, dict) else ():
-                if name and name not in outputs:
-                    raise InputError(f"A tolerance names {name!r}, but the outputs are {outputs}.")
-        if options.int8 and not any(node.op_type in ops.QDQ for node in protos.all_nodes(model)):
+        if self.options.int8 and not any(
+            node.op_type in ops.QDQ for node in protos.all_nodes(model)
+        ):
             raise InputError(
                 "--int8 needs a model with Q/DQ nodes, as calibration would differ for every cut. "
                 "Quantise the model first (with ModelOpt, say)."
@@ -210,6 +211,8 @@ def open_session(
 def disk_errors() -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise SetupError("Out of memory. Free some, or use smaller inputs.") from error
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise SetupError(

@@ -78,6 +78,12 @@ def _stored_options(
     stored = {name: recorded[name] for name in names if name in recorded}
     if not any(node.op_type in ops.QDQ for node in protos.all_nodes(model)):
         stored.pop("int8", None)
+    inputs, outputs = (
+        {each.name for each in side} for side in (model.graph.input, model.graph.output)
+    )
+    stored["outputs"] = [name for name in recorded.get("outputs", ()) if name in outputs]
+    if (padding := (report.get("criterion") or {}).get("padding")) in inputs:
+        stored["ignore_padding"] = padding
     package = report["environment"]["target"].get("package")
     if package in TENSORRT_PACKAGES and importlib.util.find_spec(package):
         stored["tensorrt_package"] = package
@@ -127,7 +133,7 @@ def _comparison(found: CheckResult, recorded: Failure, runtime: str) -> str:
     if not found.fails:
         current = wording.runtime_and_gpu(found.environment["target"])
         return f"The failure {about} does not show with {current}."
-    match = min(map(Sought(recorded).grade, found.failures))
+    match = min(map(Sought(recorded).grade_in_any_release, found.failures))
     if match is Match.SAME:
         return f"This is the same failure as {about}."
     if match < Match.DIFFERENT:

@@ -86,16 +86,26 @@ def _files_read(job: Job) -> list[str]:
 
 
 def _record(task: Task, result: Result) -> Record:
+    warnings = filter(
+        None, ((each.anonymization or {}).get("warning") for each in (result, *result.further))
+    )
     record = replace(
-        task.record, original_nodes=result.original_nodes, notes=list(result.notes), repros=[]
+        task.record,
+        original_nodes=result.original_nodes,
+        notes=[*result.notes, *warnings],
+        repros=[],
     )
     if not result.verified:
         return replace(record, state="flaky" if record.failure else "passes")
     record = replace(record, failure=result.original_failure)
     if result.status == "no-local-culprit":
         return replace(record, state="no-local-culprit")
+    if task.job.options.anonymize and result.anonymization is None:
+        return replace(record, state="fails")
     repros = [_repro(task, each) for each in (result, *result.further)]
-    return replace(record, state="reduced" if result.minimal else "partial", repros=repros)
+    return replace(
+        record, state="reduced" if result.status == "reduced" else "partial", repros=repros
+    )
 
 
 def _repro(task: Task, result: Result) -> Repro:

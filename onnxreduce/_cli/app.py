@@ -143,6 +143,8 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
             model, output_dir=output, progress=progress, stop=stop, **options
         )
     show.reduce_result(result)
+    if "anonymize" in result.unfinished:
+        raise typer.Exit(2)
     raise typer.Exit(0 if result.verified else 1)
 
 

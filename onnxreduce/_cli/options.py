@@ -63,6 +63,8 @@ _SHARED = {
         _Flag("data_loader_script", "FILE[:FUNC]", "Python whose load_data() yields samples."),
     ],
     "Comparison": [
+        _Flag("outputs", "NAME...", "Compare only these outputs. Default: all."),
+        _Flag("ignore_padding", "INPUT", "Leave out the positions where this input is 0."),
         _Flag("check_error_stat", "[NAME:]STAT...", _STAT, values.words_by_name),
         _Flag("min_cosine", "C", "Fail below this cosine similarity.", kind=float),
     ],

@@ -117,6 +117,8 @@ def _footer(notes: tuple[str, ...], environment: dict[str, Any]) -> None:
 
 
 def _reduction(result: Result) -> None:
+    from onnxreduce._report import wording
+
     say(_headline(result), bold=True)
     if result.failure is not None:
         say(f"  {failure_line(result.failure)}")
@@ -126,12 +128,19 @@ def _reduction(result: Result) -> None:
             f"  It failed in {result.failed_builds} of {count(result.builds, 'build')}, "
             "last from the written files in a fresh process."
         )
+    if result.attribution:
+        say(f"  {wording.attribution(result)}")
+        if sites := wording.other_sites(result):
+            say(f"  The same pattern is in {count(len(sites), 'other place')}: see the report.")
     if result.diagnosis is not None:
         diagnosis(result.diagnosis, brief=not style.verbose)
     _footer(result.notes, result.environment)
-    if result.repro is not None:
+    if "anonymize" in result.options and result.verified and result.anonymization is None:
+        say(f"Warning: {result.directory} is not anonymised. Post nothing from it.", err=True)
+    elif result.repro is not None:
         say(f"Repro and reports: {result.directory}")
         say(_next_step(result))
+        _say_what_the_bundle_holds(result)
     for further in result.further:
         say("")
         _reduction(further)
@@ -153,16 +162,35 @@ def _next_step(result: Result) -> str:
     verdict = result.diagnosis.verdict if result.diagnosis else None
     if verdict in ("precision-loss", "model-problem") or result.status == "no-local-culprit":
         return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
-    return "Open report.html there. To file it, post report.md and attach bundle.zip."
+    post = "post report.md and attach bundle.zip"
+    if verdict == "unsupported":
+        return f"Open report.html there. This is no bug; to ask for the feature, {post}."
+    if verdict != "runtime-bug":
+        return f"Open report.html there. It is not known to be a bug; to ask about it, {post}."
+    return f"Open report.html there. To file it, {post}."
+
+
+def _say_what_the_bundle_holds(result: Result) -> None:
+    if result.anonymization is None:
+        is_whole = len(result.nodes) >= result.original_nodes
+        what = (
+            "your whole model and its inputs"
+            if is_whole
+            else "names, weights and values from your model"
+        )
+        say(f"bundle.zip holds {what}. --anonymize keeps them out.")
+    elif warning := result.anonymization["warning"]:
+        say(f"Warning: {warning}", err=True)
 
 
 def _headline(result: Result) -> str:
     effort = f"{count(result.checks, 'check')}, {result.seconds:.1f} s"
     sizes = f"{count(result.original_nodes, 'node')} to {len(result.nodes):,}"
     if result.status == "reduced":
-        return f"Reduced {sizes}, 1-minimal, {result.repro_bytes:,} bytes ({effort})."
+        minimal = ", 1-minimal" if result.minimal else ""
+        return f"Reduced {sizes}{minimal}, {result.repro_bytes:,} bytes ({effort})."
     if result.status == "partial":
         return f"Partial: reduced {sizes}, not yet minimal ({effort})."
     if result.status == "no-local-culprit":
-        return f"No local culprit: rounding adds up along the model, so it stays whole ({effort})."
+        return f"No local culprit: rounding explains it, so the model stays whole ({effort})."
     return f"The model does not fail, so there is no repro ({effort})."

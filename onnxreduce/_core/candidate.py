@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -25,6 +25,8 @@ class Candidate:
     outputs: tuple[str, ...]
     flipped: frozenset[str] = frozenset()
     """Cut tensors bound the other way: activations as constants, constants as inputs."""
+    inferred_shapes: bool = False
+    """Cuts declare only the sizes that shape inference finds in the source, not the real ones."""
 
     @property
     def topology(self) -> Topology:
@@ -33,6 +35,16 @@ class Candidate:
     @property
     def origins(self) -> set[Origin]:
         return {self.topology.nodes[index].origin for index in self.nodes}
+
+    @property
+    def feeding_outputs(self) -> frozenset[int]:
+        """Those of its nodes that an output depends on."""
+        needed, found = set(self.outputs), set()
+        for index in sorted(self.nodes, reverse=True):
+            if not needed.isdisjoint((node := self.topology.nodes[index]).outputs):
+                needed.update(node.inputs)
+                found.add(index)
+        return frozenset(found)
 
     def shared_with(self, other: Candidate) -> frozenset[int]:
         """Those of its nodes that `other` has too, whatever rewrites lie between the two."""
@@ -110,5 +122,5 @@ class Rewrite(NamedTuple):
     label: Hashable
     """Names the same edit after other edits were adopted, so a refused one is not tried again."""
     build: Callable[[], Candidate | None]
-    control: Callable[[], Candidate | None]
-    """Builds a model that has to fail too, if the rewrite is to count."""
+    controls: Callable[[], Sequence[Candidate | None]] = tuple
+    """Builds the models that have to fail too, if it is to count. None is one that cannot be."""

@@ -28,6 +28,23 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Values of an output that are far smaller than its largest, with a scale of their own."""
+
+    axis: int | None
+    below: float
+    """The part holds the values below this size; or with an `axis`, the slices that wholly are."""
+    least: float
+    """An error up to this does not count."""
+    is_apart: bool
+    """A wide gap lies between its values and the larger ones, as below a mask."""
+
+    def __str__(self) -> str:
+        where = "values" if self.axis is None else f"slices along axis {self.axis} that stay"
+        return f"the {where} below {self.below:.3g}"
+
+
+@dataclass(frozen=True)
 class Failure:
     """One way in which a model fails: a wrong output, an error, a crash, a hang or a check."""
 
@@ -41,15 +58,20 @@ class Failure:
     difference: Difference | None = None
     rounding: bool = False
     """Rounding in the precisions in use moves the reference itself about as far."""
+    rounding_untested: bool = False
+    """The reference could not run with rounding put in, so `rounding` is not known."""
+    part: Part | None = None
+    """Set if only this part of the output is wrong. `difference` is then that of the part."""
 
     def repeats(self, first: Failure) -> bool:
-        """Whether this is the same failure as `first`, and not a faint echo of it."""
-        return Sought(first).grade(self) is Match.SAME
+        """Whether this is the same failure as `first`, even in another release's words."""
+        return Sought(first).grade_in_any_release(self) is Match.SAME
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Failure:
         difference = data["difference"] and Difference(**data["difference"])
-        return cls(**{**data, "difference": difference})
+        part = data.get("part") and Part(**data["part"])
+        return cls(**{**data, "difference": difference, "part": part})
 
 
 @dataclass(frozen=True)

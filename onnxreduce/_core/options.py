@@ -34,6 +34,8 @@ class Options(BuilderSettings):
     rtol: float | Mapping[str, float] | None = None
     check_error_stat: str | Mapping[str, str] | None = None
     min_cosine: float | None = None
+    outputs: Sequence[str] = ()
+    ignore_padding: str | None = None
 
     input_shapes: Shapes = field(default_factory=dict)
     seed: int = 0
@@ -129,6 +131,11 @@ class Options(BuilderSettings):
         if narrowed and (self.check is None or callable(self.check)):
             raise InputError(
                 "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
+            )
+        if (self.outputs or self.ignore_padding) and (self.check is not None or self.build_only):
+            raise InputError(
+                "--outputs and --ignore-padding choose what onnxreduce compares, and with "
+                "--check or --build-only it compares nothing. Leave them out."
             )
         if self.check is not None and self.build_only:
             raise InputError("--check replaces the target, so it cannot go with --build-only.")

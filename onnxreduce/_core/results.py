@@ -106,6 +106,23 @@ class OtherFailure:
     file: str | None
 
 
+@dataclass(frozen=True)
+class OtherSite:
+    """Another place in the original with the repro's operators, attributes and connections."""
+
+    nodes: tuple[str, ...]
+    wrong: bool | None
+    """Whether the target gets it wrong there too; None if that was not tested."""
+
+
+@dataclass(frozen=True)
+class AttributionEvidence:
+    summary: str
+    explained_share: float | None = None
+    """Of a wrong output's error, by the repro's nodes and the other sites that are wrong."""
+    other_sites: tuple[OtherSite, ...] = ()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     status: Status
@@ -120,7 +137,10 @@ class Result:
     verified: bool = False
     """The written files showed the failure in fresh processes."""
     minimal: bool = False
-    """No single node can be removed without losing the failure."""
+    """No single node can be removed without losing the failure, and each removal was checked."""
+    attribution: Literal["confirmed", "inconclusive"] | None = None
+    """Whether the repro was shown to cause the original's failure; None if there is no culprit."""
+    attribution_evidence: AttributionEvidence | None = None
     fault: str = ""
     """Equal for repros of the same fault."""
     nodes: tuple[ReproNode, ...] = ()
@@ -140,6 +160,8 @@ class Result:
     other_failures: tuple[OtherFailure, ...] = ()
     diagnosis: Diagnosis | None = None
     notes: tuple[str, ...] = ()
+    unfinished: tuple[str, ...] = ()
+    """What a stop cut short: "search", "anonymize", "further-faults" or "diagnosis"."""
     anonymization: dict[str, Any] | None = None
     further: tuple[Result, ...] = ()
     """With `all_faults`, the results for the other distinct faults."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import IntEnum, auto
@@ -14,6 +15,13 @@ if TYPE_CHECKING:
 _KEPT_SHARE = 0.1
 # Approximations of exp, erf and tanh are off by about this much where they should give zero.
 _NEGLIGIBLE = 1e-6
+# Where in a runtime's source an error was raised, which changes from release to release.
+_SOURCE_PLACE = re.compile(
+    r"(?:\b(?:virtual|static|const) )*(?:\S+::\S+ )?"
+    r"\w+(?:::[\w~<>]+)+(?:\((?:[^()]|\([^()]*\))*\))?"
+    r"|(?:\b[Ii]n \S+ at )?\S+\.(?:cc|cpp|cu|h|hpp)\b\S*(?: [A-Z][a-z]+[A-Z]\w*\b)?"
+    r"|\b[Ii]n (?:function )?\w+:"
+)
 
 
 class Match(IntEnum):
@@ -49,10 +57,14 @@ class Sought:
             return None
         return next(each for each in observation.failures if self.grade(each) is Match.SAME)
 
+    def is_answered_by(self, observation: Observation) -> bool:
+        """False if the check did not finish, or the reference refused the model."""
+        is_excused = self.reference_refuses and observation.failures
+        return not observation.unresolved and bool(is_excused or not observation.reference_error)
+
     def match(self, observation: Observation, outputs: Container[str] | None = None) -> Match:
         """The nearest of the observation's failures. With `outputs`, no other output counts."""
-        is_excused = self.reference_refuses and observation.failures
-        if observation.unresolved or (observation.reference_error and not is_excused):
+        if not self.is_answered_by(observation):
             return Match.UNKNOWN
         counted = (
             each
@@ -67,8 +79,31 @@ class Sought:
             return Match.UNKNOWN if failure.output is None else Match.DIFFERENT
         if failure.rounding and not self.failure.rounding:
             return Match.ROUNDING
+        if failure.rounding_untested and not self.failure.rounding_untested:
+            return Match.UNKNOWN
         if failure.kind != "values" or not own or not first:
             return Match.SAME
+        if failure.part and not self.failure.part:
+            return Match.FAINT
         is_large = own.severity >= _KEPT_SHARE * first.severity
         is_visible = own.max_abs >= min(_NEGLIGIBLE, _KEPT_SHARE * first.max_abs)
         return Match.SAME if is_large and is_visible else Match.FAINT
+
+    def grade_in_any_release(self, failure: Failure) -> Match:
+        """As `grade`, for the same model on a release that may word its errors otherwise."""
+        first = self.failure
+        if first.kind == failure.kind == "error" and first.stage == failure.stage:
+            gist = _gist(first.message)
+            if gist and gist == _gist(failure.message):
+                return Match.SAME
+        return self.grade(failure)
+
+
+def lasting_text(message: str, gap: str = " ") -> str:
+    """An error's first statement, with `gap` for each place in the runtime's source."""
+    statement = re.split(r"(?<!:)\n", re.sub(r"[ \t\r]+\n", "\n", message.strip()))[0]
+    return _SOURCE_PLACE.sub(gap, " ".join(statement[:2000].split()))
+
+
+def _gist(message: str) -> list[str]:
+    return re.findall(r"[A-Za-z]+", lasting_text(message))

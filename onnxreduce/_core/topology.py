@@ -27,6 +27,8 @@ class Node:
     """It only prepares an operand (a weight, a shape, a quantised value) for other nodes."""
     reads_values: bool = True
     """False for Shape and Size, which would hide a wrong value in their input."""
+    kind: tuple[object, ...] = ()
+    """Its operator and attributes. Nodes of one kind can be the same pattern in two places."""
 
 
 class Topology:

@@ -10,19 +10,30 @@ from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.results import Diagnosis, Verdict, Workaround
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import weights
+from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source, Uncarvable
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
-    "undefined overflow tf32 support optimizer quantization fusion half_precision third_opinion "
-    "levels drift random_inputs"
+    "declared_shapes sane_reference undefined overflow tf32 edge support optimizer quantization "
+    "fusion half_precision third_opinion levels drift random_inputs"
 )
+# Unless these have finished, the runtime is not blamed.
+_OTHER_CAUSES = (
+    "declared-shapes",
+    "reference-values",
+    "undefined",
+    "fp16-overflow",
+    "tf32",
+    "support",
+)
+_UNFINISHED = "It could not finish"
 WORKAROUND_FILE = "workaround.onnx"
 # Each costs a build of the whole model.
 _MOST_REMEDIES = 3
 
 
-def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
+def diagnose(lab: Lab, directory: Path | None) -> Diagnosis:
     """Run every experiment. `directory` gets any workaround model and timing cache."""
     results = lab.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
     # Alone, because other work on the GPU changes which tactics win.
@@ -37,7 +48,7 @@ def diagnose(lab: Lab, original: Source, directory: Path | None) -> Diagnosis:
         verdict=verdict,
         summary=summary,
         experiments=tuple(answer.experiment for answer in answers),
-        workarounds=_try_remedies(lab, original, remedies, directory),
+        workarounds=_try_remedies(lab, remedies, directory),
         fusions=tuple(group for answer in answers for group in answer.fusions),
     )
 
@@ -50,7 +61,7 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
         return run(lab)
     except (OnnxReduceError, Uncarvable) as error:
         reason = lab.scheduler.budget.spent or type(error).__name__
-        return question.answer("untested", f"It could not finish ({reason}).")
+        return question.answer("untested", f"{_UNFINISHED} ({reason}).")
 
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
@@ -60,45 +71,75 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
         causes = [each for each in causes if each.verdict != "runtime-bug"]
     if causes and causes[0].verdict is not None:
         verdict = causes[0].verdict
-        agreeing = [each.experiment.evidence for each in causes if each.verdict == verdict]
-        return verdict, " ".join(agreeing[:2])
+        summary = " ".join(
+            [each.experiment.evidence for each in causes if each.verdict == verdict][:2]
+        )
+        if verdict == "runtime-bug" and (doubt := _not_ruled_out(lab, answers)):
+            return "unknown", f"{summary} But {doubt}, so it may be no bug."
+        return verdict, summary
     if lab.failure.rounding:
         return "precision-loss", "Rounding in the precisions in use explains an error of this size."
-    return (
-        "unknown",
-        "The error is beyond what rounding explains, but no experiment found its cause.",
+    if lab.is_mismatch and not lab.failure.rounding_untested:
+        return (
+            "unknown",
+            "The error is beyond what rounding explains, but no experiment found its cause.",
+        )
+    return "unknown", "No experiment found the cause."
+
+
+def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:
+    """What else could be to blame and was not tested; empty if nothing."""
+    if lab.failure.rounding_untested:
+        return "the reference could not run with rounding put in"
+    unfinished = (
+        each.experiment for each in answers if each.experiment.evidence.startswith(_UNFINISHED)
     )
+    names = [each.name for each in unfinished if each.name in _OTHER_CAUSES]
+    return f"the experiment {names[0]} did not finish" if names else ""
 
 
 def _try_remedies(
-    lab: Lab, original: Source, remedies: Sequence[Remedy], directory: Path | None
+    lab: Lab, remedies: Sequence[Remedy], directory: Path | None
 ) -> tuple[Workaround, ...]:
     """Look for one workaround that changes only settings, and one that changes the model."""
     settings = [each for each in remedies if each.rewrite is None]
     rewrites = [each for each in remedies if each.rewrite is not None]
+    originals = lab.originals()
     found = lab.each(
-        lambda kind: _first_that_works(lab, original, kind, directory), [rewrites, settings]
+        lambda kind: _first_that_works(lab, originals, kind, directory), [rewrites, settings]
     )
     tried = [each for kind in found for each in kind]
     return tuple(each for each in tried if each.verified) or tuple(tried)
 
 
 def _first_that_works(
-    lab: Lab, original: Source, remedies: Sequence[Remedy], directory: Path | None
+    lab: Lab, originals: Sequence[Source], remedies: Sequence[Remedy], directory: Path | None
 ) -> list[Workaround]:
     tried: dict[object, Workaround] = {}
     for remedy in remedies:
         try:
-            case = original.case if remedy.rewrite is None else remedy.rewrite(original)
+            case = originals[0].case if remedy.rewrite is None else remedy.rewrite(*originals)
             if case is None or (key := (case.key, repr(remedy.settings))) in tried:
                 continue
-            works = lab.effect(case, **remedy.settings) == "gone"
+            works = _passes_on_every_sample(lab, case, remedy)
         except (OnnxReduceError, Uncarvable):
             return [*tried.values(), Workaround(description=remedy.description, verified=None)]
         tried[key] = Workaround(description=remedy.description, verified=works)
         if works and remedy.rewrite is not None and directory is not None:
-            weights.save(case.model, original.scratch.folder, directory / WORKAROUND_FILE)
+            weights.save(case.model, lab.original.scratch.folder, directory / WORKAROUND_FILE)
             tried[key] = replace(tried[key], file=WORKAROUND_FILE)
         if works or len(tried) == _MOST_REMEDIES:
             break
     return list(tried.values())
+
+
+def _passes_on_every_sample(lab: Lab, changed: Case, remedy: Remedy) -> bool:
+    for sample in lab.samples:
+        # A rewrite may have made its inputs wider.
+        feeds = {
+            name: sample.feeds[name].astype(each.dtype, copy=False)
+            for name, each in changed.feeds.items()
+        }
+        if lab.effect(Case(changed.model, feeds, sample.profile), **remedy.settings) != "gone":
+            return False
+    return True

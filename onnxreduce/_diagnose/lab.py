@@ -29,7 +29,8 @@ class Remedy:
 
     description: str
     settings: dict[str, Any] = field(default_factory=dict)
-    rewrite: Callable[[Source], Case | None] | None = None
+    rewrite: Callable[..., Case | None] | None = None
+    """It gets the user's model as a `Source` for each sample."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,13 @@ class Lab:
     scheduler: Scheduler
     source: Source
     """The model under study: a repro, or the whole model."""
+    original: Source
+    """The user's model on the sample that fails; with --all, without the faults found so far."""
     evidence: Evidence
     """Its failure, with a verbose log."""
     failure: Failure
     is_minimal: bool
+    samples: Sequence[Case]
     inputs_generated: bool
     tries: int
     """The builds that must all pass for a failure to count as gone."""
@@ -96,7 +100,7 @@ class Lab:
     @property
     def criterion(self) -> Criterion:
         """What the failing output of a mismatch is held to."""
-        return self.evidence.criteria[self.failure.output or ""]
+        return self.evidence.criteria[self.failure.output or ""].within(self.failure.part)
 
     def observe(
         self, read: Reader | None, case: Case | None = None, attempt: int = 0, **settings: Any
@@ -113,6 +117,11 @@ class Lab:
         """What becomes of the failure with another model or other settings."""
         effects = (self.observe(None, case, n, **settings)[0] for n in range(self.tries))
         return next((each for each in effects if each != "gone"), "gone")
+
+    def originals(self) -> list[Source]:
+        """The user's whole model on each sample."""
+        own = self.original
+        return [own if each is own.case else own.derived(each) for each in self.samples]
 
     def error_of(
         self,

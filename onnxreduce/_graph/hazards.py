@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from onnx import NodeProto, TensorProto, helper
@@ -43,6 +44,35 @@ def undefined(source: Source, indices: Iterable[int]) -> Iterator[tuple[NodeProt
             yield node, what
 
 
+def all_finite(value: Any) -> bool:
+    is_float = isinstance(value, np.ndarray) and "float" in value.dtype.name
+    return not is_float or bool(np.isfinite(value).all())
+
+
+def first_to_lose_a_number(source: Source, indices: Iterable[int]) -> int | None:
+    """The first of the nodes to make NaN or Inf from finite values, when computed in FP32."""
+
+    def is_finite(name: str) -> bool:
+        value = source.recording.unrounded(name)
+        return all_finite(source.recording.value(name) if value is None else value)
+
+    for index in sorted(indices):
+        node = source.topology.nodes[index]
+        if (
+            node.inputs
+            and not all(map(is_finite, node.outputs))
+            and all(map(is_finite, node.inputs))
+        ):
+            return index
+    return None
+
+
+def _quantize(source: Source, node: NodeProto) -> str:
+    values = source.value(node.input[0])
+    is_integer = source.case.element_type(node.output[0]) in (TensorProto.INT8, TensorProto.UINT8)
+    return "turns NaN into an integer" if is_integer and np.isnan(values).any() else ""
+
+
 def _cast(source: Source, node: NodeProto) -> str:
     dtype = helper.tensor_dtype_to_np_dtype(protos.attribute(node, "to"))
     if dtype.kind not in "iu" or "float" not in (value := source.value(node.input[0])).dtype.name:
@@ -81,6 +111,7 @@ def _top_k(source: Source, node: NodeProto) -> str:
 
 _CHECKS = {
     "Cast": _cast,
+    "QuantizeLinear": _quantize,
     "Div": _division,
     "Mod": _division,
     "ScatterND": _scatter,

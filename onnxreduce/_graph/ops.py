@@ -1,8 +1,8 @@
 """What matters about operators and types when a graph is cut or its errors are weighed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, TypeProto
 
 from onnxreduce._graph import protos
 
@@ -28,7 +28,7 @@ EXACT = SHAPE_READERS | _names(
     "GatherElements Expand Tile Pad Where Relu Neg Abs Dropout DepthToSpace SpaceToDepth Constant "
     "ConstantOfShape Range IsNaN IsInf If Loop Scan"
 )
-_RANDOM = _names(
+RANDOM = _names(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial"
 )
 
@@ -56,29 +56,10 @@ def is_discontinuous(node: NodeProto) -> bool:
     return node.op_type in DISCONTINUOUS or (node.op_type == "MaxPool" and len(node.output) > 1)
 
 
-def random_tensors(model: ModelProto) -> set[str]:
-    """The main graph's tensors that depend on a random operator."""
-    random_ops = set(_RANDOM)
-    constants = {tensor.name: tensor for tensor in model.graph.initializer}
-    constants |= {
-        node.output[0]: node.attribute[0].t
-        for node in protos.all_nodes(model)
-        if node.op_type == "Constant" and node.attribute and node.attribute[0].HasField("t")
-    }
-
-    def is_random(node: NodeProto) -> bool:
-        return any(
-            each.op_type in random_ops or _may_drop_out(each, constants)
-            for each in protos.walk([node])
-        )
-
-    while new := {f.name for f in model.functions if any(map(is_random, f.node))} - random_ops:
-        random_ops |= new
-    found: set[str] = set()
-    for node in model.graph.node:
-        if is_random(node) or (found and not found.isdisjoint(protos.reads(node))):
-            found.update(node.output)
-    return found
+def kind_of(node: NodeProto) -> tuple[object, ...]:
+    """The operator and its attributes, apart from tensors and bodies."""
+    plain = (each for each in node.attribute if each.type not in (each.TENSOR, each.GRAPH))
+    return node.op_type, *sorted(each.SerializeToString() for each in plain)
 
 
 def fixed_tensors(graph: GraphProto, outer: Iterable[str] = ()) -> set[str]:
@@ -86,14 +67,7 @@ def fixed_tensors(graph: GraphProto, outer: Iterable[str] = ()) -> set[str]:
     fixed = protos.constant_names(graph).union(outer)
     for node in graph.node:
         if node.op_type in SHAPE_READERS or (
-            node.op_type not in _RANDOM and fixed.issuperset(protos.reads(node))
+            node.op_type not in RANDOM and fixed.issuperset(protos.reads(node))
         ):
             fixed.update(node.output)
     return fixed
-
-
-def _may_drop_out(node: NodeProto, constants: Mapping[str, TensorProto]) -> bool:
-    if node.op_type != "Dropout" or len(node.input) < 3 or not node.input[2]:
-        return False
-    training = constants.get(node.input[2])
-    return training is None or bool(numpy_helper.to_array(training).any())

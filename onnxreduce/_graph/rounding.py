@@ -1,6 +1,6 @@
 """A model that rounds on purpose, to show how far rounding alone can move its outputs.
 
-Each operand is rounded to fewer bits by Veltkamp's splitting, in FP32. That leaves exact values
+Each operand is rounded to fewer bits by Veltkamp's splitting. That leaves exact values
 (masks, counts) exact and never overflows, so an FP16 overflow is not mistaken for rounding.
 """
 
@@ -23,7 +23,8 @@ from onnxreduce._graph.widen import widen
 FP32_BITS = 22
 TF32_BITS = 11
 # Ties are rare, so steps are probed more coarsely: a flip that the target shows must show here.
-_STEP_BITS = 18
+STEP_BITS = 18
+_FP64_BITS = 51
 _LARGEST_ROUNDED_WEIGHT = 1 << 20
 _LARGE = 150
 # Adding this in FP32 rounds a small value to a multiple of 2**-24, as FP16 does below 2**-14.
@@ -38,6 +39,8 @@ class Precision:
     tensor_core_bits: int = FP32_BITS
     weight_only_bits: int = FP32_BITS
     """For the activations of a product in which only the weights are quantised."""
+    has_fp64: bool = True
+    """Otherwise it computes FP64 tensors as FP32."""
 
     def lowest(self, case: Case) -> int:
         declared = (ops.SIGNIFICANT_BITS.get(each, FP32_BITS) for each in case.element_types)
@@ -58,9 +61,9 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
     numbers = itertools.count()
 
     @functools.cache
-    def constant(value: float) -> str:
+    def constant(value: float, dtype: type = np.float32) -> str:
         name = protos.unused_name("rounding_constant", taken)
-        model.graph.initializer.append(numpy_helper.from_array(np.array(value, np.float32), name))
+        model.graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
         return name
 
     def instrument(graph: GraphProto, outer: ChainMap[str, TypeProto], known: Set[str]) -> None:
@@ -76,9 +79,11 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
         @functools.cache
         def rounded(name: str, bits: int) -> str:
             is_half = _element(types, name) == TensorProto.FLOAT16 or precision.bits == TF32_BITS
-            if is_half and name not in fixed:
+            is_double = _element(types, name) == TensorProto.DOUBLE
+            if is_half and not is_double and name not in fixed:
                 name = add("Sub", add("Add", name, constant(_SUBNORMAL)), constant(_SUBNORMAL))
-            scaled = add("Mul", name, constant(2.0 ** (24 - bits + coarser) + 1))
+            width, dtype = (53, np.float64) if is_double else (24, np.float32)
+            scaled = add("Mul", name, constant(2.0 ** (width - bits + coarser) + 1, dtype))
             high = add("Sub", scaled, add("Sub", scaled, name))
             # Splitting turns infinities and huge mask values into NaN.
             return add("Where", add("IsNaN", high), name, high) if can_guard else high
@@ -91,7 +96,7 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
                 if index in weight_only and not position:
                     bits = min(bits, precision.weight_only_bits)
                 is_product = not position and node.op_type in ops.TENSOR_CORE
-                if not bits or (is_sparse and bits == FP32_BITS and not is_product):
+                if not bits or (is_sparse and bits >= FP32_BITS and not is_product):
                     continue
                 if name not in fixed or _is_small_weight(types[name], node):
                     node.input[position] = rounded(name, bits)
@@ -118,12 +123,14 @@ def _weight_only_products(graph: GraphProto, fixed: Set[str]) -> set[int]:
 
 def _operand_bits(element: int, node: NodeProto, precision: Precision) -> int:
     """0 for an operand that stays as it is."""
-    if node.op_type in ops.EXACT or element not in (TensorProto.FLOAT, *ops.HALF_TYPES):
+    if node.op_type in ops.EXACT or element not in ops.SIGNIFICANT_BITS:
         return 0
+    if element == TensorProto.DOUBLE and precision.has_fp64:
+        return _FP64_BITS - (FP32_BITS - STEP_BITS) * ops.is_discontinuous(node)
     bits = min(ops.SIGNIFICANT_BITS[element], precision.bits)
     if node.op_type in ops.TENSOR_CORE:
         return min(bits, precision.tensor_core_bits)
-    return min(bits, _STEP_BITS) if ops.is_discontinuous(node) else bits
+    return min(bits, STEP_BITS) if ops.is_discontinuous(node) else bits
 
 
 def _is_small_weight(kind: TypeProto, node: NodeProto) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -26,13 +27,17 @@ class Uncarvable(Exception):
 class Source:
     """A case with its topology and its recorded values, from which any candidate can be carved."""
 
-    def __init__(self, case: Case, scratch: Scratch, record: Recorder) -> None:
+    def __init__(
+        self, case: Case, scratch: Scratch, record: Recorder, *, finite_cuts: bool = False
+    ) -> None:
+        """With `finite_cuts`, the input at a cut holds 0 in place of NaN and Inf."""
         self.case = case
         self.scratch = scratch
         self.record = record
+        self._finite_cuts = finite_cuts
 
     def derived(self, case: Case) -> Source:
-        return Source(case, self.scratch, self.record)
+        return Source(case, self.scratch, self.record, finite_cuts=self._finite_cuts)
 
     @cached_property
     def whole(self) -> Candidate:
@@ -54,6 +59,7 @@ class Source:
                 tuple(filter(None, node.output)),
                 support=node.op_type in ops.QUANTIZERS or self.fixed.issuperset(node.output),
                 reads_values=node.op_type not in ops.SHAPE_READERS,
+                kind=ops.kind_of(node),
             )
             for node in self.case.model.graph.node
         ]
@@ -70,8 +76,9 @@ class Source:
         return self.record(self.case)
 
     def carve(self, candidate: Candidate) -> Case:
-        if candidate == self.whole:
+        if replace(candidate, inferred_shapes=False) == self.whole:
             return self.case
+        declare = self.declare_as_inferred if candidate.inferred_shapes else self.declare
         inputs, constants, profile = [], {}, {}
         for name in sorted(self.topology.cuts(candidate.nodes)):
             value = self.value(name)
@@ -79,11 +86,17 @@ class Source:
             if (name in self.fixed) != flipped:
                 constants[name] = value
                 continue
-            inputs.append((self.declare(name), value))
+            if self._finite_cuts and "float" in value.dtype.name and not np.isfinite(value).all():
+                value = np.where(np.isfinite(value), value, np.zeros((), value.dtype))
+            inputs.append((declare(name), value))
             if shapes := self.shape_range(name):
                 profile[name] = shapes
-        outputs = [self.declare(name) for name in candidate.outputs]
+        outputs = [declare(name) for name in candidate.outputs]
         case = self._carver.carve(candidate.nodes, outputs, inputs, constants)
+        # A runtime may trust these, so they are part of what goes wrong.
+        case.model.graph.value_info.extend(
+            each for each in self.misdeclared(candidate.nodes) if each.name not in candidate.outputs
+        )
         if self.recording.has_stand_ins and not case.infers and self.case.infers:
             raise Uncarvable("a value that stands in for the reference's has the wrong shape")
         return Case(case.model, case.feeds, case.profile | profile)
@@ -98,7 +111,7 @@ class Source:
     def exposing(self, names: Iterable[str]) -> Case:
         """The whole model with more outputs."""
         model = protos.copy(self.case.model)
-        model.graph.output.extend(self.declare(name) for name in names)
+        model.graph.output.extend(map(self.declare_as_inferred, names))
         return Case(model, self.case.feeds, self.case.profile)
 
     def value(self, name: str) -> np.ndarray:
@@ -122,6 +135,28 @@ class Source:
                 dims[axis] = None
         return protos.declare(name, value, dims)
 
+    def declare_as_inferred(self, name: str) -> ValueInfoProto:
+        """The tensor's type with only those sizes that shape inference finds in the model."""
+        declared = protos.copy(self.declare(name))
+        inferred = protos.dims(self.case.types[name]) if name in self.case.types else None
+        for axis, dim in enumerate(
+            () if name in self._declared else declared.type.tensor_type.shape.dim
+        ):
+            if dim.HasField("dim_value") and (inferred or [])[axis : axis + 1] != [dim.dim_value]:
+                dim.Clear()
+        return declared
+
+    def misdeclared(self, nodes: Iterable[int]) -> Iterator[ValueInfoProto]:
+        """The declarations of these nodes' results that their real shapes contradict."""
+        names = (name for index in sorted(nodes) for name in self.topology.nodes[index].outputs)
+        for each in filter(None, map(self._value_info.get, names) if self._value_info else ()):
+            dims, shape = protos.dims(each.type), self.recording.shape(each.name)
+            if dims is None or shape is None:
+                continue
+            sizes = zip(dims, shape, strict=False)
+            if len(dims) != len(shape) or any(isinstance(a, int) and a != b for a, b in sizes):
+                yield each
+
     def shape_range(self, name: str) -> ShapeRange | None:
         """The shapes that a tensor takes at the corners of the user's profile, if they differ."""
         shapes = [corner.shape(name) for corner in self._corners]
@@ -137,6 +172,11 @@ class Source:
     @cached_property
     def _carver(self) -> Carver:
         return Carver(self.case)
+
+    @cached_property
+    def _value_info(self) -> dict[str, ValueInfoProto]:
+        graph = self.case.model.graph
+        return {each.name: each for each in (*graph.value_info, *graph.output)}
 
     @cached_property
     def _declared(self) -> dict[str, ValueInfoProto]:

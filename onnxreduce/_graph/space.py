@@ -14,7 +14,7 @@ from onnxreduce._core.topology import BodyReaders
 from onnxreduce._core.trial import Trial
 from onnxreduce._graph import protos, readers
 from onnxreduce._graph.case import Case, Edit
-from onnxreduce._graph.hazards import hazards
+from onnxreduce._graph.hazards import all_finite, hazards
 from onnxreduce._graph.rewrites import CONTROLS, REWRITES
 from onnxreduce._graph.source import Source, Uncarvable
 
@@ -30,8 +30,14 @@ def case_of(candidate: Candidate) -> Case:
 class OnnxSpace:
     """The search's `Space`, for ONNX models."""
 
-    def __init__(self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool) -> None:
-        """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16."""
+    def __init__(
+        self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool, cuts_only: bool
+    ) -> None:
+        """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16.
+
+        `cuts_only` is for a check that would fail on any model that computes something else.
+        """
+        self._cuts_only = cuts_only
         self._trial_of = trial_of
         self._fp32_as_fp16 = fp32_as_fp16
         self._last_rebased: dict[Candidate, Candidate] = {}
@@ -51,6 +57,8 @@ class OnnxSpace:
         return self._last_rebased[candidate]
 
     def rewrites(self, candidate: Candidate, kind: str) -> Iterator[Rewrite]:
+        if self._cuts_only:
+            return
         source = source_of(self.rebase(candidate))
         known_hazards = cache(lambda: hazards(source, self._fp32_as_fp16))
 
@@ -66,14 +74,13 @@ class OnnxSpace:
             found = hazards(source_of(edited), self._fp32_as_fp16)
             return None if found and not found <= known_hazards() else edited
 
-        def control(label: Any) -> Candidate | None:
-            return (
-                _as_candidate(source, CONTROLS[kind](source, *label)) if kind in CONTROLS else None
-            )
+        def controls(label: Any) -> list[Candidate | None]:
+            control = CONTROLS[kind](source, *label) if kind in CONTROLS else None
+            return [] if control is None else [_as_candidate(source, control)]
 
         with contextlib.suppress(Uncarvable):
             for label, edit in REWRITES[kind](source):
-                yield Rewrite(label, partial(build, edit), partial(control, label))
+                yield Rewrite(label, partial(build, edit), partial(controls, label))
 
     def readers_in_bodies(self, candidate: Candidate) -> BodyReaders:
         graph = source_of(candidate).case.model.graph
@@ -120,8 +127,4 @@ def _validated(source: Source, case: Case) -> Case | None:
 
 
 def _all_finite(run: Run) -> bool:
-    def is_finite(value: Any) -> bool:
-        is_float = isinstance(value, np.ndarray) and "float" in value.dtype.name
-        return not is_float or bool(np.isfinite(value).all())
-
-    return all(map(is_finite, run.outputs.values()))
+    return all(map(all_finite, run.outputs.values()))

@@ -1,16 +1,18 @@
 """The criterion for an output, and the comparison's answers as our own types."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.observation import Difference, Failure, Kind
+from onnxreduce._core.observation import Difference, Failure, Kind, Part
 from onnxreduce._core.options import Options, by_name
 from onnxreduce._runners import comparison
 
 # Polygraphy's value for whichever of atol and rtol is not given.
 _POLYGRAPHY_TOLERANCE = 1e-5
+# Small values among larger ones often come from cancellation, and are that much noisier.
+_PART_SLACK = 10
 _KINDS: dict[str, Kind] = {
     "wrong values": "values",
     "NaN or Inf appears": "nonfinite",
@@ -29,6 +31,11 @@ class Criterion:
     rtol: float | None = None
     stat: str = "elemwise"
     min_cosine: float | None = None
+    part: Part | None = None
+    padding: str | None = None
+    """The input that is 0 at padded positions, if those are left out."""
+    unpadded: np.ndarray | None = field(default=None, compare=False, repr=False)
+    """Where that input is not 0, with the output's rank."""
 
     @classmethod
     def of(cls, options: Options, output: str, bits: int) -> "Criterion":
@@ -46,10 +53,19 @@ class Criterion:
     def is_default(self) -> bool:
         return self.atol is None and self.min_cosine is None
 
+    def within(self, part: Part | None) -> "Criterion":
+        slack = 1 if part is None or part.is_apart else _PART_SLACK
+        return replace(self, rel_l2=slack * self.rel_l2, rel_max=slack * self.rel_max, part=part)
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name != "unpadded"}
+
     @property
     def limits(self) -> dict[str, Any]:
         """As `comparison` takes it."""
-        given = asdict(self) | {"stat": None if self.atol is None else self.stat}
+        given = vars(self) | {"stat": None if self.atol is None else self.stat, "padding": None}
+        if part := self.part:
+            given |= {"part": {"axis": part.axis, "below": part.below}, "least": part.least}
         return {name: value for name, value in given.items() if value is not None}
 
 
@@ -58,7 +74,9 @@ def compare(name: str, expected: Any, actual: Any, criterion: Criterion) -> Fail
         return None
     signature, message, figures = mismatch
     difference = figures and Difference(**figures)
-    return Failure(_KINDS.get(signature, "shape"), signature, message, "", name, difference)
+    message = f"in {criterion.part}, {message}" if criterion.part else message
+    kind = _KINDS.get(signature, "shape")
+    return Failure(kind, signature, message, "", name, difference, part=criterion.part)
 
 
 def measure(expected: np.ndarray, actual: np.ndarray, criterion: Criterion) -> Difference:

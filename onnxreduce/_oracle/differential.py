@@ -1,33 +1,28 @@
 """The usual check: does the target agree with the baseline?"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto
 
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.side import Side
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.rounding import with_rounding
-from onnxreduce._oracle.compare import Criterion, compare, measure
+from onnxreduce._oracle import noise
+from onnxreduce._oracle.compare import Criterion, compare
 from onnxreduce._oracle.oracle import Evidence, Oracle
+from onnxreduce._oracle.parts import parts
+from onnxreduce._oracle.selection import Selection
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.signature import signature
 
-# Rounding is emulated up to two bits coarser than the target's, and an error must be this many
-# times larger still. Few values make one sample unreliable, so small models get three.
-_NOISE_MARGIN = 2
-_FEW_NODES = 40
-# With default tolerances, an error this small that rounding explains is no failure at all.
-_HARMLESS = 0.05
 _ORDER = ("shape", "nonfinite", "values")
 _UNSUPPORTED = re.compile(
     r"NOT_IMPLEMENTED|not a registered function|Unsupported model IR|under development"
@@ -41,14 +36,6 @@ def is_unsupported(reference_error: str) -> bool:
     return bool(_UNSUPPORTED.search(reference_error))
 
 
-def _arrays(value: Any) -> list[np.ndarray]:
-    """The tensors in an output, which may be a sequence, a map or an empty optional."""
-    if isinstance(value, list | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        return [array for part in parts for array in _arrays(part)]
-    return [] if value is None else [np.asarray(value)]
-
-
 class DifferentialOracle(Oracle):
     """Runs a case on the target and on the baseline, and compares the outputs."""
 
@@ -57,7 +44,7 @@ class DifferentialOracle(Oracle):
     def __init__(self, options: Options, sides: Sides) -> None:
         super().__init__(options, sides)
         self._names: set[str] = set()
-        self._former_names: dict[str, str] = {}
+        self._selection = Selection(options, sides)
 
     def examine(self, case: Case, path: Path | None = None, **settings: Any) -> Evidence:
         sides = self._sides
@@ -69,9 +56,12 @@ class DifferentialOracle(Oracle):
                 pending = pool.submit(sides.run_or_widen, case, sides.baseline)
                 target = sides.run(case, side, path=path)
             baseline = pending.result()
-        random = ops.random_tensors(case.model) if baseline.outputs else set()
-        criteria = {n: self._criterion(case, n) for n in baseline.outputs if n not in random}
-        seen = replace(self._judge(case, baseline, target, criteria), seconds=target.seconds)
+        return self.judge(case, baseline, target)
+
+    def judge(self, case: Case, baseline: Run, target: Run) -> Evidence:
+        """Compare two runs of the case, wherever the target's outputs come from."""
+        criteria = self._selection.criteria(case, baseline.outputs)
+        seen = replace(self._observation(case, baseline, target, criteria), seconds=target.seconds)
         return Evidence(
             seen, baseline.outputs, target.outputs, target.log, target.details, criteria
         )
@@ -88,21 +78,15 @@ class DifferentialOracle(Oracle):
     def may_vary(self) -> bool:
         return self._sides.target.uses_gpu
 
-    def admit(self, model: ModelProto) -> list[str]:
-        self._names = protos.all_names(model)
-        random = sorted(ops.random_tensors(model) & {each.name for each in model.graph.output})
-        note = f"The outputs {random} depend on random operators and are not compared."
-        return [note] if random and not self._options.build_only else []
+    def admit(self, case: Case) -> list[str]:
+        self._names = protos.all_names(case.model)
+        return self._selection.admit(case)
 
     def follow_renaming(self, new_names: dict[str, str]) -> None:
         self._names.update(new_names.values())
-        self._former_names = {new: old for old, new in new_names.items()}
+        self._selection.follow_renaming(new_names)
 
-    def _criterion(self, case: Case, output: str) -> Criterion:
-        output = self._former_names.get(output, output)
-        return Criterion.of(self._options, output, self._sides.precision.lowest(case))
-
-    def _judge(
+    def _observation(
         self, case: Case, baseline: Run, target: Run, criteria: dict[str, Criterion]
     ) -> Observation:
         for run in (target, baseline):
@@ -113,11 +97,13 @@ class DifferentialOracle(Oracle):
             return Observation((self._stoppage(target),), reference_error=rejection)
         if rejection:
             return Observation(reference_error=rejection)
-        compared = (
-            compare(name, baseline.outputs[name], target.outputs.get(name), criterion)
-            for name, criterion in criteria.items()
-        )
-        failures = self._weigh(case, baseline.outputs, list(filter(None, compared)))
+        has_values = (each.unpadded is None or each.unpadded.any() for each in criteria.values())
+        if baseline.outputs and not any(has_values):
+            reason = (
+                "every position is padding" if criteria else "all outputs to compare are random"
+            )
+            return Observation(unresolved=f"nothing to compare: {reason}")
+        failures = self._mismatches(case, baseline.outputs, target.outputs, criteria)
         failures.sort(
             key=lambda each: (
                 each.rounding,
@@ -135,37 +121,32 @@ class DifferentialOracle(Oracle):
             return Failure("hang", f"hang in {run.stage}", run.message, run.stage)
         return Failure("crash", f"{run.message} in {run.stage}", run.message, run.stage)
 
-    def _weigh(self, case: Case, expected: Tensors, failures: list[Failure]) -> list[Failure]:
-        """Mark the errors that rounding explains, and drop those that are also harmless."""
-        if not any(each.kind == "values" and each.difference for each in failures):
-            return failures
-        sides = self._sides
-        few = case.size.nodes <= _FEW_NODES
-        samples = [
-            sides.run(with_rounding(case, sides.precision, coarser), sides.baseline).outputs
-            for coarser in ((2, 1, 0) if few else (2,))
+    def _mismatches(
+        self, case: Case, expected: Tensors, actual: Tensors, criteria: dict[str, Criterion]
+    ) -> list[Failure]:
+        """At most one for each output. One beyond rounding leads, and the whole before a part."""
+        suspects = [
+            suspect
+            for name, criterion in criteria.items()
+            for suspect in _suspects(name, expected[name], actual.get(name), criterion)
         ]
-        weighed = []
-        for failure in failures:
-            name, own = failure.output or "", failure.difference
-            if failure.kind != "values" or own is None:
-                weighed.append(failure)
-                continue
-            criterion = self._criterion(case, name)
-            parts = _arrays(expected[name])
-            is_exact = all(part.dtype.kind in "iub" for part in parts)
-            noise = [
-                measure(part, noisy, criterion)
-                for sample in samples
-                for part, noisy in zip(parts, _arrays(sample.get(name)), strict=False)
-                if noisy.shape == part.shape
-            ]
-            # The last node rounds too.
-            floor = 0 if is_exact else 2.0 ** (2 - sides.precision.lowest(case))
-            rel_l2 = max([floor, *(each.rel_l2 for each in noise)]) * _NOISE_MARGIN
-            rel_max = max([floor, *(each.rel_max for each in noise)]) * _NOISE_MARGIN
-            rounding = own.rel_l2 <= rel_l2 and own.rel_max <= rel_max
-            size = own.wrong_share if is_exact else own.rel_l2
-            if not (rounding and criterion.is_default and size < _HARMLESS):
-                weighed.append(replace(failure, rounding=rounding))
-        return weighed
+        if suspects:
+            noise.probe(case, suspects, self._sides)
+        found: dict[str | None, Failure] = {}
+        for failure in sorted(filter(None, (each.weighed() for each in suspects)), key=_precedence):
+            found.setdefault(failure.output, failure)
+        return list(found.values())
+
+
+def _precedence(failure: Failure) -> tuple[bool, bool, float]:
+    severity = failure.difference.severity if failure.difference else 1
+    return failure.rounding, failure.part is not None, -severity
+
+
+def _suspects(name: str, expected: Any, actual: Any, whole: Criterion) -> Iterator[noise.Suspect]:
+    if failure := compare(name, expected, actual, whole):
+        yield noise.Suspect(failure, expected, actual, whole)
+    if isinstance(expected, np.ndarray) and (failure is None or failure.kind != "shape"):
+        for criterion in map(whole.within, parts(expected, whole)):
+            if (failure := compare(name, expected, actual, criterion)) and failure.kind == "values":
+                yield noise.Suspect(failure, expected, actual, criterion)

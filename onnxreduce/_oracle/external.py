@@ -14,7 +14,6 @@ from typing import Any, cast
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError, SetupError
@@ -53,17 +52,7 @@ def reads_fixed_path(options: Options) -> bool:
     return not any("{model}" in word for word in command_words(options.check))
 
 
-class _UsersOracle(Oracle):
-    def healthy_cases(self) -> Iterator[Case]:
-        x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
-        for op in ("Identity", "Relu", "Neg", "Abs"):
-            node = helper.make_node(op, ["x"], ["y"], "trivial")
-            graph, opsets = helper.make_graph([node], "g", [x], [y]), [helper.make_opsetid("", 13)]
-            model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
-            yield Case(model, {"x": np.array([[0.25, 0.5, 0.75, 1]], np.float32)})
-
-
-class CommandOracle(_UsersOracle):
+class CommandOracle(Oracle):
     """Runs the user's command on a case, and judges by its exit code and its output."""
 
     def __init__(self, options: Options, sides: Sides) -> None:
@@ -139,7 +128,7 @@ def _is_ours(path: Path) -> bool:
         return False
 
 
-class FunctionOracle(_UsersOracle):
+class FunctionOracle(Oracle):
     """Calls the user's function on a case, in this process. True means that it fails."""
 
     @property

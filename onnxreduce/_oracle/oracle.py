@@ -1,12 +1,10 @@
 """The one interface to whatever decides if a model fails."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from onnx import ModelProto
 
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.options import Options
@@ -75,11 +73,7 @@ class Oracle(ABC):
         """How many checks to run at once, or None for as many as the machine takes."""
         return self._options.jobs or (None if self.runs_beside_itself else 1)
 
-    def healthy_cases(self) -> Iterator[Case]:
-        """If all of these fail as the user's model does, the check itself is broken."""
-        return iter(())
-
-    def admit(self, model: ModelProto) -> list[str]:
+    def admit(self, case: Case) -> list[str]:
         """Take note of the model under study, and return any notes for the user."""
         return []
 

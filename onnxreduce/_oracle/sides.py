@@ -15,7 +15,9 @@ from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, Settings
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.rounding import FP32_BITS, TF32_BITS, Precision
+from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen
 from onnxreduce._graph.workspace import Scratch
 from onnxreduce._oracle.workers import Workers
@@ -24,6 +26,8 @@ from onnxreduce._oracle.workers import Workers
 FIRST_TIMEOUT = 3600.0
 _LEAST_TIMEOUT = 60.0
 _TIMEOUT_FACTOR = 10
+# Ampere's compute capability.
+_FIRST_WITH_TF32 = 8.0
 
 
 def suited_to(case: Case, side: Side) -> Side:
@@ -65,6 +69,7 @@ class Sides:
         )
         self.baseline = self.recorder = Side("onnxruntime", unoptimised, role="reference")
         self.timeout = options.timeout or FIRST_TIMEOUT
+        self._has_users_check = options.check is not None
         self._has_own_timeout = options.timeout is not None
 
     @cached_property
@@ -73,7 +78,9 @@ class Sides:
 
     @cached_property
     def target_details(self) -> dict[str, Any]:
-        return self.workers.describe(self.target)
+        details = self.workers.describe(self.target)
+        lacks_tf32 = float(details.get("compute_capability", _FIRST_WITH_TF32)) < _FIRST_WITH_TF32
+        return details | {"tf32": False} if lacks_tf32 else details
 
     @cached_property
     def precision(self) -> Precision:
@@ -84,7 +91,7 @@ class Sides:
         tensor_core = min(bits, TF32_BITS if self.target_details["tf32"] else plain)
         # ONNX Runtime's MatMulNBits quantises its activations to INT8 by default.
         weight_only = 8 if target.runtime == "onnxruntime" else FP32_BITS
-        return Precision(bits, tensor_core, weight_only)
+        return Precision(bits, tensor_core, weight_only, has_fp64=target.runtime != "tensorrt")
 
     def pace(self, first_seconds: float) -> None:
         """Set the time-out by how long the whole model took, unless the user gave one."""
@@ -108,6 +115,13 @@ class Sides:
             settings = runner_settings(case, side)
             request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
             return self.workers.run(side, request, lambda: timeout or max(self.timeout, least))
+
+    def source(self, case: Case) -> Source:
+        return Source(case, self.scratch, self.record, finite_cuts=self._finite_cuts(case))
+
+    def _finite_cuts(self, case: Case) -> bool:
+        """A user's check may look for NaN, and would then blame any node that a cut feeds one."""
+        return self._has_users_check and all(map(all_finite, case.feeds.values()))
 
     def record(self, case: Case, store: Path | None = None) -> Run:
         return self.run_or_widen(case, self.recorder, store)

@@ -26,6 +26,16 @@ class Trials:
         self._workers = workers
         self._turns = threading.Condition()
         self._running = 0
+        self._originals: list[Case] = []
+        self._failing: dict[str, Evidence] = {}
+
+    def keep_evidence_of(self, cases: list[Case]) -> None:
+        """Hold on to the outputs when one of these fails, which saves attribution a whole build."""
+        self._originals = cases
+
+    def failing_evidence(self, case: Case) -> Evidence:
+        """What was kept of the case, or else a new run of it."""
+        return self._failing.get(case.key) or self._oracle.examine(case)
 
     def of(self, case: Case) -> Trial:
         """The case on the run's own target, whose settings are in the folder's fingerprint."""
@@ -51,6 +61,8 @@ class Trials:
                 self._turns.wait_for(lambda: not self._running)
                 self._workers.close_idle()
                 evidence = self._oracle.examine(case, **settings)
+        if evidence.observation.failures and not settings and case in self._originals:
+            self._failing = {case.key: evidence}
         # Through JSON, so that it is the same whether it is new or comes from the journal.
         return replace(
             evidence.observation, reading=read and json.loads(json.dumps(read(evidence)))

@@ -108,7 +108,9 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
             flags += ["--load-outputs", EXPECTED_JSON]
             reads.append(EXPECTED_JSON)
         flags += _comparison(finding, finding.limits)
-        if any(np.isnan(each).any() for each in finding.evidence.expected.values()):
+        if finding.limits.padding:
+            remark += " It compares padded positions too, so test a fix with repro.py."
+        elif any(np.isnan(each).any() for each in finding.evidence.expected.values()):
             remark += " It rejects even an expected NaN, so test a fix with repro.py."
     return ReproCommand(
         tool, _join(variables | finding.variables, words + flags), remark, tuple(reads)
@@ -169,11 +171,14 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
     else:
         # Polygraphy has no limit relative to a tensor's scale, so that is worked out here.
         want = expected[failure.output or ""]
-        peak = float(np.abs(want[np.isfinite(want)].astype(np.float64)).max(initial=0))
+        peak = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+        peak = limits.part.below if limits.part else peak
         atol = (
             0 if want.dtype.kind in "iub" else max(limits.rel_max * peak or 1e-6, least_error(want))
         )
-        atol, rest = float(f"{min(atol, seen.max_abs / 2 if seen else atol):.2g}"), ["--rtol", "0"]
+        atol = float(f"{min(atol, seen.max_abs / 2 if seen else atol):.2g}")
+        # The values beside a part are larger, and so is their rounding.
+        rest = ["--rtol", _number(float(f"{limits.rel_l2:.2g}")) if limits.part else "0"]
     # The other outputs may round or be random, and would keep a fixed runtime from passing.
     others = [name for name in expected if name != failure.output]
     flags = ["--atol", _number(atol), *(_for_polygraphy(n, _number(_ANY_ERROR)) for n in others)]

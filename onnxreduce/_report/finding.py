@@ -48,7 +48,8 @@ class Finding:
     @property
     def criterion(self) -> Criterion | None:
         """What the failing output was held to; None for errors, crashes, hangs and checks."""
-        return self.evidence.criteria.get(self.failure.output or "")
+        whole = self.evidence.criteria.get(self.failure.output or "")
+        return whole and whole.within(self.failure.part)
 
     @property
     def target(self) -> dict[str, Any]:

@@ -173,6 +173,7 @@ def _description(finding: Finding) -> str:
         _text(wording.symptom(finding)),
         "" if finding.is_mismatch else _block(finding.failure.message.strip(), _MESSAGE),
         wording.extent(finding.result),
+        _text(wording.attribution(finding.result)),
         _block(listing(finding.case, _GRAPH), _GRAPH + 500),
         _table([label for label, _ in figures], [[value for _, value in figures]]),
         _table(["Index", "Expected", "Actual"], wording.worst_values(finding)),
@@ -193,6 +194,7 @@ def _context(result: Result) -> str:
             ("Workarounds", [f"{states[w.verified]}: {w.description}" for w in found.workarounds]),
             ("Fused by the runtime", [" + ".join(each) for each in found.fusions]),
         ]
+    lists.append(("The same pattern elsewhere in the original", wording.other_sites(result)[:12]))
     lists += [(f"Anonymised. {label}", each) for label, each in wording.anonymization(result)]
     lists.append(("Notes", result.notes))
     return _paragraphs(*(f"{label}:\n\n{_bullets(items)}" for label, items in lists if items))

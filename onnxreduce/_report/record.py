@@ -23,7 +23,7 @@ _MOST_TRIES = 50
 def data(result: Result, criterion: Criterion | None = None) -> dict[str, Any]:
     """The content of report.json, for a result that has been scrubbed."""
     found = {"format": FORMAT, "version": VERSION, **asdict(result)}
-    found["criterion"] = criterion and asdict(criterion)
+    found["criterion"] = criterion and criterion.to_json()
     return dict(_plain(found, result.directory))
 
 

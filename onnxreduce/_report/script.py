@@ -1,9 +1,11 @@
 """repro.py: a script that shows the failure without onnxreduce."""
 
 import re
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxreduce._core.observation import Failure
+from onnxreduce._core.sameness import lasting_text
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
@@ -57,7 +59,8 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
     if finding.limits:
         is_plain = is_numeric(finding.evidence.expected.get(failure.output or ""))
         function = "compare_numbers" if is_plain else "compare_outputs"
-        comparison = _Call("comparison", function, finding.limits.limits)
+        limits = replace(finding.limits, unpadded=None).limits
+        comparison = _Call("comparison", function, limits)
         # ONNX Runtime has no BF16 kernels on the CPU, so there the script reads expected.npz.
         baseline = None if finding.has_bfloat16 else _baseline(finding, side)
     imports = {"import numpy as np", "import os", *["import subprocess"] * (not comparison)}
@@ -66,6 +69,7 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         "target": target,
         "baseline": baseline,
         "comparison": comparison,
+        "criterion": finding.limits,
         "phrase": _phrase(failure),
         "has_halves": not case.element_types.isdisjoint(ops.HALF_TYPES),
         **_embedded([target, baseline, comparison], imports),
@@ -97,10 +101,16 @@ def _embedded(wanted: list[_Call | None], imports: set[str]) -> dict[str, list[s
 def _phrase(failure: Failure) -> str:
     """Words of an error that hold no name, number or path, and so outlast a release."""
     message = " ".join(failure.message.split())
-    pieces = (
-        each.split()[-_PHRASE_WORDS:] for each in failure.signature.partition(": ")[2].split("#")
-    )
-    phrases = [phrase for each in pieces if (phrase := " ".join(each)) in message]
+    lasting = re.findall(r"[^\0]+", lasting_text(failure.message, "\0"))
+    runs = (run.split() for run in failure.signature.partition(": ")[2].split("#"))
+    phrases = [
+        phrase
+        for words in runs
+        for start in range(len(words))
+        for end in range(start + 1, min(len(words), start + _PHRASE_WORDS) + 1)
+        if (phrase := " ".join(words[start:end])) in message
+        if any(phrase in each for each in lasting)
+    ]
     phrases.sort(key=lambda each: (len(re.findall(r"\b[a-z]+\b", each)), len(each)))
     # An empty phrase would match any error at all.
     return phrases[-1] if phrases and phrases[-1] else message[:200] or failure.signature

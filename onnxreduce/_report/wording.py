@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,12 @@ WORKAROUND_STATES = {
     True: "Verified on the original",
     False: "Not enough for the original",
     None: "Not tried on the original",
+}
+_STAGES = {
+    "search": "the search",
+    "anonymize": "anonymising",
+    "further-faults": "the search for further faults",
+    "diagnosis": "the diagnosis",
 }
 _ODD = re.compile(r"[^ -~\n]")
 _TITLE_OPERATORS = 4
@@ -108,16 +114,47 @@ def extent(result: Result) -> str:
     """How far the reduction got, and how reliably the repro fails."""
     size = f"{count(len(result.nodes), 'node')} of the original's {result.original_nodes:,}"
     if result.status == "no-local-culprit":
-        state = f"No small part is to blame, as rounding adds up along it: this is {size}."
+        state = f"No small part is to blame, as rounding explains it: this is {size}."
     elif result.minimal:
         state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
+    elif result.status == "reduced":
+        state = f"The repro has {size}. Not every removal could be checked."
     else:
         state = f"The repro has {size}. The reduction was cut short, so a smaller one may exist."
     state += f" It failed in {result.failed_builds} of {count(result.builds, 'build')}."
     first = result.original_failure
     if first and first.kind == "values" and first.difference and not first.rounding:
-        state += f" On the original, the relative L2 error is {first.difference.rel_l2:.3g}."
+        where = f" in {first.part}" if first.part else ""
+        state += f" On the original, the relative L2 error is {first.difference.rel_l2:.3g}{where}."
     return state
+
+
+def attribution(result: Result) -> str:
+    """Whether the repro is the original's own failure. Empty where there is no culprit."""
+    if (found := result.attribution_evidence) is None:
+        return ""
+    return f"Attribution: {result.attribution}. {found.summary}"
+
+
+def other_sites(result: Result) -> list[str]:
+    """A line for each place where the pattern recurs, those that are wrong too first."""
+    sites = result.attribution_evidence.other_sites if result.attribution_evidence else ()
+    states = {True: "wrong too", None: "not tested", False: "right"}
+    return [
+        f"{state}: {', '.join(map(line, each.nodes[:_TITLE_OPERATORS])) or '(hidden)'}"
+        + ", ..." * (len(each.nodes) > _TITLE_OPERATORS)
+        for wrong, state in states.items()
+        for each in sites
+        if each.wrong is wrong
+    ]
+
+
+def unfinished(stages: Sequence[str], reason: str) -> list[str]:
+    """The note for a run that was stopped, if it was."""
+    if not stages or not reason:
+        return []
+    left = ", ".join(_STAGES[each] for each in stages)
+    return [f"Cut short ({reason}). Not finished: {left}. The same command goes on from here."]
 
 
 def expectation(finding: Finding) -> str:

@@ -135,5 +135,11 @@ def summary(result: Result) -> None:
     json_report(result)
 
 
+def withheld(result: Result, reason: str) -> None:
+    """The reports of a repro that may not be shown."""
+    files.write_text(result.directory / "report.md", f"# Nothing to post\n\n{reason}\n")
+    json_report(result)
+
+
 def _scrubbed(result: Result) -> Result:
     return Scrubber((node.name for node in result.nodes), [result.directory]).result(result)

@@ -1,7 +1,8 @@
 """Whether an output differs from the reference's, and by how much.
 
 A mismatch is its signature, a message, and the figures of `measure` or None. `limits` holds
-`rel_l2` and `rel_max`, which `atol` (with `rtol` and `stat`) and `min_cosine` replace.
+`rel_l2` and `rel_max`, which `atol` (with `rtol` and `stat`) and `min_cosine` replace. With `part`
+or `unpadded`, only some of the values are compared.
 """
 
 from __future__ import annotations
@@ -38,13 +39,16 @@ def compare_numbers(expected: Any, actual: Any, limits: Any) -> Any:
         message = f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
         return "wrong shape", message, None
     figures, wrong = measure(expected, actual, limits)
-    want, got = real_values(expected), real_values(actual)
-    differ = (want != got) & ~(np.isnan(want) & np.isnan(got))
-    if count := (differ & np.isfinite(want) & ~np.isfinite(got)).sum():
-        message = f"{count} of {want.size} values are NaN or Inf, and should not be"
+    appeared = lost = 0
+    for want, got in pieces(expected, actual, limits):
+        differ = (want != got) & ~(np.isnan(want) & np.isnan(got))
+        appeared += (differ & np.isfinite(want) & ~np.isfinite(got)).sum()
+        lost += (differ & ~np.isfinite(want)).sum()
+    if appeared:
+        message = f"{appeared} of {expected.size} values are NaN or Inf, and should not be"
         return "NaN or Inf appears", message, figures
-    if count := (differ & ~np.isfinite(want)).sum():
-        message = f"{count} of {want.size} values should be NaN or Inf, and differ"
+    if lost:
+        message = f"{lost} of {expected.size} values should be NaN or Inf, and differ"
         return "NaN or Inf is lost", message, figures
     message = "relative L2 error {rel_l2:.3g}, max error {max_abs:.3g}, {wrong_share:.1%} of its"
     return ("wrong values", message.format(**figures) + " values wrong", figures) if wrong else None
@@ -53,46 +57,80 @@ def compare_numbers(expected: Any, actual: Any, limits: Any) -> Any:
 @np.errstate(all="ignore")
 def measure(expected: Any, actual: Any, limits: Any) -> tuple[dict[str, float], bool]:
     """Figures over the values that are finite in both, and whether they exceed the limits."""
-    want, got = real_values(expected), real_values(actual)
-    finite = np.isfinite(want) & np.isfinite(got)
-    if not (finite.size and finite.all()):
-        want, got = (each[finite] if finite.any() else np.zeros(1) for each in (want, got))
-    error = np.abs(got - want)
-    is_exact = expected.dtype.kind in "iub" and actual.dtype.kind in "iub" and expected.size
-    if is_exact:  # Past 2**53, float64 cannot tell neighbours apart.
-        error = np.maximum(error, (expected != actual).reshape(-1))
-    peak, worst = float(np.abs(want).max()), float(error.max())
-    unit = max(peak, worst) or 1.0  # Scaled first, so that no square overflows.
-    size, other, distance = (float(np.linalg.norm(each / unit)) for each in (want, got, error))
-    product = float(np.dot(want / unit, got / unit))
-    cosine = product / (size * other) if size * other else float(size == other)
+    is_exact = expected.dtype.kind in "iub" and actual.dtype.kind in "iub"
+
+    def errors() -> Any:
+        for want, got in pieces(expected, actual, limits):
+            differ, want, got = want != got, real_values(want), real_values(got)
+            if not (finite := np.isfinite(want) & np.isfinite(got)).all():
+                want, got = want[finite], got[finite]
+            # Past 2**53, float64 cannot tell neighbouring integers apart.
+            yield want, got, np.maximum(np.abs(got - want), differ if is_exact else 0)
+
+    count, peak, worst = 0, 0.0, 0.0
+    for want, _, error in errors():
+        count, peak, worst = (
+            count + want.size,
+            np.abs(want).max(initial=peak),
+            error.max(initial=worst),
+        )
+    unit, sums = max(peak, worst) or 1.0, np.zeros(5)
+    for values in errors():
+        want, got, error = (each / unit for each in values)  # So that no square overflows.
+        sums += want @ want, got @ got, error @ error, want @ got, error.sum()
+    (size, other, distance), count = np.sqrt(sums[:3]), count or 1
+    cosine = sums[3] / (size * other) if size * other else size == other
     # Against a reference of zeros, any error is total.
-    rel_l2 = min(distance / size, 1e300) if size else float(distance > 0)
-    rel_max = min(worst / peak, 1e300) if peak else float(worst > 0)
-    least = least_error(expected)
-    off = error > (0 if is_exact else max(least, limits["rel_l2"] * size * unit / want.size**0.5))
+    rel_l2 = distance / size if size else distance > 0
+    rel_max = worst / peak if peak else worst > 0
+    least = limits.get("least", least_error(expected))
+    typical = 0 if is_exact else max(least, limits["rel_l2"] * size * unit / count**0.5)
+    off = sum((error > typical).sum() for _, _, error in errors())
     exceeds = rel_l2 > limits["rel_l2"] or rel_max > limits["rel_max"]
     wrong = worst > 0 if is_exact else exceeds and worst > least
     if "atol" in limits:
-        off, wrong = beyond_tolerances(want, error, limits)
+        off, wrong = beyond_tolerances(errors(), limits)
     if "min_cosine" in limits:
         wrong = cosine < limits["min_cosine"] or ("atol" in limits and wrong)
-    figures = {"max_abs": min(worst, 1e300), "mean_abs": min(float(error.mean()), 1e300)}
-    figures.update(rel_l2=rel_l2, rel_max=rel_max, cosine=cosine, wrong_share=float(off.mean()))
-    return figures, bool(wrong)
+    figures = {"max_abs": worst, "mean_abs": sums[4] / count * unit, "rel_l2": rel_l2}
+    figures.update(rel_max=rel_max, cosine=cosine, wrong_share=off / count)
+    return {name: min(float(each), 1e300) for name, each in figures.items()}, bool(wrong)
 
 
-def beyond_tolerances(want: Any, error: Any, limits: Any) -> tuple[Any, bool]:
+def pieces(expected: Any, actual: Any, limits: Any) -> Any:
+    """The values to compare, a few at a time, so that a large output is never copied."""
+    chosen = limits.get("unpadded", True)
+    if "part" in limits:
+        chosen = chosen & in_part(expected, **limits["part"])
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    for want, got, is_chosen in np.nditer([expected, actual, chosen], flags, buffersize=1 << 16):
+        yield (want, got) if chosen is True else (want[is_chosen], got[is_chosen])
+
+
+def in_part(values: Any, axis: int | None, below: float) -> Any:
+    """Which values lie below this size; or with an axis, which slices along it wholly do."""
+    small = (values < below) & (values > -below)
+    others = tuple(each for each in range(values.ndim) if axis not in (each, None))
+    return small.all(others, keepdims=True)
+
+
+def beyond_tolerances(errors: Any, limits: Any) -> tuple[int, bool]:
     """As in Polygraphy, an error has to exceed both `atol` and `rtol`."""
-    relative = error / np.where(want == 0, 2.0**-52, np.abs(want))
-    off = (error > limits["atol"]) & (relative > limits["rtol"])
-    if limits["stat"] == "elemwise":
-        return off, off.any()
-    if limits["stat"] == "quantile":
-        error, relative = (np.quantile(np.nan_to_num(each), 0.99) for each in (error, relative))
-    else:
-        error, relative = map(getattr(np, limits["stat"]), (error, relative))
-    return off, error > limits["atol"] and relative > limits["rtol"]
+    off, absolute, relative = 0, [np.zeros(0, np.float32)], [np.zeros(0, np.float32)]
+    for want, _, error in errors:
+        share = error / np.where(want == 0, 2.0**-52, np.abs(want))
+        off += ((error > limits["atol"]) & (share > limits["rtol"])).sum()
+        if limits["stat"] != "elemwise":
+            absolute.append(np.nan_to_num(error.astype(np.float32)))
+            relative.append(np.nan_to_num(share.astype(np.float32)))
+    if len(absolute) == 1 or not sum(map(len, absolute)):
+        return off, off > 0
+    quantile = {"max": 1, "median": 0.5, "quantile": 0.99}.get(limits["stat"])
+    found = (
+        each.mean(dtype=float) if quantile is None else np.quantile(each, quantile)
+        for each in map(np.concatenate, (absolute, relative))
+    )
+    return off, next(found) > limits["atol"] and next(found) > limits["rtol"]
 
 
 def least_error(expected: Any) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import re
 from contextlib import nullcontext
 from importlib import metadata
@@ -147,5 +148,15 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         "version": ort.__version__,
         "provider": provider,
         "distributions": [name for name in names if list(metadata.distributions(name=name))],
-        "tf32": settings.get("tf32", True) and "provider" in settings,
+        "tf32": settings.get("tf32", True)
+        and "provider" in settings
+        and provider != "CPUExecutionProvider",
+        **({"compute_capability": compute_capability()} if provider.startswith("CUDA") else {}),
     }
+
+
+def compute_capability() -> str:
+    driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceComputeCapability(ctypes.byref(major), ctypes.byref(minor), 0)
+    return f"{major.value}.{minor.value}"

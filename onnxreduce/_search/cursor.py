@@ -24,7 +24,7 @@ class JournalCursor:
         self.scheduler = scheduler
         self._until = until
         self._asked: Counter[str] = Counter()
-        self._announce: Callable[[], None] = lambda: None
+        self.announce: Callable[[], None] = lambda: None
 
     @property
     def questions(self) -> int:
@@ -33,11 +33,11 @@ class JournalCursor:
     @contextmanager
     def announcing(self, announce: Callable[[], None]) -> Iterator[None]:
         """Within this, `announce` is called whenever the journal has no answer and trials start."""
-        before, self._announce = self._announce, announce
+        before, self.announce = self.announce, announce
         try:
             yield
         finally:
-            self._announce = before
+            self.announce = before
 
     def observe_each(
         self, items: Iterable[tuple[T, Trial]], wanted: int = 1
@@ -89,5 +89,5 @@ class JournalCursor:
     def _start(self, trials: list[Trial]) -> list[Future[None]]:
         if not trials:
             return []
-        self._announce()
+        self.announce()
         return self.scheduler.start(trials)

@@ -2,12 +2,17 @@
 
 import json
 import threading
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
+
+# Of what an observation means. Before 2, small values beside large ones were not judged, and no NaN
+# or shape was put down to rounding.
+_RULES = 2
 
 
 class Journal:
@@ -16,6 +21,7 @@ class Journal:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._entries: dict[str, list[Observation]] = {}
+        self._outdated: set[str] = set()
         self._lock = threading.Lock()
         self.checks = 0
         self.nodes_built = 0
@@ -30,9 +36,14 @@ class Journal:
     def count(self, key: str) -> int:
         return len(self._entries.get(key, ()))
 
+    def forget_outdated(self, keys: Iterable[str]) -> None:
+        """Have these trials run again, if all that is known of them was judged by older rules."""
+        for key in self._outdated.intersection(keys):
+            self._entries.pop(key, None)
+
     def add(self, trial: Trial, observation: Observation) -> None:
         seen = {name: value for name, value in asdict(observation).items() if value is not None}
-        entry = {"key": trial.key, "nodes": trial.size.nodes, "observation": seen}
+        entry = {"key": trial.key, "nodes": trial.size.nodes, "observation": seen, "rules": _RULES}
         entry |= {"experiment": True} if trial.is_experiment else {}
         with self._lock:
             # A check that ran out of memory is not finished: a later run may have more.
@@ -45,7 +56,13 @@ class Journal:
         if not entry.get("experiment"):
             self.nodes_built += entry["nodes"]
             self.checks += 1
-        self._entries.setdefault(entry["key"], []).append(observation)
+        key = entry["key"]
+        if "rules" not in entry:
+            self._outdated.add(key)
+        elif key in self._outdated:
+            self._outdated.remove(key)
+            self._entries.pop(key, None)
+        self._entries.setdefault(key, []).append(observation)
 
     def _read(self, path: Path) -> None:
         with path.open("r+b") as file:

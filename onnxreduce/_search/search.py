@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -13,11 +13,10 @@ from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._core.trial import Trial
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
-from onnxreduce._search.guards.guard import ControlGuard, Guard, Proposal, Refutation
-from onnxreduce._search.guards.surroundings import SurroundingsGuard
+from onnxreduce._search.guards.guard import ControlGuard, Guard, Proposal
 from onnxreduce._search.space import Space
 
-GUARDS: list[Guard] = [ControlGuard(), SurroundingsGuard()]
+GUARDS: list[Guard] = [ControlGuard()]
 """Those that every search starts with."""
 
 
@@ -68,8 +67,6 @@ class Search:
         self._patient = False
         self._neighbour: tuple[Candidate, Step] | None = None
         self._fork: Search | None = None
-        self.notes: tuple[str, ...] = ()
-        """What the user should know of repros that were refuted."""
 
     @property
     def steps(self) -> Sequence[Step]:
@@ -90,6 +87,11 @@ class Search:
     @property
     def flaky(self) -> bool:
         return self._flakiness.detected
+
+    @property
+    def tries(self) -> int:
+        """How many runs of a model must all miss the failure for it to count as gone."""
+        return 2 * self._flakiness.repeats if self.flaky else 1
 
     @property
     def others(self) -> list[tuple[Failure, Candidate]]:
@@ -137,6 +139,22 @@ class Search:
     def spares(self, candidate: Candidate, outputs: Container[str]) -> bool:
         """For guards: whether a check shows that these outputs do not have the failure."""
         return self.match(candidate, outputs) not in (Match.SAME, Match.UNKNOWN)
+
+    def experiment(self, trial: Trial, is_enough: Callable[[Observation], bool]) -> Observation:
+        """Run a trial that is no candidate, until it shows enough or has had its `tries`."""
+        self._cursor.announce()
+        for attempt in range(self.tries):
+            seen = self._cursor.scheduler.result(replace(trial, is_experiment=True), attempt)
+            if is_enough(seen):
+                break
+        return seen
+
+    def got_no_answer(self, candidate: Candidate) -> bool:
+        """Whether the candidate cannot be built, or each of its checks so far said nothing."""
+        if (trial := self.space.trial(candidate)) is None:
+            return True
+        history = self._cursor.history(trial)
+        return bool(history) and not any(map(self.sought.is_answered_by, history))
 
     def tally(self) -> tuple[int, int]:
         """How many of the best's checks showed the failure, and how many there were."""
@@ -202,19 +220,6 @@ class Search:
         # Not even the whole model fails as often as was assumed.
         flakiness.take_rate_from(steps[0].trial, self.sought)
         return False
-
-    def refutation(self) -> Refutation | None:
-        """The first objection that a guard has to the best."""
-        with self.patiently():
-            return next(filter(None, (guard.refute(self) for guard in self._guards)), None)
-
-    def retract_if_refuted(self) -> Refutation | None:
-        """If a guard refutes the best, set that aside and go back to the last sound step."""
-        if refutation := self.refutation():
-            self.set_aside(refutation.note)
-            self.notes = tuple(dict.fromkeys((*self.notes, refutation.note)))
-            self.rewind(refutation.sound_steps)
-        return refutation
 
     def set_aside(self, reason: str) -> None:
         """Keep the best among the other failures, in place of any kept for the same reason."""

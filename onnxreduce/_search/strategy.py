@@ -35,17 +35,9 @@ _MOST_ROLLBACKS = 8
 
 def shrink(search: Search, *, keep_values: bool = False) -> Status:
     """The whole search. It is "partial" if checks were too erratic to finish."""
-    status = _shrink(search, keep_values)
-    if status != "reduced" or (refutation := search.retract_if_refuted()) is None:
-        return status
-    with search.guarded(refutation.precaution):
-        status = _shrink(search, keep_values)
-    if status == "reduced":
-        # Fewer nodes may do without the precaution. In a fork, as the false fault may come back.
-        with search.fork() as fork:
-            if _shrink(fork, keep_values) == "reduced" and fork.refutation() is None:
-                search.take_over(fork)
-    return status
+    if search.failure.rounding and not _find_culprit_despite_rounding(search):
+        return "no-local-culprit"
+    return "reduced" if reach_fixed_point(search, keep_values) else "partial"
 
 
 def reach_fixed_point(search: Search, keep_values: bool) -> bool:
@@ -68,14 +60,10 @@ def reach_fixed_point(search: Search, keep_values: bool) -> bool:
 
 
 def make_values_synthetic(search: Search) -> None:
-    _run(search, _rewrites("synthetic"))
+    shrink_data(
+        search, partial(_run, passes=_rewrites("synthetic")), partial(_run, passes=_DELETIONS)
+    )
     search.confirm(fully=True)
-
-
-def _shrink(search: Search, keep_values: bool) -> Status:
-    if search.failure.rounding and not _find_culprit_despite_rounding(search):
-        return "no-local-culprit"
-    return "reduced" if reach_fixed_point(search, keep_values) else "partial"
 
 
 def _find_culprit_despite_rounding(search: Search) -> bool:

@@ -90,7 +90,7 @@ class MemorySpace:
         model = model_of(candidate)
         if kind == "shapes":
             for values in (each for each in (1, 4, 16) if each < model.values):
-                yield Rewrite(values, lambda v=values: replace(model, values=v).whole, lambda: None)
+                yield Rewrite(values, lambda v=values: replace(model, values=v).whole)
         for node in reversed(model.nodes) if kind == "bypass" else ():
             if node.name not in model.outputs:
                 yield Rewrite(
@@ -116,7 +116,7 @@ def _bypass(model, skipped):
 
 def _space(model, skipped):
     spacer = replace(skipped, name="spacer", origin=(), inputs=skipped.inputs[:1])
-    return replace(model, nodes=tuple(spacer if n == skipped else n for n in model.nodes)).whole
+    return [replace(model, nodes=tuple(spacer if n == skipped else n for n in model.nodes)).whole]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import pytest
 
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.sameness import Match
-from onnxreduce._search.guards.guard import Guard, Refutation
+from onnxreduce._search.guards.guard import Guard
 from tests.search.memory import failing, graph, kept, searching
 
 CHAIN = graph("a:x b:a c:b d:c")
@@ -86,18 +86,6 @@ def test_a_guard_amends_and_vetoes_for_as_long_as_it_is_listed():
             assert search.adopt_first([CHAIN.whole.keeping([1, 3]), CHAIN.whole.keeping([1])]) == 1
         assert kept(search) == {"b", "c"}
         assert search.adopt_first([CHAIN.whole.keeping([1])]) == 0
-
-
-def test_a_refuted_best_is_set_aside():
-    class Objects(Guard):
-        def refute(self, search):
-            return Refutation("It is false.", 1, Guard())
-
-    with searching(CHAIN, has_b) as search, search.guarded(Objects()):
-        search.adopt_first([CHAIN.whole.keeping([1])])
-        assert search.retract_if_refuted()
-        assert kept(search) == CHAIN.names and search.notes == ("It is false.",)
-        assert [candidate.nodes for _, candidate in search.others] == [{1}]
 
 
 @pytest.mark.parametrize(

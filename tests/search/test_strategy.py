@@ -3,19 +3,19 @@
 import contextlib
 import random
 import threading
-from dataclasses import replace
 
 import pytest
 
 from onnxreduce import Stopped
 from onnxreduce._search import strategy
+from onnxreduce._search.attribution.hunt import Hunt
 from onnxreduce._search.journal import Journal
 from tests.search.memory import failing, graph, kept, model_of, network, searching
 
 
 def shrunk(model, check, **settings):
     with searching(model, check, **settings) as search:
-        assert strategy.shrink(search) == "reduced"
+        assert Hunt().run(search)[0] == "reduced"
     sizes = [step.trial.size for step in search.steps]
     assert sizes == sorted(sizes, reverse=True)
     return search
@@ -97,11 +97,10 @@ def test_its_nodes_are_kept_wherever_the_search_is_stopped(seed):
 
         with searching(model, stopping, journal=journal, stop=stop) as search:
             with contextlib.suppress(Stopped):
-                strategy.shrink(search)
+                Hunt().run(search)
             stop.clear()
-            search.retract_if_refuted()
-        # A stop can leave data that is too small, but never too few nodes.
-        assert is_own(replace(model_of(search.best), values=64)), last
+            Hunt().settle_for_partial(search)
+        assert is_own(model_of(search.best)), last
 
 
 def flaky_searches(count, missed, spurious):

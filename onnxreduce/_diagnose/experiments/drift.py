@@ -9,10 +9,11 @@ from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("drift", "Does rounding error add up along the model?")
 _MOST_POINTS = 24
+_SAME_SIZE = 2
 
 
 def run(lab: Lab) -> Answer | None:
-    if not lab.failure.rounding:
+    if not lab.failure.rounding or lab.failure.kind != "values":
         return None
     source, output = lab.source, lab.failure.output or ""
     producer = source.topology.producer
@@ -27,7 +28,7 @@ def run(lab: Lab) -> Answer | None:
     def errors_by_output(evidence: Evidence) -> dict[str, float | None]:
         return {n: lab.error_of(evidence.actual, evidence.expected, n) for n in evidence.expected}
 
-    _, errors = lab.observe(errors_by_output, source.exposing(names))
+    effect, errors = lab.observe(errors_by_output, source.exposing(names))
     growth = [
         (name, producer.get(name, 0), errors[name])
         for name in (*names, output)
@@ -35,6 +36,13 @@ def run(lab: Lab) -> Answer | None:
     ]
     if not growth:
         return QUESTION.answer("untested", "The model does not run with more outputs.")
+    seen, now = lab.error_of(lab.evidence.actual) or 0, errors.get(output) or 0
+    if effect != "same" or not seen / _SAME_SIZE <= now <= seen * _SAME_SIZE:
+        evidence = (
+            "With inner tensors as outputs, the runtimes round in other places and the error is "
+            "not the same, so its growth could not be followed."
+        )
+        return QUESTION.answer("untested", evidence)
     text = "Rounding alone moves the reference as far, so there is no local culprit."
     if len(growth) > 1 and growth[0][2] >= growth[-1][2] / 2:
         text += f" The relative error is {growth[0][2]:.2g} as early as {growth[0][0]!r}."

@@ -66,11 +66,11 @@ def _edges(source: Source, name: str) -> set[tuple[str, str]]:
     return {(first, nodes[index].op_type) for index in topology.consumers[name]}
 
 
-def _at(names: Sequence[str], original: Source) -> Case | None:
+def _at(names: Sequence[str], original: Source, *_: Source) -> Case | None:
     return original.exposing(names) if set(names) <= set(original.inner_tensors()) else None
 
 
-def _at_all(edges: set[tuple[str, str]], original: Source) -> Case | None:
+def _at_all(edges: set[tuple[str, str]], original: Source, *_: Source) -> Case | None:
     """Expose every tensor between such operators, as the fault may recur in many places."""
     names = [name for name in original.inner_tensors() if edges & _edges(original, name)]
     return original.exposing(names) if names else None

@@ -20,7 +20,7 @@ def run(lab: Lab) -> Answer | None:
     remedy = Remedy(
         "Run the model in FP32." if in_model else "Build without the FP16 and BF16 flags.",
         {"fp16": False, "bf16": False},
-        (lambda source: widen(source.case)) if in_model else None,
+        (lambda source, *_: widen(source.case)) if in_model else None,
     )
     effect = lab.effect(widen(lab.case), **remedy.settings)
     is_rounding = effect == "gone" and lab.failure.rounding

@@ -15,6 +15,8 @@ _RULES = (
     "MatMul_BatchNormalization_Fusion NoopElimination NotWhereFusion Pad_Fusion "
     "PreShapeNodeElimination ReluQuantRewrite UnsqueezeElimination"
 )
+# Switching one of these off stops many others, so it is named only if no narrower one will do.
+_GENERAL = ("ConstantFolding", "ConstantSharing", "CommonSubexpression", "EnsureUniqueDQ")
 # One optimiser may run at several levels, under as many names.
 _VARIANT = re.compile(r"(L\d|_\w+ExecutionProvider)$")
 
@@ -30,15 +32,17 @@ def run(lab: Lab) -> Answer | None:
     # With some switched off, others get their turn at the same nodes.
     effect, active = "same", _logged_optimizers(lab.evidence)
     while effect != "gone":
-        new = _active(lab.failure.message).union(active) - set(switches(list(families)))
+        known = switches(list(families))
+        new = [name for name in (*active, *_active(lab.failure.message)) if name not in known]
         if not new:
             return QUESTION.answer("ruled-out", "It fails with every active optimiser off.")
         for name in new:
             families.setdefault(_VARIANT.sub("", name), set()).add(name)
         off = switches(list(families))
         effect, active = lab.observe(_logged_optimizers, disabled_optimizers=off, verbose=True)
+    # In the order that they ran: a later one often only cleans up after the one that went wrong.
     guilty = fewest(
-        sorted(families), lambda names: lab.effect(disabled_optimizers=switches(names)) == "gone"
+        list(families), lambda names: lab.effect(disabled_optimizers=switches(names)) == "gone"
     )
     disabled = switches(guilty)
     remedy = Remedy(
@@ -50,11 +54,13 @@ def run(lab: Lab) -> Answer | None:
 
 
 def _logged_optimizers(evidence: Evidence) -> list[str]:
-    return sorted(_active(evidence.log))
+    return _active(evidence.log)
 
 
-def _active(log: str) -> set[str]:
-    names = {first or second for first, second in _ACTIVE.findall(log)}
-    if any("RuleBased" in name for name in names):
-        names = {name for name in names if "RuleBased" not in name} | set(_RULES.split())
-    return names
+def _active(log: str) -> list[str]:
+    """Those that changed the graph, in order, but the ones that serve every model last."""
+    logged = (first or second for first, second in _ACTIVE.findall(log))
+    names = [
+        each for name in logged for each in (_RULES.split() if "RuleBased" in name else [name])
+    ]
+    return sorted(dict.fromkeys(names), key=lambda name: name.startswith(_GENERAL))

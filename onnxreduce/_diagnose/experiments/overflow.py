@@ -43,10 +43,10 @@ def run(lab: Lab) -> Answer | None:
     return QUESTION.answer("untested", f"{found}, but FP32 there fails otherwise.", **data)
 
 
-def _mended(source: Source) -> Case:
-    topology = source.topology
+def _mended(*samples: Source) -> Case:
+    topology = samples[0].topology
     nodes: set[int] = set()
-    for name, _, _ in beyond(source, FP16_MAX / _HEADROOM):
+    for name in {name for each in samples for name, _, _ in beyond(each, FP16_MAX / _HEADROOM)}:
         nodes.update(topology.consumers.get(name, ()))
         nodes.update([topology.producer[name]] if name in topology.producer else ())
-    return widen_nodes(source.case, nodes)
+    return widen_nodes(samples[0].case, nodes)

@@ -64,6 +64,7 @@ def _measure(lab: Lab, quantize: int, dequantize: int) -> tuple[int, float, list
     is_pair = dequantize != quantize
     scale = source.value(nodes[dequantize].input[1]).astype(np.float64) if is_pair else np.ones(1)
 
+    @np.errstate(all="ignore")
     def steps_and_share(evidence: Evidence) -> tuple[int, float] | None:
         want, got = evidence.expected.get(output), evidence.actual.get(output)
         if want is None or got is None or want.shape != got.shape or not want.size:

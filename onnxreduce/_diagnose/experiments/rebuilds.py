@@ -40,7 +40,8 @@ def run(lab: Lab) -> Answer | None:
     else:
         text = f"{rate}, and all had the same layers and tactics."
     cache = base64.b64decode(failing[0]["timing_cache"]) if failing else None
-    if cache:
+    # Where every build fails anyway, there is nothing to pin.
+    if cache and len(failing) < len(builds):
         pinned = sum(
             lab.observe(None, attempt=n, timing_cache=cache)[0] == "same" for n in attempts
         )

@@ -35,7 +35,11 @@ def with_spacer(source: Source, body: _Name, name: str, earlier: str | None) -> 
     if not needs_spacer(lifted, name, earlier):
         return None
     taken = protos.all_names(source.case.model)
-    return _edit(source.case, place, partial(bypass_with_spacer, name, earlier, taken))
+    return _edit(
+        source.case,
+        place,
+        partial(bypass_with_spacer, name, earlier, lifted.case.element_type(name), taken),
+    )
 
 
 def _bodies(

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case, Edits
@@ -51,22 +52,30 @@ def with_spacer(source: Source, name: str, earlier: str) -> Case | None:
     if not needs_spacer(source, name, earlier):
         return None
     taken = protos.all_names(source.case.model)
-    return source.case.operated(partial(bypass_with_spacer, name, earlier, taken))
+    return source.case.operated(
+        partial(bypass_with_spacer, name, earlier, source.case.element_type(name), taken)
+    )
 
 
 def needs_spacer(source: Source, name: str, earlier: str) -> bool:
-    is_float = source.case.element_type(name) in ops.SIGNIFICANT_BITS
     skipped, kept = (np.asarray(source.recording.value(each)) for each in (name, earlier))
-    return is_float and not np.array_equal(skipped, kept)
+    return not np.array_equal(skipped, kept)
 
 
 def bypass(name: str, earlier: str, surgery: Surgery) -> None:
     surgery.bypass(name, earlier)
 
 
-def bypass_with_spacer(name: str, earlier: str, taken: set[str], surgery: Surgery) -> None:
-    first, second = (protos.unused_name("spacer", taken) for _ in range(2))
+def bypass_with_spacer(
+    name: str, earlier: str, element: int, taken: set[str], surgery: Surgery
+) -> None:
+    steps: list[tuple[str, dict[str, Any]]] = [("Neg", {}), ("Neg", {})]
+    if element not in (0, TensorProto.INT32, TensorProto.INT64, *ops.SIGNIFICANT_BITS):
+        # Runtimes have no Neg for the other types.
+        steps = [("Cast", {"to": TensorProto.FLOAT}), *steps, ("Cast", {"to": element})]
     (producer,) = surgery.tensor(name).inputs
-    surgery.insert(helper.make_node("Neg", [earlier], [first], first), producer)
-    surgery.insert(helper.make_node("Neg", [first], [second], second), producer)
-    surgery.bypass(name, second)
+    for op, attributes in steps:
+        spacer = protos.unused_name("spacer", taken)
+        surgery.insert(helper.make_node(op, [earlier], [spacer], spacer, **attributes), producer)
+        earlier = spacer
+    surgery.bypass(name, earlier)

@@ -26,7 +26,9 @@ _PLAIN_CONSTANTS = {
 
 def edits(source: Source) -> Edits:
     source = _with_tensor_constants(source)
-    keys = [key for key, _, value in _originals(source) if not _is_setting(key, value)]
+    keys = [
+        key for key, _, value in _originals(source) if isinstance(key, str) or not is_setting(value)
+    ]
     for flavour in range(_FLAVOURS):
         for group in dict.fromkeys([tuple(keys), *((key,) for key in keys)]):
             if group:
@@ -59,9 +61,9 @@ def _originals(source: Source) -> Iterator[tuple[_Key, str, np.ndarray]]:
             yield key, name, value
 
 
-def _is_setting(key: _Key, value: np.ndarray) -> bool:
-    """Shapes, axes and pads are part of the graph."""
-    return isinstance(key, int) and value.dtype.name in ("int32", "int64") and value.size <= 8
+def is_setting(value: np.ndarray) -> bool:
+    """Whether a constant holds a shape, axes or pads, which are part of the graph."""
+    return value.dtype.name in ("int32", "int64") and value.size <= 8
 
 
 def _replaced(source: Source, keys: Sequence[_Key], flavour: int) -> Case:

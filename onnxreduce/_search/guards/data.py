@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.errors import Stopped
 from onnxreduce._core.sameness import Match
 from onnxreduce._search.guards.guard import Guard, Proposal
 from onnxreduce._search.search import Search
@@ -36,6 +37,15 @@ def shrink_data(search: Search, edit: _Passes, delete: _Passes) -> bool:
     if search.failure.kind == "error":
         return edit(search)  # Its message tells it from any other.
     search.rebase()
+    steps = len(search.steps)
+    try:
+        return _edit_with_guard(search, edit, delete)
+    except Stopped:
+        search.rewind(steps)  # The edits so far have not been put to the test.
+        raise
+
+
+def _edit_with_guard(search: Search, edit: _Passes, delete: _Passes) -> bool:
     own_data, steps, guard = search.best, len(search.steps), _DataGuard()
     while len(guard.other_faults) < _MOST_OTHER_FAULTS:
         with search.guarded(guard):

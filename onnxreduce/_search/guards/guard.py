@@ -1,30 +1,22 @@
-"""The three moments at which a guard can step in."""
+"""The two moments at which a guard can step in."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.sameness import Match
 
 if TYPE_CHECKING:
     from onnxreduce._search.search import Search
 
 
 class Proposal(NamedTuple):
-    """A candidate for the best. `control` builds a model that has to fail too, if there is one."""
+    """A candidate for the best. For `controls`, see `Rewrite`."""
 
     candidate: Candidate | None
-    control: Callable[[], Candidate | None] = lambda: None
-
-
-class Refutation(NamedTuple):
-    """Why the best does not show the model's own fault, and how the search can go on."""
-
-    note: str
-    sound_steps: int
-    precaution: Guard
-    """Keeps the next attempt from going the same way."""
+    controls: Callable[[], Sequence[Candidate | None]] = tuple
 
 
 class Guard:
@@ -38,14 +30,12 @@ class Guard:
         """After a check that showed the failure: whether to refuse the step all the same."""
         return False
 
-    def refute(self, search: Search) -> Refutation | None:
-        """When the search ends or is stopped: any objection to its best."""
-        return None
-
 
 class ControlGuard(Guard):
-    """Refuses a rewrite whose control passes: it fails only because of how it was rewritten."""
+    """Refuses a rewrite unless its control fails too: it may fail by how it was rewritten."""
 
     def vetoes(self, search: Search, proposal: Proposal) -> bool:
-        control = proposal.control()
-        return control is not None and search.spares(control, control.outputs)
+        # An error's message already says that it is the same one.
+        enough = (Match.SAME, Match.UNKNOWN) if search.failure.kind == "error" else (Match.SAME,)
+        found = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in proposal.controls())
+        return any(each not in enough for each in found)

@@ -51,6 +51,12 @@ def delete_pairs(search: Search) -> None:
             return
 
 
+def unchecked_removals(search: Search) -> int:
+    """How many of the best's nodes could not be tried without, so that they may not be needed."""
+    ways = ([*filter(None, _every_way(search.best, [n], rebind=False))] for n in search.best.nodes)
+    return sum(bool(each) and all(map(search.got_no_answer, each)) for each in ways)
+
+
 def _every_way(best: Candidate, chunk: list[int], *, rebind: bool) -> Iterator[Candidate | None]:
     rest = best.nodes.difference(chunk)
     plain = best.keeping(rest)

@@ -17,7 +17,7 @@ _WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
 def probe_suspects(search: Search) -> None:
     """Windows around the nodes that the error names."""
     best = search.best
-    suspects = _named_in(search.failure.message, best)[:_MOST_SUSPECTS]
+    suspects = named_in(search.failure.message, best)[:_MOST_SUSPECTS]
     topology = best.topology
     groups = [[each] for each in suspects] + ([suspects] if len(suspects) > 1 else [])
     search.adopt_first(
@@ -56,7 +56,7 @@ def _window(best: Candidate, nodes: Set[int]) -> Candidate | None:
     return best.keeping(nodes) or best.keeping(nodes, idle_support=True)
 
 
-def _named_in(message: str, best: Candidate) -> list[int]:
+def named_in(message: str, best: Candidate) -> list[int]:
     topology = best.topology
     known = {name: index for name, index in topology.producer.items() if index in best.nodes}
     known |= {topology.nodes[index].name: index for index in best.nodes}

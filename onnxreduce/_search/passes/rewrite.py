@@ -12,10 +12,10 @@ def rewrite(search: Search, kind: str) -> None:
 
     def proposals() -> Iterator[Proposal]:
         offered.clear()
-        for label, build, control in search.space.rewrites(search.best, kind):
+        for label, build, controls in search.space.rewrites(search.best, kind):
             if label not in refused:
                 offered.append(label)
-                yield Proposal(build(), control)
+                yield Proposal(build(), controls)
 
     while (found := search.adopt_first(proposals())) is not None:
         refused.update(offered[:found])

@@ -1,4 +1,4 @@
-"""Tell the model's own fault from one that a cut made.
+"""Tell the model's own fault from one that a cut made, where no values can show it.
 
 A tensor with a second reader, or one that is an output, blocks many fusions. Cutting that reader
 away can set off a faulty fusion that the model never meets.
@@ -9,35 +9,32 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
-
-import networkx as nx
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.topology import BodyReaders
-from onnxreduce._search.guards.guard import Guard, Refutation
+from onnxreduce._search.attribution.sites import site_in
+from onnxreduce._search.guards.guard import Guard
+from onnxreduce._search.search import Search
 
-if TYPE_CHECKING:
-    from onnxreduce._search.search import Search
-
-_NOTE = (
-    "Cutting away a tensor's other reader set off a fault that the model itself does not meet. "
-    "That one was set aside, and the search went back to before the cut."
-)
+EVIDENCE = "It shows only once a cut has taken away a tensor's other reader."
 
 
-class SurroundingsGuard(Guard):
-    """Refutes a best that stops failing once its tensors have their readers back."""
+def step_before_a_guilty_cut(search: Search, *, bodies_only: bool) -> int | None:
+    """None, unless the best stops failing once its tensors have their readers back."""
+    with search.patiently():
+        if (not bodies_only and _needs_a_cut_in_the_graph(search)) or _needs_a_cut_in_a_body(
+            search
+        ):
+            return min([first_step_with_its_nodes(search), *_cuts_in_bodies(search)])
+    return None
 
-    def refute(self, search: Search) -> Refutation | None:
-        if not (_needs_a_cut_in_the_graph(search) or _needs_a_cut_in_a_body(search)):
-            return None
-        sound = min([_first_step_with_its_nodes(search), *_cuts_in_bodies(search)])
-        return Refutation(_NOTE, sound + 1, _KeepShared(search, search.steps[sound].candidate))
 
+class GentleCuts(Guard):
+    """Keeps cuts from telling the runtime more than the model does.
 
-class _KeepShared(Guard):
-    """Makes an output of a tensor that loses a reader. In a body, a tensor may not lose one."""
+    They declare only inferred sizes, and make an output of a tensor that loses a reader. In a body,
+    a tensor may not lose one.
+    """
 
     def __init__(self, search: Search, uncut: Candidate) -> None:
         self._uncut = uncut
@@ -51,18 +48,19 @@ class _KeepShared(Guard):
             return None
         outputs = (*candidate.outputs, *_unshared(self._uncut, self._readers, candidate))
         best = search.best
-        if replace(candidate, outputs=best.outputs) == best and set(outputs) >= set(best.outputs):
+        is_uncut = (candidate.source, candidate.nodes) == (best.source, best.nodes)
+        if is_uncut and set(outputs) >= set(best.outputs):
             return None  # With that output back, the candidate is the best again.
-        return replace(candidate, outputs=outputs)
+        return replace(candidate, outputs=outputs, inferred_shapes=True)
 
 
 def _needs_a_cut_in_the_graph(search: Search) -> bool:
-    best, uncut = search.best, search.steps[_first_step_with_its_nodes(search)].candidate
+    best, uncut = search.best, search.steps[first_step_with_its_nodes(search)].candidate
     shared = _unshared(uncut, _readers(uncut), best)
     if not shared:
         return False
-    search.enter("surroundings")
-    topology, nodes = uncut.topology, _with_bypassed(uncut, best)
+    topology = uncut.topology
+    nodes = topology.with_support(site_in(uncut, best), uncut.nodes)
     readers = {each for name in shared for each in topology.consumers.get(name, ())}
     outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
     bare = Candidate(uncut.source, frozenset(nodes), outputs)
@@ -80,10 +78,7 @@ def _needs_a_cut_in_a_body(search: Search) -> bool:
     """Whether the best passes once stand-ins replace the readers that its bodies lost."""
     unshared = set().union(*_cuts_in_bodies(search).values())
     control = search.space.with_extra_readers(search.best, unshared) if unshared else None
-    if control is None:
-        return False
-    search.enter("surroundings")
-    return search.spares(control, search.best.outputs)
+    return control is not None and search.spares(control, search.best.outputs)
 
 
 def _cuts_in_bodies(search: Search) -> dict[int, set[str]]:
@@ -97,7 +92,7 @@ def _read_less(before: BodyReaders, after: BodyReaders) -> set[str]:
     return {name for (body, name), count in after.items() if count < before[body, name]}
 
 
-def _first_step_with_its_nodes(search: Search) -> int:
+def first_step_with_its_nodes(search: Search) -> int:
     """The first step whose main graph has all of the best's nodes, inlined ones included."""
     origins = search.best.origins
     return next(i for i, step in enumerate(search.steps) if origins <= step.candidate.origins)
@@ -119,18 +114,3 @@ def _unshared(uncut: Candidate, before: Counter[str], candidate: Candidate) -> l
         if now[name] and name not in candidate.outputs and name not in topology.uncuttable
         if now[name] < before[name] or name in uncut.outputs
     ]
-
-
-def _with_bypassed(uncut: Candidate, best: Candidate) -> set[int]:
-    """The best's nodes in `uncut`, what was bypassed between them, and what prepares operands."""
-    dag = uncut.topology.dag.subgraph(uncut.nodes)
-    found: set[int] = set()
-    # What lay between two unconnected parts was cut, and may be the very reader in question.
-    for part in nx.weakly_connected_components(best.topology.dag.subgraph(best.nodes)):
-        nodes = list(uncut.shared_with(replace(best, nodes=frozenset(part))))
-        below, above = (
-            {index for layer in nx.bfs_layers(each, nodes) for index in layer}
-            for each in (dag, dag.reverse(copy=False))
-        )
-        found |= below & above
-    return uncut.topology.with_support(found, uncut.nodes)

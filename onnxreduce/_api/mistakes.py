@@ -1,0 +1,62 @@
+"""Settings that do not suit the model. TensorRT reports these as internal errors of its own."""
+
+import re
+
+from onnx import TensorProto
+
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.sameness import Sought
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle.sides import Sides
+from onnxreduce._oracle.trials import Trials
+from onnxreduce._oracle.validity import refused_corner
+
+_NOT_CONFIGURED = re.compile(r"\b(fp16|bf16|int8) is not configured", re.I)
+
+
+def require_suitable_settings(sides: Sides, trials: Trials, case: Case, seen: Observation) -> None:
+    """Raise if the whole model's error comes from its profile, or from a missing precision flag."""
+    failure = seen.failures[0]
+    if sides.target.runtime != "tensorrt" or failure.output or failure.stage in ("", "parse"):
+        return
+    if refusal := refused_corner(sides, case):
+        bound, reason = refusal
+        shapes = " ".join(
+            f"{name}:{'x'.join(map(str, getattr(each, bound)))}"
+            for name, each in case.profile.items()
+        )
+        raise InputError(
+            f"The profile contradicts the model, so this is no bug of TensorRT. ONNX Runtime too "
+            f"refuses --{bound}-shapes {shapes}: {reason}\n"
+            "Narrow the profile, or export the model with that dimension dynamic throughout."
+        )
+    if flags := _missing_flags(sides, trials, case, failure):
+        spelled = " ".join(f"--{each}" for each in flags)
+        raise InputError(
+            f"This model needs {spelled}: TensorRT builds a weakly typed network only in the "
+            f"precisions that flags allow. Add {spelled}, as your application must too. "
+            f"TensorRT said: {failure.message.strip()}"
+        )
+
+
+def _missing_flags(sides: Sides, trials: Trials, case: Case, failure: Failure) -> list[str]:
+    if (
+        failure.kind != "error"
+        or failure.stage != "build"
+        or sides.target_details["strongly_typed"]
+    ):
+        return []
+    used = {
+        "fp16": TensorProto.FLOAT16 in case.element_types,
+        "bf16": TensorProto.BFLOAT16 in case.element_types,
+        "int8": any(node.op_type in ops.QDQ for node in protos.all_nodes(case.model)),
+    }
+    missing = [name for name in used if used[name] and not getattr(sides.target.settings, name)]
+    named = {each.lower() for each in _NOT_CONFIGURED.findall(failure.message)}
+    if not missing or named.intersection(missing):
+        return missing
+    # The message does not always say so.
+    seen = trials.experiment(case, {**dict.fromkeys(missing, True), "build_only": True}, None).run()
+    return missing if not seen.unresolved and Sought(failure).find(seen) is None else []

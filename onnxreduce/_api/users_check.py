@@ -1,0 +1,114 @@
+"""Try the user's own check on healthy models, before any verdict of it is believed."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxreduce._api.session import Session
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.errors import SetupError
+from onnxreduce._core.observation import Observation
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.source import Source, Uncarvable
+from onnxreduce._search.journal import Journal
+
+_MOST_CUTS = 4
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+
+
+class CheckProbe:
+    """Finds out whether a check can tell models apart, and which changes it can bear."""
+
+    def __init__(self, session: Session, journal: Journal) -> None:
+        self._session = session
+        self._journal = journal
+        self._needs_this_model = False
+
+    def require_sound(self) -> None:
+        """Refuse a check that fails on anything, through a typo say: no node would stay."""
+        if self._session.oracle.has_settings:
+            return
+        signatures = set()
+        for case in _trivial_models():
+            if not (seen := self._observe(case)).failures:
+                return
+            signatures.add(seen.failures[0].signature)
+        whole = self._session.cases[0]
+        failures = self._session.trials.of(whole).run().failures
+        if failures and failures[0].signature not in signatures:
+            return
+        # It may only need this model's names, for values that were saved from it.
+        self._needs_this_model = True
+        if failures and self._passing_cut(self._session.source(whole)) is None:
+            raise SetupError(
+                "The check fails on a trivial one-node model too, and on single nodes of yours, so "
+                f"it cannot tell what matters. It said: {seen.failures[0].message}\n"
+                "Fix the check, or narrow it with --fail-regex or --fail-code."
+            )
+
+    def holds_saved_values(self, source: Source) -> bool:
+        """Whether it fails a healthy model for no more than computing something else."""
+        if self._session.oracle.has_settings or self._needs_this_model:
+            return self._needs_this_model
+        cut = self._passing_cut(source)
+        # Twice, since some checks fail now and then on anything.
+        return cut is not None and all(
+            self._observe(_mirrored(cut, source)).failures for _ in range(2)
+        )
+
+    def _passing_cut(self, source: Source) -> Case | None:
+        passing = (case for case in _single_nodes(source) if self._observe(case).passed)
+        return next(passing, None)
+
+    def _observe(self, case: Case) -> Observation:
+        trial = self._session.trials.of(case)
+        known = self._journal.get(trial.key, 0)
+        seen = known or trial.run()
+        # A check that fails on these is often mended before the next run.
+        if known is None and not seen.failures:
+            self._journal.add(trial, seen)
+        return seen
+
+
+def _trivial_models() -> Iterator[Case]:
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
+    for op in ("Identity", "Relu", "Neg", "Abs"):
+        node = helper.make_node(op, ["x"], ["y"], "trivial")
+        graph, opsets = helper.make_graph([node], "g", [x], [y]), [helper.make_opsetid("", 13)]
+        model = helper.make_model(graph, ir_version=8, opset_imports=opsets)
+        yield Case(model, {"x": np.array([[0.25, 0.5, 0.75, 1]], np.float32)})
+
+
+def _single_nodes(source: Source) -> Iterator[Case]:
+    """A few nodes from all along the model, each by itself, that give floating-point values."""
+    topology = source.topology
+    order = [
+        index
+        for index in topology.main_nodes(source.whole.nodes)
+        if source.case.element_type(topology.nodes[index].outputs[0]) in _FLOATS
+    ]
+    for index in order[:: len(order) // _MOST_CUTS + 1]:
+        nodes = frozenset(topology.with_support([index], source.whole.nodes))
+        with suppress(Uncarvable):
+            source.value(name := topology.nodes[index].outputs[0])
+            yield source.carve(Candidate(source, nodes, (name,)))
+
+
+def _mirrored(cut: Case, source: Source) -> Case:
+    """The same names and shapes with other values: the output is taken from a large number."""
+    model, taken = protos.copy(cut.model), protos.all_names(cut.model)
+    graph, name = model.graph, model.graph.output[0].name
+    value = source.value(name)
+    large = min(1 + 3 * float(np.abs(value[np.isfinite(value)]).max(initial=0)), 1e4)
+    own, constant = (protos.unused_name(each, taken) for each in ("own", "large"))
+    for node in graph.node:
+        node.output[:] = [own if each == name else each for each in node.output]
+    protos.redirect(graph.node, {name: own})
+    graph.initializer.append(numpy_helper.from_array(np.array(large, value.dtype), constant))
+    graph.node.append(
+        helper.make_node("Sub", [constant, own], [name], protos.unused_name("mirror", taken))
+    )
+    return Case(model, cut.feeds, cut.profile)

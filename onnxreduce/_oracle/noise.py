@@ -1,0 +1,156 @@
+"""Whether rounding explains a wrong output: the baseline runs again, with rounding put in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxreduce._core.observation import Failure
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.edges import edge_nodes, pushed_both_ways
+from onnxreduce._graph.rounding import with_rounding
+from onnxreduce._oracle.compare import Criterion, compare, measure
+from onnxreduce._oracle.sides import Sides
+
+# Rounding is emulated up to two bits coarser than the target's, and an error must be this many
+# times larger still. Few values make one sample unreliable, so small models and parts get three.
+_MARGIN = 2
+_PART_MARGIN = 4
+_FEW_NODES = 40
+# With default tolerances, an error this small that rounding explains is no failure at all.
+_HARMLESS = 0.05
+_PIECE = 1 << 16
+
+
+class Suspect:
+    """A mismatch in an output or a part of it, and how much of it rounding has explained so far."""
+
+    def __init__(self, failure: Failure, expected: Any, actual: Any, criterion: Criterion) -> None:
+        self.failure = failure
+        self._expected, self._actual, self._criterion = expected, actual, criterion
+        self._rest: Failure | None = failure
+        """The mismatch without the values that a probe gave too."""
+        self._is_copied = False
+        self._is_probed = False
+        self._shapes = [np.shape(each) for each in arrays_in(expected)[:1]]
+        self._noise = np.zeros(2)
+
+    @property
+    def can_be_rounding(self) -> bool:
+        is_tensor = isinstance(self._expected, np.ndarray) and isinstance(self._actual, np.ndarray)
+        return self.failure.difference is not None or (self.failure.kind == "shape" and is_tensor)
+
+    @property
+    def is_explained(self) -> bool:
+        rest = self._rest
+        if rest is None or rest.kind != "values" or rest.difference is None:
+            return rest is None
+        own = np.array([rest.difference.rel_l2, rest.difference.rel_max])
+        noise = self._noise * (_PART_MARGIN if rest.part else _MARGIN)
+        # A part that rounding moves by its own size says nothing.
+        return bool((own <= noise).all() or (rest.part and noise[0] >= 1))
+
+    def learn_noise(self, probed: Any, bits: int) -> None:
+        """From this output of a run with random rounding."""
+        self._is_probed = True
+        for values, noisy in zip(arrays_in(self._expected), arrays_in(probed), strict=False):
+            if noisy.shape != values.shape:
+                self._noise = np.maximum(self._noise, np.inf if self._is_exact else 0)
+            elif values.dtype != object:
+                found = measure(values, noisy, self._criterion)
+                # The last node rounds too.
+                floor = 0 if self._is_exact else 2.0 ** (2 - bits)
+                self._noise = np.maximum(
+                    self._noise, np.maximum([found.rel_l2, found.rel_max], floor)
+                )
+        if self.failure.kind != "values":
+            self.excuse(probed)
+
+    def excuse(self, probed: Any) -> None:
+        """Drop what this output of a probe shows too: the same shape, NaN or flipped value."""
+        expected, actual = self._expected, self._actual
+        if not all(isinstance(each, np.ndarray) for each in (expected, actual, probed)):
+            return
+        if self.failure.kind == "shape":
+            self._shapes += [probed.shape] * (probed.ndim == expected.ndim)
+            low, high = np.min(self._shapes, axis=0), np.max(self._shapes, axis=0)
+            if actual.ndim == expected.ndim and np.all(
+                (low <= actual.shape) & (actual.shape <= high)
+            ):
+                self._rest = None
+        elif probed.shape == expected.shape:
+            if not self._is_copied:
+                self._actual, self._is_copied = np.array(actual, order="C"), True
+            _settle(self._actual.reshape(-1), expected.reshape(-1), probed.reshape(-1))
+            self._rest = compare(self.failure.output or "", expected, self._actual, self._criterion)
+
+    def weighed(self) -> Failure | None:
+        """The failure with what is known of rounding; None if that makes it harmless."""
+        failure, own = self.failure, self.failure.difference
+        if not (self.can_be_rounding and self.is_explained):
+            return replace(failure, rounding_untested=self.can_be_rounding and not self._is_probed)
+        if failure.kind == "values" and own and self._criterion.is_default:
+            is_small = (own.wrong_share if self._is_exact else own.rel_l2) < _HARMLESS
+            if is_small or (failure.part and not failure.part.is_apart):
+                return None
+        return replace(failure, rounding=True)
+
+    @property
+    def _is_exact(self) -> bool:
+        return all(each.dtype.kind in "iub" for each in arrays_in(self._expected))
+
+
+def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
+    """Run probes, one at a time for their memory, until all is explained or none is left."""
+
+    def open_suspects() -> Iterator[Suspect]:
+        """Of each output, those up to the first that may still be a fault."""
+        found = [each for each in suspects if each.can_be_rounding and not each.is_explained]
+        wholes = {each.failure.output for each in found if not each.failure.part}
+        return (e for e in found if not (e.failure.part and e.failure.output in wholes))
+
+    bits = sides.precision.lowest(case)
+    for coarser in (2, 1, 0):
+        is_worth_it = coarser == 2 or case.size.nodes <= _FEW_NODES
+        if not any(is_worth_it or each.failure.part for each in open_suspects()):
+            break
+        outputs = sides.run(with_rounding(case, sides.precision, coarser), sides.baseline).outputs
+        for each in suspects:
+            if each.can_be_rounding and (name := each.failure.output) in outputs:
+                each.learn_noise(outputs[name], bits)
+        del outputs
+    kinds = {each.failure.kind for each in open_suspects()}
+    names = edge_nodes(case, domains=kinds != {"values"}) if kinds else {}
+    for pushed in pushed_both_ways(case, sides.precision, names):
+        outputs = sides.run(pushed, sides.baseline).outputs
+        for each in suspects:
+            if each.can_be_rounding and not each.is_explained:
+                each.excuse(outputs.get(each.failure.output or ""))
+        del outputs
+        if not any(open_suspects()):
+            break
+
+
+@np.errstate(all="ignore")
+def _settle(actual: np.ndarray, expected: np.ndarray, probed: np.ndarray) -> None:
+    """Put the expected value wherever the actual one is much nearer to the probe's."""
+    for start in range(0, actual.size, _PIECE):
+        piece = slice(start, start + _PIECE)
+        got, want, seen = (
+            each[piece].real.astype(np.float64) for each in (actual, expected, probed)
+        )
+        is_near = np.abs(got - seen) <= 0.1 * np.abs(got - want)
+        is_near = np.where(np.isfinite(want), is_near, np.isfinite(seen))
+        is_alike = (got == seen) | (np.isnan(got) & np.isnan(seen))
+        np.copyto(
+            actual[piece], expected[piece], "unsafe", np.where(np.isfinite(got), is_near, is_alike)
+        )
+
+
+def arrays_in(value: Any) -> list[np.ndarray]:
+    """The tensors in an output, which may be a sequence, a map or an empty optional."""
+    if isinstance(value, list | dict):
+        parts = value.values() if isinstance(value, dict) else value
+        return [array for part in parts for array in arrays_in(part)]
+    return [] if value is None else [np.asarray(value)]

@@ -1,0 +1,38 @@
+"""Whether a model is valid at all the sizes that it is built for, as the baseline sees it."""
+
+import re
+
+import numpy as np
+
+from onnxreduce._core.request import ShapeRange
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle.differential import is_unsupported
+from onnxreduce._oracle.sides import Sides
+
+# The values at other sizes are made up, so an index among them may not fit.
+_ABOUT_VALUES = re.compile(r"indices|index|out of (data )?(bounds|range)", re.I)
+_REASON = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (.*)", re.S)
+
+
+def refusal(sides: Sides, case: Case) -> str:
+    """Why the baseline finds the case invalid; empty if it runs, or only lacks a feature."""
+    run = sides.run_or_widen(case, sides.baseline)
+    if run.problem != "error" or is_unsupported(run.message):
+        return ""
+    if found := _REASON.search(run.message):
+        # What comes before the last sentences is a path and a C++ signature.
+        return f"{found[1]} {found[2]!r}: {found[3].rpartition('was false.')[2].strip()}"
+    return run.message.strip()
+
+
+def refused_corner(sides: Sides, case: Case) -> tuple[str, str] | None:
+    """The first of min, opt and max at which the baseline refuses the case, and why."""
+    for bound in ShapeRange._fields:
+        shapes = {name: getattr(each, bound) for name, each in case.profile.items()}
+        if all(case.feeds[name].shape == shape for name, shape in shapes.items()):
+            continue
+        feeds = {name: np.resize(case.feeds[name], shape) for name, shape in shapes.items()}
+        reason = refusal(sides, Case(case.model, case.feeds | feeds))
+        if reason and not _ABOUT_VALUES.search(reason.rpartition("': ")[2]):
+            return bound, reason
+    return None

@@ -1,0 +1,199 @@
+"""Shrink, attribute, and go on until the repro is the model's own fault."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from onnxreduce._core.assessment import Assessment, Standing
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.results import Status
+from onnxreduce._core.sameness import Sought
+from onnxreduce._core.trial import Trial
+from onnxreduce._search import strategy
+from onnxreduce._search.attribution import surroundings
+from onnxreduce._search.attribution.repair import by_repair
+from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
+from onnxreduce._search.search import Search, Step
+
+InPlace = Callable[[Candidate, Sequence[Site], Sought, int], Trial]
+"""From a model, the repro's site and the others, its failure and a number of tries: a trial whose
+reading is an `Assessment`."""
+
+_LEFT_OUT = "leave out"
+_MOST_REFUTED = 12
+_MOST_DOUBTED = 2
+_MOST_SINGLES = 9
+_SET_ASIDE = (
+    "Shrinking met a fault that is not the model's own failure. It was set aside, and the search "
+    "went on. {}"
+)
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """An assessment, with the model that it was made in and the sites there."""
+
+    assessment: Assessment
+    step: int
+    host: Candidate
+    site: Site
+    others: Sequence[Site] = ()
+
+
+class Hunt:
+    """Runs a search to its end, and runs it again without any nodes that attribution rejects."""
+
+    def __init__(self, in_place: InPlace | None = None, *, keep_values: bool = False) -> None:
+        self._in_place = in_place
+        self._keep_values = keep_values
+        self._rejected: list[Attribution] = []
+        self._is_cautious = False
+        self.notes: list[str] = []
+        self.is_stuck = False
+        """Every smaller model that failed was refuted."""
+
+    def run(self, search: Search) -> tuple[Status, Attribution | None]:
+        """There is an attribution only with "reduced"."""
+        status, found = self._shrink(search)
+        if status != "reduced" and search.steps[0].failure.rounding and search.failure.rounding:
+            search.rewind(1)
+            return "no-local-culprit", None
+        return status, found
+
+    def settle_for_partial(self, search: Search) -> Attribution:
+        """Attribute a search that did not end, going back to larger models while it is refuted."""
+        for factor in (2, 8, float("inf")):
+            if (found := self._attribute(search)).assessment.standing != "refuted":
+                return found
+            self._set_aside(search, found)
+            limit, steps = factor * search.steps[-1].nodes, search.steps[:-1]
+            search.rewind(max(1, sum(step.nodes >= limit for step in steps)))
+        return self._attribute(search)
+
+    def _shrink(self, search: Search) -> tuple[Status, Attribution | None]:
+        if (status := strategy.shrink(search, keep_values=self._keep_values)) != "reduced":
+            return status, None
+        found = self._attribute(search)
+        if found.assessment.standing == "refuted":
+            self._set_aside(search, found)
+            return self._go_on(search, found)
+        doubted = sum(each.assessment.standing == "doubtful" for each in self._rejected)
+        if found.assessment.standing == "doubtful" and doubted < _MOST_DOUBTED:
+            # In a fork, since a doubtful repro is better than none.
+            with search.fork() as fork:
+                better = self._shrink(fork)[1] if self._leave_out(fork, found) else None
+                if better and better.assessment.standing == "confirmed":
+                    self._set_aside(search, found)
+                    search.take_over(fork)
+                    return status, better
+            self.is_stuck = False
+        return status, found
+
+    def _go_on(self, search: Search, refuted: Attribution) -> tuple[Status, Attribution | None]:
+        if len(self._rejected) < _MOST_REFUTED and self._leave_out(search, refuted):
+            return self._shrink(search)
+        search.rewind(refuted.step + 1)
+        if self._is_cautious:
+            self.is_stuck = True
+            return "partial", None
+        # The model's own fault needs those nodes too, so the cuts themselves must be gentler.
+        self._is_cautious = True
+        with search.guarded(surroundings.GentleCuts(search, search.best)):
+            status, found = self._shrink(search)
+        if found is not None:
+            # Fewer nodes may do without that. In a fork, as the false fault may come back.
+            with search.fork() as fork:
+                is_reduced = strategy.shrink(fork, keep_values=self._keep_values) == "reduced"
+                if is_reduced and _rank(fewer := self._attribute(fork)) <= _rank(found):
+                    search.take_over(fork)
+                    return status, fewer
+        return status, found
+
+    def _leave_out(self, search: Search, found: Attribution) -> bool:
+        """Go back to before the repro was cut, and find a model that fails without its nodes."""
+        kinds = _kinds(found)
+        is_repeat = any(_kinds(each) == kinds for each in self._rejected)
+        self._rejected.append(found)
+        suspect = replace(found.host, nodes=found.site)
+        earlier = (
+            number
+            for number, step in enumerate(search.steps)
+            if step.phase == _LEFT_OUT and suspect.origins <= step.candidate.origins
+        )
+        search.rewind(max([found.step, *earlier]) + 1)
+        search.enter(_LEFT_OUT)
+        base = search.best
+        if found.site <= found.host.feeding_outputs:
+            base = replace(base, nodes=base.feeding_outputs)
+        site = base.shared_with(suspect)
+
+        def choices() -> Iterator[Site]:
+            if is_repeat:
+                yield site.union(*recurrences(base, site))
+            yield site
+            if found.assessment.standing == "refuted" and len(site) > 1:
+                yield from (
+                    frozenset([each]) for each in base.topology.main_nodes(site)[:_MOST_SINGLES]
+                )
+
+        return search.adopt_first(without(base, nodes) for nodes in choices()) is not None
+
+    def _set_aside(self, search: Search, found: Attribution) -> None:
+        search.set_aside(repr(sorted(search.best.origins)))
+        if (note := _SET_ASIDE.format(found.assessment.evidence)) not in self.notes:
+            self.notes.append(note)
+
+    def _attribute(self, search: Search) -> Attribution:
+        """In the original; and nodes from a body or a function, among that one's own nodes too."""
+        search.enter("attribute")
+        found = self._attribute_in(search, 0)
+        inner = surroundings.first_step_with_its_nodes(search)
+        if inner and found.assessment.standing != "refuted":
+            within = self._attribute_in(search, inner)
+            found = within if _rank(within) > _rank(found) else found
+        if found.assessment.standing == "refuted":
+            return found
+        # Values show what the surroundings do, but only in the main graph.
+        has_values = self._in_place is not None and search.failure.output is not None
+        if (
+            sound := surroundings.step_before_a_guilty_cut(search, bodies_only=has_values)
+        ) is not None:
+            host, reason = search.steps[sound].candidate, surroundings.EVIDENCE
+            return Attribution(
+                Assessment("refuted", reason), sound, host, site_in(host, search.best)
+            )
+        if _rank(found) == 0 and any(step.phase == "bodies" for step in search.steps):
+            reason = " That is known of the If, Loop or Scan as a whole, not of what is left in it."
+            unsure = Assessment("inconclusive", found.assessment.evidence + reason)
+            return replace(found, assessment=unsure)
+        return found
+
+    def _attribute_in(self, search: Search, number: int) -> Attribution:
+        step = search.steps[number]
+        host = step.candidate
+        site = site_in(host, search.best)
+        others = recurrences(host, site)
+        return Attribution(self._assess(search, step, site, others), number, host, site, others)
+
+    def _assess(self, search: Search, step: Step, site: Site, others: list[Site]) -> Assessment:
+        host, has_output = step.candidate, step.failure.output is not None
+        if site == host.nodes:
+            return Assessment(
+                "confirmed", "They are all the nodes there are.", 1.0 if has_output else None
+            )
+        if self._in_place is None or not has_output:
+            return by_repair(search, step, site, others)
+        trial = self._in_place(host, [site, *others], step.sought, search.tries)
+        seen = search.experiment(trial, lambda _: True)
+        if seen.unresolved:
+            return Assessment("inconclusive", "The original could not be run with more outputs.")
+        return Assessment(**seen.reading)
+
+
+def _rank(found: Attribution) -> int:
+    return get_args(Standing).index(found.assessment.standing)
+
+
+def _kinds(found: Attribution) -> list[object]:
+    topology = found.host.topology
+    return [topology.nodes[index].kind for index in topology.main_nodes(found.site)]

@@ -1,0 +1,66 @@
+"""Attribution with no values to look at: for errors, crashes, hangs and the user's own checks.
+
+The repro's nodes are cut out of the original, with the reference's values in their place.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxreduce._core.assessment import Assessment
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.sameness import Match
+from onnxreduce._core.words import count
+from onnxreduce._search.attribution.sites import Site, without
+from onnxreduce._search.passes.probe import named_in
+from onnxreduce._search.search import Search, Step
+
+_STAGES = ("parse", "build", "load", "run")
+
+
+def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) -> Assessment:
+    host, failure = step.candidate, step.failure
+    if failure.kind == "error" and (named := named_in(failure.message, host)) and named[0] in site:
+        return Assessment("confirmed", "The original's own error names a node of the repro.")
+
+    def fails(candidate: Candidate | None) -> bool | None:
+        """None if the check says nothing either way."""
+        if candidate is None:
+            return False
+        if (trial := search.space.trial(candidate)) is None:
+            return None
+        seen = search.experiment(trial, lambda each: step.sought.find(each) is not None)
+        match = step.sought.match(seen)
+        if match is not Match.UNKNOWN:
+            return match is Match.SAME
+        stages = [each.stage for each in (failure, *seen.failures[:1]) if each.stage in _STAGES]
+        got_further = len(stages) == 2 and _STAGES.index(stages[1]) > _STAGES.index(stages[0])
+        return False if got_further else None
+
+    # A cut makes an output of any node that feeds none, so those go first.
+    live = replace(host, nodes=host.feeding_outputs)
+    if site <= live.nodes:
+        host = live
+    elif live.nodes and fails(live):
+        return Assessment("refuted", "They feed no output, and the original fails without them.")
+
+    still_fails = fails(without(host, site))
+    if still_fails is None:
+        return Assessment("inconclusive", "The original could not be checked without these nodes.")
+    if not still_fails:
+        return Assessment(
+            "confirmed", "With these nodes cut out of the original, its failure is gone."
+        )
+    rest = frozenset[int]().union(*others)
+    if not others or fails(without(host, site | rest)) is not False:
+        return Assessment(
+            "doubtful",
+            "The original still fails with these nodes cut out, so it has another cause, and "
+            "they may be none.",
+        )
+    if not fails(without(host, rest)):
+        return Assessment("refuted", "The original fails only through the same pattern elsewhere.")
+    return Assessment(
+        "confirmed",
+        f"The original's failure stays with {count(len(others), 'other place')} of this pattern "
+        "cut out, and is gone once these nodes are too.",
+    )
