@@ -38,6 +38,24 @@ def transformers_network(name, batch=1, half=False, dynamic=False, layers=4):
     return _export(HiddenStates(module).eval(), {"input_ids": ids}, axes, half)
 
 
+def segformer_network(batch=2):
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, pixel_values):
+            return self.inner(pixel_values=pixel_values).logits
+
+    torch.manual_seed(0)
+    config = transformers.SegformerConfig(attn_implementation="eager")
+    module = Logits(transformers.SegformerForSemanticSegmentation(config)).eval()
+    return _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, None, False)
+
+
 def _export(module, inputs, dynamic_axes, half):
     import torch
 

@@ -80,11 +80,11 @@ def operators(folder):
     return [node.op_type for node in repro(folder).model.graph.node]
 
 
-def reduce_and_recheck(network, folder, *flags):
+def reduce_and_recheck(network, folder, *flags, minimal=True):
     """Reduce by the command line, see the repro fail again in a new process, return its folder."""
     model, inputs = network.save(folder)
     out = Path(folder) / "out"
     print(cli("reduce", model, "--inputs", inputs, "-o", out, *flags, expect=0).stdout)
-    assert report(out)["minimal"]
+    assert report(out)["minimal"] == minimal
     cli("check", out / "repro.onnx", "--inputs", out / "inputs.npz", *flags, expect=1)
     return out

@@ -59,7 +59,9 @@ class FurtherFaults:
             if found is None:
                 break
             path = first.result.directory / "faults" / str(len(self._results) + 2)
-            latest = Reduction(session, self._cursor, rest, found[1], path, self._progress)
+            latest = Reduction(
+                session, self._cursor, first.space, rest, found[1], path, self._progress
+            )
             latest.search_and_verify()
             if "anonymize" in latest.result.unfinished:
                 latest.discard()  # The first fault's report would list it, names and all.

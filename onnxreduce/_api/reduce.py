@@ -82,13 +82,9 @@ def _reduce(
     if first.failures[0].kind != "hang":
         session.sides.pace(first.seconds)
     source = source if case is source.case else session.source(case)
-    if probe.holds_saved_values(source):
-        session.cuts_only = True
-        session.note(
-            "The check fails on any model that computes something else, as one with saved values "
-            "does. So nodes were only cut away, and shapes and values stay."
-        )
-    reduction = Reduction(session, cursor, source.whole, first, directory, progress)
+    reduction = Reduction(
+        session, cursor, probe.space(source), source.whole, first, directory, progress
+    )
     reduction.search_and_verify()
     reduction.note_sample(case)
     wants_all = session.options.all_faults and reduction.result.verified

@@ -37,6 +37,7 @@ from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.passes.delete import unchecked_removals
 from onnxreduce._search.scheduler import Scheduler
 from onnxreduce._search.search import Search, Step
+from onnxreduce._search.space import Space
 
 # Side files are a convenience, and not worth a large copy of the weights.
 _SIDE_FILE_BYTES = 16 << 20
@@ -69,11 +70,13 @@ class Reduction:
         self,
         session: Session,
         cursor: JournalCursor,
+        space: Space,
         start: Candidate,
         first: Observation,
         directory: Path,
         progress: Callable[[Progress], None],
     ) -> None:
+        self.space = space
         self.start = start
         self.source = source_of(start)
         self._session = session
@@ -82,7 +85,7 @@ class Reduction:
         self._first = first
         self._directory = directory
         self._progress = progress
-        self._search = Search(cursor, session.space(), start, first, session.repeats)
+        self._search = Search(cursor, space, start, first, session.repeats)
         self._hunt = Hunt(session.in_place, keep_values=session.options.keep_values)
         self._attribution: Attribution | None = None
         self._unfinished: list[str] = []

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -63,8 +63,6 @@ class Session:
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
         self.nodes = self.cases[0].size.nodes
-        self.cuts_only = False
-        """Set for a check that holds saved values, which any rewrite would contradict."""
         self._check_model(proto)
         self.trials.keep_evidence_of(self.cases)
         self.notes = [*self.samples.notes, *self.oracle.admit(self.cases[0])]
@@ -143,8 +141,8 @@ class Session:
     def source(self, case: Case) -> Source:
         return self.sides.source(case)
 
-    def space(self) -> OnnxSpace:
-        return OnnxSpace(self.trials.of, self.options.fp16, self.cuts_only)
+    def space(self, may_rewrite: Callable[[], bool] = lambda: True) -> OnnxSpace:
+        return OnnxSpace(self.trials.of, self.options.fp16, may_rewrite)
 
     @property
     def in_place(self) -> InPlace | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
@@ -13,6 +14,7 @@ from onnxreduce._core.observation import Observation
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source, Uncarvable
+from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._search.journal import Journal
 
 _MOST_CUTS = 4
@@ -49,7 +51,22 @@ class CheckProbe:
                 "Fix the check, or narrow it with --fail-regex or --fail-code."
             )
 
-    def holds_saved_values(self, source: Source) -> bool:
+    def space(self, source: Source) -> OnnxSpace:
+        """What the search may ask for. The check is tried only once a rewrite is at hand."""
+
+        @cache
+        def may_rewrite() -> bool:
+            if not self._holds_saved_values(source):
+                return True
+            self._session.note(
+                "The check fails on any model that computes something else, as one with saved "
+                "values does. So nodes were only cut away, and shapes and values stay."
+            )
+            return False
+
+        return self._session.space(may_rewrite)
+
+    def _holds_saved_values(self, source: Source) -> bool:
         """Whether it fails a healthy model for no more than computing something else."""
         if self._session.oracle.has_settings or self._needs_this_model:
             return self._needs_this_model

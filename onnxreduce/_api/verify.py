@@ -81,7 +81,8 @@ def _stored_options(
     inputs, outputs = (
         {each.name for each in side} for side in (model.graph.input, model.graph.output)
     )
-    stored["outputs"] = [name for name in recorded.get("outputs", ()) if name in outputs]
+    if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
+        stored["outputs"] = chosen
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:
         stored["ignore_padding"] = padding
     package = report["environment"]["target"].get("package")

@@ -210,10 +210,10 @@ class Summary:
             "updated": self.updated,
             "counts": self.counts,
             "faults": [
-                {"fault": each.best.fault, "jobs": each.jobs, "repro": asdict(each.best)}
+                {"fault": each.best.fault, "jobs": each.jobs, "repro": _plain(each.best)}
                 for each in self.faults
             ],
-            "jobs": [asdict(record) for record in self.records.values()],
+            "jobs": [_plain(record) for record in self.records.values()],
         }
 
     @classmethod
@@ -222,6 +222,12 @@ class Summary:
         return cls(
             state=data["state"], started=data["started"], updated=data["updated"], records=records
         )
+
+
+def _plain(value: Record | Repro) -> dict[str, Any]:
+    """Without the fields of a failure that are seldom set, so an older summary stays as it is."""
+    unset = (("part", None), ("rounding_untested", False))
+    return asdict(value, dict_factory=lambda items: dict(e for e in items if e not in unset))
 
 
 def title(failure: Failure) -> str:

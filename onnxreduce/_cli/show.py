@@ -139,8 +139,8 @@ def _reduction(result: Result) -> None:
         say(f"Warning: {result.directory} is not anonymised. Post nothing from it.", err=True)
     elif result.repro is not None:
         say(f"Repro and reports: {result.directory}")
-        say(_next_step(result))
         _say_what_the_bundle_holds(result)
+        say(_next_step(result))
     for further in result.further:
         say("")
         _reduction(further)

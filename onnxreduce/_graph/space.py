@@ -31,13 +31,13 @@ class OnnxSpace:
     """The search's `Space`, for ONNX models."""
 
     def __init__(
-        self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool, cuts_only: bool
+        self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool, may_rewrite: Callable[[], bool]
     ) -> None:
         """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16.
 
-        `cuts_only` is for a check that would fail on any model that computes something else.
+        `may_rewrite` is false for a check that fails on any model that computes something else.
         """
-        self._cuts_only = cuts_only
+        self._may_rewrite = may_rewrite
         self._trial_of = trial_of
         self._fp32_as_fp16 = fp32_as_fp16
         self._last_rebased: dict[Candidate, Candidate] = {}
@@ -57,8 +57,6 @@ class OnnxSpace:
         return self._last_rebased[candidate]
 
     def rewrites(self, candidate: Candidate, kind: str) -> Iterator[Rewrite]:
-        if self._cuts_only:
-            return
         source = source_of(self.rebase(candidate))
         known_hazards = cache(lambda: hazards(source, self._fp32_as_fp16))
 
@@ -80,6 +78,8 @@ class OnnxSpace:
 
         with contextlib.suppress(Uncarvable):
             for label, edit in REWRITES[kind](source):
+                if not self._may_rewrite():
+                    return
                 yield Rewrite(label, partial(build, edit), partial(controls, label))
 
     def readers_in_bodies(self, candidate: Candidate) -> BodyReaders:

@@ -42,7 +42,7 @@ def test_onnxruntime_fault_comes_back_alone(tmp_path, host, fault, where, kind, 
     out = reduce_and_recheck(net, tmp_path, "--target", "onnxruntime")
     assert operators(out) == expected.split()
     assert all(node.name.startswith("fault/") for node in repro(out).model.graph.node)
-    assert report(out)["failure"]["kind"] == kind
+    assert (report(out)["failure"]["kind"], report(out)["attribution"]) == (kind, "confirmed")
     assert (out / "repro.onnx").stat().st_size + (out / "inputs.npz").stat().st_size < 4096
     assert not (out / ".scratch").exists()
 
@@ -107,7 +107,7 @@ def test_healthy_network_gets_no_repro(tmp_path):
 
 
 def test_random_operators_are_no_mismatch():
-    net = parsed("g (float[64] x) => (float[64] y) { r = RandomNormalLike(x) y = Add(x, r) }")
+    net = parsed("g (float[64] x) => (y, z) { r = RandomNormalLike(x) y = Add(x, r) z = Neg(x) }")
     result = onnxreduce.check(net.model, net.inputs, target="onnx-reference")
     assert not result.fails and "random" in result.notes[0]
 
@@ -130,9 +130,12 @@ def test_demo_finds_the_overflow(tmp_path):
 
 
 @rtx_faults
-def test_builder_error_is_reduced_with_no_gpu(tmp_path):
+def test_builder_error_is_reduced_with_no_gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     net = spliced("squeezenet", "qdq_deconv1d", size=64)
-    out = reduce_and_recheck(net, tmp_path, "--build-only", "--repeats", "1")
+    # With a node fewer, the build takes a GPU, so no removal can be checked.
+    out = reduce_and_recheck(net, tmp_path, "--build-only", "--repeats", "1", minimal=False)
+    assert "1-minimal" not in (out / "report.md").read_text(encoding="utf-8")
     assert operators(out) == ["DequantizeLinear", "DequantizeLinear", "ConvTranspose"]
     assert report(out)["failure"]["stage"] == "build"
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxreduce
-from benchmarks.exports import timm_network
+from benchmarks.exports import segformer_network, timm_network
 from benchmarks.networks import fixture, network, splice, spliced
 from tests.helpers import cli, operators, parsed, reduce_and_recheck, report, repro, rtx_faults
 
@@ -21,6 +21,14 @@ def test_stock_pvt_v2_b0_shrinks_and_keeps_a_large_error(tmp_path):
     assert report(out)["diagnosis"]["verdict"] == "runtime-bug"
     assert report(out)["failure"]["difference"]["rel_l2"] > 0.1
     assert (out / "repro.onnx").stat().st_size + (out / "inputs.npz").stat().st_size < 100 << 10
+    assert report(out)["attribution"] == "confirmed"
+
+
+@rtx_faults
+def test_stock_segformer_is_attributed_though_its_error_is_small(tmp_path):
+    pytest.importorskip("transformers")
+    out = reduce_and_recheck(segformer_network(), tmp_path)
+    assert report(out)["attribution"] == "confirmed" and len(operators(out)) <= 12
 
 
 def test_demo_uses_tensorrt(tmp_path):
@@ -46,7 +54,7 @@ def test_spliced_fault_comes_back_alone(tmp_path, host, fault, culprit, most, ki
     nodes = repro(out).model.graph.node
     assert all(node.name.startswith("fault/") for node in nodes)
     assert culprit in operators(out) and len(nodes) <= most
-    assert report(out)["failure"]["kind"] == kind
+    assert (report(out)["failure"]["kind"], report(out)["attribution"]) == (kind, "confirmed")
 
 
 @pytest.mark.parametrize("name", ["resnet50", "transformer"])

@@ -169,7 +169,9 @@ def test_an_error_that_is_there_from_the_start_is_not_said_to_grow(source_of):
     growth = {"e": 0.2, "n": 0.2, "y": 0.21}
     lab = SimpleNamespace(
         source=source_of(net),
-        failure=onnxreduce.Failure("values", "", "", output="y", rounding=True),
+        failure=onnxreduce.Failure(
+            "values", "", "", "", "y", onnxreduce.Difference(1, 1, 0.21, 1, 1, 1), True
+        ),
         observe=lambda read, case: ("same", read(SimpleNamespace(actual=None, expected=growth))),
         error_of=lambda actual, expected, name: growth[name],
     )

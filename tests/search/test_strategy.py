@@ -99,6 +99,7 @@ def test_its_nodes_are_kept_wherever_the_search_is_stopped(seed):
             with contextlib.suppress(Stopped):
                 Hunt().run(search)
             stop.clear()
+            stop.set = lambda: None
             Hunt().settle_for_partial(search)
         assert is_own(model_of(search.best)), last
 

@@ -13,7 +13,7 @@ _SAME_SIZE = 2
 
 
 def run(lab: Lab) -> Answer | None:
-    if not lab.failure.rounding or lab.failure.kind != "values":
+    if not (lab.failure.rounding and lab.failure.kind == "values" and lab.failure.difference):
         return None
     source, output = lab.source, lab.failure.output or ""
     producer = source.topology.producer
@@ -36,7 +36,7 @@ def run(lab: Lab) -> Answer | None:
     ]
     if not growth:
         return QUESTION.answer("untested", "The model does not run with more outputs.")
-    seen, now = lab.error_of(lab.evidence.actual) or 0, errors.get(output) or 0
+    seen, now = lab.failure.difference.rel_l2, errors.get(output) or 0
     if effect != "same" or not seen / _SAME_SIZE <= now <= seen * _SAME_SIZE:
         evidence = (
             "With inner tensors as outputs, the runtimes round in other places and the error is "

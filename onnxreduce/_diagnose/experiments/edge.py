@@ -36,7 +36,8 @@ def run(lab: Lab) -> Answer | None:
 
     if not is_touchy(list(nodes)):
         return None
-    guilty = fewest(list(nodes), is_touchy, limit=1)[0]
+    # From the output back, since a push further up also moves the values at the edge.
+    guilty = fewest(list(nodes)[::-1], is_touchy, limit=1)[0]
     node = next(each for each in protos.all_nodes(lab.case.model) if each.name == guilty)
     where = "on the edge of its domain" if node.op_type in DOMAIN_EDGES else "on a threshold"
     effect = {

@@ -24,8 +24,8 @@ _MOST_REFUTED = 12
 _MOST_DOUBTED = 2
 _MOST_SINGLES = 9
 _SET_ASIDE = (
-    "Shrinking met a fault that is not the model's own failure. It was set aside, and the search "
-    "went on. {}"
+    "A smaller model showed a fault that the model itself does not meet, or not as this failure. "
+    "It was set aside, and the search went on. {}"
 )
 
 

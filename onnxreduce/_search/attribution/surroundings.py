@@ -21,6 +21,7 @@ EVIDENCE = "It shows only once a cut has taken away a tensor's other reader."
 
 def step_before_a_guilty_cut(search: Search, *, bodies_only: bool) -> int | None:
     """None, unless the best stops failing once its tensors have their readers back."""
+    search.enter("surroundings")
     with search.patiently():
         if (not bodies_only and _needs_a_cut_in_the_graph(search)) or _needs_a_cut_in_a_body(
             search

@@ -58,6 +58,8 @@ class _Driver:
     def __getattr__(self, name):
         special = {"cuMemAlloc": _allocate, "cuMemcpyHtoD": _copy, "cuMemcpyDtoH": _copy}
         answer = {"cuDeviceGetName": b"no GPU\0", "cuDeviceTotalMem": 1 << 40}.get(name, 1)
+        if name == "cuDeviceGetAttribute":
+            answer = int(os.environ.get("STAND_IN_CAPABILITY", 8))
         return special.get(name, lambda *_: (0, answer))
 
 
@@ -104,6 +106,12 @@ class Builder:
         with _LOG.open("a") as log:
             print(json.dumps([network.creation_flags, sorted(config.flags)]), file=log)
         if any(node.op_type == "Tan" for node in network.model.graph.node):
+            return None
+        outputs = network.model.graph.output
+        is_half = any(
+            each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in outputs
+        )
+        if is_half and "FP16" not in config.flags:
             return None
         unlucky = len(_LOG.read_text().splitlines()) % 3 == 0
         config.tactic = config.tactic or ("wrong" if unlucky else "right")
