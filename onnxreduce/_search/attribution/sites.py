@@ -33,7 +33,9 @@ def site_in(host: Candidate, repro: Candidate) -> Site:
 def recurrences(host: Candidate, site: Site) -> list[Site]:
     """Other nodes with the site's operators, attributes and connections. No two sites overlap."""
     topology = host.topology
-    core = topology.main_nodes(site) or topology.in_order(site)
+    # Operands may be prepared in other ways elsewhere, but a Quantize between two nodes counts.
+    below = nx.bfs_layers(topology.dag.subgraph(site), topology.main_nodes(site))
+    core = topology.in_order([index for layer in below for index in layer] or site)
     kinds = {topology.nodes[index].kind for index in core}
     alike = nx.DiGraph(
         topology.dag.subgraph(i for i in host.nodes if topology.nodes[i].kind in kinds)
