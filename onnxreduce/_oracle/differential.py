@@ -1,7 +1,7 @@
 """The usual check: does the target agree with the baseline?"""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -103,15 +103,7 @@ class DifferentialOracle(Oracle):
                 "every position is padding" if criteria else "all outputs to compare are random"
             )
             return Observation(unresolved=f"nothing to compare: {reason}")
-        failures = self._mismatches(case, baseline.outputs, target.outputs, criteria)
-        failures.sort(
-            key=lambda each: (
-                each.rounding,
-                _ORDER.index(each.kind),
-                -(each.difference.severity if each.difference else 1),
-            )
-        )
-        return Observation(tuple(failures))
+        return Observation(self._mismatches(case, baseline.outputs, target.outputs, criteria))
 
     def _stoppage(self, run: Run) -> Failure:
         if run.problem == "error":
@@ -123,30 +115,34 @@ class DifferentialOracle(Oracle):
 
     def _mismatches(
         self, case: Case, expected: Tensors, actual: Tensors, criteria: dict[str, Criterion]
-    ) -> list[Failure]:
-        """At most one for each output. One beyond rounding leads, and the whole before a part."""
-        suspects = [
-            suspect
-            for name, criterion in criteria.items()
-            for suspect in _suspects(name, expected[name], actual.get(name), criterion)
-        ]
-        if suspects:
+    ) -> tuple[Failure, ...]:
+        """At most one for each output: of the whole, or else of its worst part."""
+
+        def weighed(asked: Iterable[tuple[str, Criterion]]) -> list[Failure]:
+            suspects = [
+                noise.Suspect(failure, expected[name], actual.get(name), criterion)
+                for name, criterion in asked
+                if (failure := compare(name, expected[name], actual.get(name), criterion))
+                if failure.kind == "values" or not failure.part
+            ]
             noise.probe(case, suspects, self._sides)
+            return [failure for each in suspects if (failure := each.weighed())]
+
+        failures = weighed(criteria.items())
+        settled = {each.output for each in failures if each.kind == "shape" or not each.rounding}
+        failures += weighed(
+            (name, whole.within(part))
+            for name, whole in criteria.items()
+            if name not in settled and isinstance(expected[name], np.ndarray)
+            if not np.array_equal(expected[name], actual[name])
+            for part in parts(expected[name], whole)
+        )
         found: dict[str | None, Failure] = {}
-        for failure in sorted(filter(None, (each.weighed() for each in suspects)), key=_precedence):
+        for failure in sorted(failures, key=_precedence):
             found.setdefault(failure.output, failure)
-        return list(found.values())
+        return tuple(found.values())
 
 
-def _precedence(failure: Failure) -> tuple[bool, bool, float]:
+def _precedence(failure: Failure) -> tuple[bool, bool, int, float]:
     severity = failure.difference.severity if failure.difference else 1
-    return failure.rounding, failure.part is not None, -severity
-
-
-def _suspects(name: str, expected: Any, actual: Any, whole: Criterion) -> Iterator[noise.Suspect]:
-    if failure := compare(name, expected, actual, whole):
-        yield noise.Suspect(failure, expected, actual, whole)
-    if isinstance(expected, np.ndarray) and (failure is None or failure.kind != "shape"):
-        for criterion in map(whole.within, parts(expected, whole)):
-            if (failure := compare(name, expected, actual, criterion)) and failure.kind == "values":
-                yield noise.Suspect(failure, expected, actual, criterion)
+    return failure.rounding, failure.part is not None, _ORDER.index(failure.kind), -severity

@@ -57,11 +57,12 @@ class RealError:
             elif new.dtype.kind in "OSUc":
                 move = (new != old).astype(np.float32)
             else:
-                move = (
-                    np.subtract(new, old, dtype=np.result_type(np.float32, new.dtype)) / self._unit
-                )
-            moves.append(np.where(self._chosen & np.isfinite(move), move, 0).reshape(-1))
-        return np.concatenate(moves)
+                move = np.subtract(new, old, dtype=np.result_type(np.float32, new.dtype))
+            move = np.asarray(move)
+            move /= self._unit
+            np.copyto(move, 0, where=~(np.isfinite(move) & self._chosen))
+            moves.append(move.reshape(-1))
+        return moves[0] if len(moves) == 1 else np.concatenate(moves)
 
 
 def size(vector: np.ndarray) -> float:

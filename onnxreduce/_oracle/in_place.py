@@ -73,7 +73,7 @@ class InPlace:
         def run() -> Observation:
             try:
                 return Observation(reading=asdict(_Test(self, source, sought, tries).assess(sites)))
-            except (_NoEvidence, Uncarvable) as error:
+            except (_NoEvidence, Uncarvable, MemoryError) as error:
                 return Observation(unresolved=f"lost: {error}")
 
         return Trial(f"{case.key}-{digest.hexdigest()[:16]}", case.size, run, True)
@@ -138,14 +138,14 @@ class _Test:
             f", and so is the same pattern in {count(len(wrong), 'other place')}." if wrong else "."
         )
         share, tested = _share(error, move), [bool(each.failure) for each in others]
-        if size(error.vector - move) <= _CLOSE or _points_the_same_way(error.vector, move):
+        if _holds(error.vector, move, 0.25, math.inf):
             reach = f"In the reference, those wrong values cause {share:.0%} of the output's error."
             return Assessment("confirmed", f"{found} {reach}", share, tested)
         reach = "But in the reference, those wrong values move the output in another way."
         return Assessment("doubtful", f"{found} {reach}", share, tested)
 
     def _from_a_cut(self, part: Candidate) -> Assessment:
-        """With no look inside the original, the nodes must predict its very error by themselves."""
+        """With no look inside the original, the nodes must predict its error by themselves."""
         case = self.source.carve(part)
         run = self.tools.sides.run(case, self.tools.sides.target)
         own = self._judged(part, case, run.outputs)
@@ -155,7 +155,8 @@ class _Test:
         error, move = self._most_moved(self._rest(own.actual, {}), self._original.expected)
         if size(move) < _NEGLIGIBLE:
             return Assessment("refuted", "Its wrong values reach no wrong output of the original.")
-        share, is_it = _share(error, move), size(error.vector - move) <= _CLOSE
+        # A cut may have set this fault off, so the error must hold all of its move, and no more.
+        share, is_it = _share(error, move), _holds(error.vector, move, 0.8, 1.25)
         reach = f"cause {share:.0%} of the output's error" if is_it else "do not give that error"
         evidence = f"{changed} In the reference, their wrong values {reach}."
         return Assessment("confirmed" if is_it else "doubtful", evidence, share if is_it else None)
@@ -275,10 +276,11 @@ def _share(error: RealError, move: np.ndarray) -> float:
     return round(min(1.0, max(0.0, float(error.vector @ move))), 3)
 
 
-def _points_the_same_way(error: np.ndarray, move: np.ndarray) -> bool:
-    """Whether the error holds a good part of the move, and more of it than chance would give."""
+def _holds(error: np.ndarray, move: np.ndarray, least: float, most: float) -> bool:
+    """Whether the error is the move, or holds so many times the move and not by chance."""
     along, values = float(error @ move), np.count_nonzero((error != 0) | (move != 0))
-    return along >= size(move) ** 2 / 4 and along >= size(move) * min(0.7, 4 / math.sqrt(values))
+    is_clear = along >= size(move) * min(0.7, 4 / math.sqrt(values))
+    return size(error - move) <= _CLOSE or (is_clear and least <= along / size(move) ** 2 <= most)
 
 
 def _amount(failure: Failure) -> str:

@@ -105,11 +105,10 @@ def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
     """Run probes, one at a time for their memory, until all is explained or none is left."""
 
     def open_suspects() -> Iterator[Suspect]:
-        """Of each output, those up to the first that may still be a fault."""
-        found = [each for each in suspects if each.can_be_rounding and not each.is_explained]
-        wholes = {each.failure.output for each in found if not each.failure.part}
-        return (e for e in found if not (e.failure.part and e.failure.output in wholes))
+        return (each for each in suspects if each.can_be_rounding and not each.is_explained)
 
+    if not suspects:
+        return
     bits = sides.precision.lowest(case)
     for coarser in (2, 1, 0):
         is_worth_it = coarser == 2 or case.size.nodes <= _FEW_NODES

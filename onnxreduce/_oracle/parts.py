@@ -18,6 +18,7 @@ _VALUES = (6, 1 / 8)
 # With this many empty octaves above it, a part of any share counts.
 _GAP = 8
 _FEWEST_VALUES = 2
+_LEAST_OCTAVE = -1074
 _MOST_PER_AXIS = 4
 
 
@@ -43,10 +44,8 @@ def parts(expected: np.ndarray, criterion: Criterion) -> Iterator[Part]:
 def _octaves(values: np.ndarray) -> Counter[int]:
     """How many of the values lie just below each power of two."""
     values = values.astype(np.float64)
-    found, counts = np.unique(
-        np.frexp(values[np.isfinite(values) & (values != 0)])[1], return_counts=True
-    )
-    return Counter(dict(zip(found.tolist(), counts.tolist(), strict=True)))
+    counts = np.bincount(np.frexp(values[np.isfinite(values) & (values != 0)])[1] - _LEAST_OCTAVE)
+    return Counter({int(each) + _LEAST_OCTAVE: int(counts[each]) for each in counts.nonzero()[0]})
 
 
 def _below_the_rest(

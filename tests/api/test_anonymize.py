@@ -1,5 +1,6 @@
 """Nothing of the original gets into an anonymised bundle unless the report lists it."""
 
+import threading
 import zipfile
 
 import numpy as np
@@ -9,6 +10,7 @@ from onnx import numpy_helper
 
 import onnxreduce
 from benchmarks.networks import fixture
+from onnxreduce._cli import show
 from tests.helpers import ort_faults, parsed, report, repro, rtx_faults
 
 
@@ -71,7 +73,7 @@ def test_a_constant_that_holds_a_plain_list_is_replaced(tmp_path):
     assert not [line for line in result.anonymization["remains"] if line.startswith("The values")]
 
 
-def test_what_the_failure_needs_is_listed(tmp_path):
+def test_what_the_failure_needs_is_listed(tmp_path, capsys):
     net = parsed("g (float[4] x) => (float[4] y) <float[4] w = {1.25, 7, 3, 9}> { y = Mul(x, w) }")
 
     def check(model, inputs):
@@ -82,8 +84,54 @@ def test_what_the_failure_needs_is_listed(tmp_path):
         )
 
     options = {"check": check, "keep_values": True, "anonymize": True}
-    onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    show.reduce_result(onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options))
+    assert "still holds the real values of 1 tensor and your" in capsys.readouterr().err
     remains = report(tmp_path)["anonymization"]["remains"]
     assert "The values of 'w', float32: [1.25, 7.0, 3.0, 9.0]." in remains
     assert any("names" in line for line in remains)
     assert repro(tmp_path).inputs["x"] != pytest.approx(net.inputs["x"])
+
+
+CHAIN = parsed("g (float[4] x) => (float[4] y) { s = Sin(x) e = Exp(s) y = Neg(e) }")
+
+
+def operators_in(model):
+    return {node.op_type for node in model.graph.node}
+
+
+def assert_nothing_to_post(folder):
+    assert not {"bundle.zip", "report.html", "repro.py"} & {each.name for each in folder.iterdir()}
+    assert "Nothing to post" in (folder / "report.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("phase", ["chunks", "synthetic"])
+def test_a_stop_leaves_no_bundle_not_even_an_older_one(tmp_path, phase):
+    stop = threading.Event()
+
+    def progress(now):
+        if now.phase == phase:
+            stop.set()
+
+    options = {"check": lambda model, _: "Exp" in operators_in(model), "output_dir": tmp_path}
+    onnxreduce.reduce(CHAIN.model, CHAIN.inputs, **options)
+    options |= {"anonymize": True, "progress": progress, "stop": stop}
+    assert "anonymize" in onnxreduce.reduce(CHAIN.model, CHAIN.inputs, **options).unfinished
+    assert_nothing_to_post(tmp_path)
+
+
+def test_a_model_that_stays_whole_is_not_bundled(tmp_path):
+    net = parsed("g (float16[64] x) => (float16[64] y) { e = Exp(x) y = Log(e) }")
+    options = {"target": "onnx-reference", "atol": 1e-9, "anonymize": True, "diagnose": False}
+    assert onnxreduce.reduce(net.model, output_dir=tmp_path, **options).status == "no-local-culprit"
+    assert_nothing_to_post(tmp_path)
+
+
+def test_made_up_values_may_not_set_off_another_fault(tmp_path):
+    def check(model, inputs):
+        values = next(iter(inputs.values()))
+        is_made_up = np.allclose(values, values.round(3), 0, 1e-7)
+        return operators_in(model) >= ({"Sin"} if is_made_up else {"Sin", "Exp"})
+
+    options = {"check": check, "keep_values": True, "anonymize": True}
+    result = onnxreduce.reduce(CHAIN.model, CHAIN.inputs, output_dir=tmp_path, **options)
+    assert "real values" in result.anonymization["warning"]

@@ -48,3 +48,25 @@ def test_the_reference_may_refuse_a_part_only_if_it_refused_the_whole():
     assert Sought.leading(refused).find(refused) == ERROR
     assert Sought(ERROR).find(refused) is None
     assert Sought.leading(refused).match(replace(refused, failures=())) is Match.UNKNOWN
+
+
+PARSER = "Pad node 'p': UNSUPPORTED_NODE in {}: Assertion failed: mode == edge"
+BUILDER = "Error Code 2: Internal Error (Assertion {} failed. In {} at /src/{}.cpp:12)"
+ORT = "FAIL : /src/a.cc:{} onnxruntime::{}::Apply(Graph&, bool) Unexpected data type for Clip"
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_same"),
+    [
+        (PARSER.format("importPad"), PARSER.format("checkPadMode"), True),
+        (BUILDER.format("n > 0", "lower", "a"), BUILDER.format("n > 0", "lowerAll", "b"), True),
+        ("[a.cpp::run::12] Error Code 2: no", "[b.cpp::runAll::3] Error Code 2: no", True),
+        (ORT.format(1, "FuseReluClip"), ORT.format(9, "ReluClipFusion"), True),
+        ("no kernel\nbuilt in 3 s", "no kernel\nSee the log for more.", True),
+        (BUILDER.format("n > 0", "lower", "a"), BUILDER.format("isValid(x)", "lower", "a"), False),
+        ("It failed:\nno kernel", "It failed:\nno memory", False),
+    ],
+)
+def test_an_error_is_known_again_after_an_upgrade(before, after, is_same):
+    first, second = (Failure("error", text, text, "build") for text in (before, after))
+    assert second.repeats(first) == is_same

@@ -94,3 +94,17 @@ def test_builds_that_differ_are_counted_compared_and_pinned(classic, tmp_path):
     )
     assert rebuilds in again.diagnosis.experiments
     assert (tmp_path / "out" / "timing.cache").read_bytes() == b"wrong"
+
+
+def test_a_missing_precision_flag_is_named_before_anything_is_reduced(classic, tmp_path):
+    classic("10.16.0")
+    net = parsed("g (float16[2] x) => (float16[2] y) { y = Neg(x) }")
+    with pytest.raises(onnxreduce.InputError, match="This model needs --fp16"):
+        onnxreduce.reduce(net.model, output_dir=tmp_path / "out")
+
+
+def test_a_gpu_before_ampere_has_no_tf32(classic, monkeypatch):
+    classic("10.16.0")
+    monkeypatch.setenv("STAND_IN_CAPABILITY", "7")
+    net = parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    assert onnxreduce.check(net.model, repeats=1).environment["target"]["tf32"] is False

@@ -6,7 +6,7 @@ import pytest
 
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.sameness import Match
-from onnxreduce._search.guards.guard import Guard
+from onnxreduce._search.guards.guard import Guard, Proposal
 from tests.search.memory import failing, graph, kept, searching
 
 CHAIN = graph("a:x b:a c:b d:c")
@@ -98,3 +98,15 @@ def test_a_check_that_says_nothing_is_no_evidence_either_way(seen):
         part = CHAIN.whole.keeping([1])
         assert search.match(part) is Match.UNKNOWN and not search.spares(part, part.outputs)
         assert search.adopt_first([part]) is None and search.neighbour is None
+
+
+def test_a_control_that_cannot_be_built_or_checked_vetoes():
+    unchecked = graph("a:x b:a").whole
+    with searching(
+        CHAIN, lambda m: Observation(unresolved="x") if m.names == {"a", "b"} else has_b(m)
+    ) as search:
+        part = CHAIN.whole.keeping([1])
+        assert (
+            search.adopt_first(Proposal(part, lambda c=c: [c]) for c in (None, unchecked, part))
+            == 2
+        )

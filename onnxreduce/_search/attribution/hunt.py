@@ -186,7 +186,9 @@ class Hunt:
         trial = self._in_place(host, [site, *others], step.sought, search.tries)
         seen = search.experiment(trial, lambda _: True)
         if seen.unresolved:
-            return Assessment("inconclusive", "The original could not be run with more outputs.")
+            return Assessment(
+                "inconclusive", "A run that the test in the original needs did not finish."
+            )
         return Assessment(**seen.reading)
 
 
