@@ -17,7 +17,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
-from onnxreduce._diagnose.lab import Lab
+from onnxreduce._diagnose.lab import Lab, quoted
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
@@ -135,6 +135,11 @@ class Session:
                     "reference."
                 )
             self.note("ONNX Runtime cannot run this model, so cuts rest on inferred shapes.")
+        if observation.forgiven:
+            self.note(
+                f"The error of {quoted(observation.forgiven)} is over the default limit, but it is "
+                "below 5% and rounding can explain it. --atol and --rtol set a firm limit."
+            )
         if observation.failures and self.oracle.has_settings and case in self.cases:
             require_suitable_settings(self.sides, self.trials, case, observation)
 

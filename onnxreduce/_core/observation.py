@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -82,6 +83,8 @@ class Observation:
     """Why the check says nothing either way, such as a lack of memory."""
     reference_error: str = ""
     seconds: float = 0.0
+    forgiven: Sequence[str] = ()
+    """The outputs that exceed the default limits, but by little and by what rounding explains."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 

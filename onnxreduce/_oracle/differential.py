@@ -103,7 +103,7 @@ class DifferentialOracle(Oracle):
                 "every position is padding" if criteria else "all outputs to compare are random"
             )
             return Observation(unresolved=f"nothing to compare: {reason}")
-        return Observation(self._mismatches(case, baseline.outputs, target.outputs, criteria))
+        return self._compared(case, baseline.outputs, target.outputs, criteria)
 
     def _stoppage(self, run: Run) -> Failure:
         if run.problem == "error":
@@ -113,10 +113,11 @@ class DifferentialOracle(Oracle):
             return Failure("hang", f"hang in {run.stage}", run.message, run.stage)
         return Failure("crash", f"{run.message} in {run.stage}", run.message, run.stage)
 
-    def _mismatches(
+    def _compared(
         self, case: Case, expected: Tensors, actual: Tensors, criteria: dict[str, Criterion]
-    ) -> tuple[Failure, ...]:
-        """At most one for each output: of the whole, or else of its worst part."""
+    ) -> Observation:
+        """With at most one failure for each output: of the whole, or else of its worst part."""
+        suspected: list[str] = []
 
         def weighed(asked: Iterable[tuple[str, Criterion]]) -> list[Failure]:
             suspects = [
@@ -125,6 +126,9 @@ class DifferentialOracle(Oracle):
                 if (failure := compare(name, expected[name], actual.get(name), criterion))
                 if failure.kind == "values" or not failure.part
             ]
+            suspected.extend(
+                each.failure.output or "" for each in suspects if not each.failure.part
+            )
             noise.probe(case, suspects, self._sides)
             return [failure for each in suspects if (failure := each.weighed())]
 
@@ -140,7 +144,9 @@ class DifferentialOracle(Oracle):
         found: dict[str | None, Failure] = {}
         for failure in sorted(failures, key=_precedence):
             found.setdefault(failure.output, failure)
-        return tuple(found.values())
+        return Observation(
+            tuple(found.values()), forgiven=tuple(e for e in suspected if e not in found)
+        )
 
 
 def _precedence(failure: Failure) -> tuple[bool, bool, int, float]:
