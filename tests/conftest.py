@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import pytest
@@ -9,6 +10,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
+from tests.warm_workers import WarmWorkers
 
 
 @functools.cache
@@ -19,6 +21,18 @@ def _tensorrt():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _tensorrt().works:
         pytest.skip("needs TensorRT and a GPU")
+
+
+@pytest.fixture(scope="session")
+def warm_workers(tmp_path_factory):
+    with contextlib.closing(WarmWorkers(tmp_path_factory.mktemp("workers"))) as workers:
+        yield workers
+
+
+@pytest.fixture(autouse=True)
+def share_workers(request, monkeypatch, warm_workers):
+    if request.path.name != "test_workers.py":
+        monkeypatch.setattr("onnxreduce._oracle.workers.Worker", warm_workers.start)
 
 
 @pytest.fixture(scope="session")
