@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxreduce._core.results import Diagnosis, Result
 from onnxreduce._core.words import count
@@ -14,6 +15,7 @@ from onnxreduce._graph.source import Source
 
 _HIDDEN = "(hidden)"
 _SHOWN_VALUES = 8
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Equal", "Less", "Greater")
 
 
 def why_not_to_share(result: Result) -> str:
@@ -78,16 +80,25 @@ def anonymized(
 
 def _warning(repro: Source, originals: list[tuple[str, np.ndarray]], keeps_names: bool) -> str:
     """Of what is left of the user's data. Shapes and axes count as part of the graph."""
+    nodes = list(protos.all_nodes(repro.case.model))
+    operands = {name for node in nodes if node.op_type in _ARITHMETIC for name in node.input}
+    operands |= repro.case.feeds.keys()
     data = [
-        name
-        for name, value in originals
-        if name in repro.case.feeds or not synthetic.is_setting(value)
+        name for name, value in originals if name in operands or not synthetic.is_setting(value)
     ]
+    tables = sum(map(_holds_a_table, nodes))
     kept = [f"the real values of {count(len(data), 'tensor')}"] * bool(data)
+    kept += [f"the lists in the attributes of {count(tables, 'node')}"] * bool(tables)
     kept += ["your node and tensor names"] * keeps_names
     if not kept:
         return ""
     return f"bundle.zip still holds {' and '.join(kept)}. The report lists what remains."
+
+
+def _holds_a_table(node: NodeProto) -> bool:
+    """Operators outside ONNX's own domain keep weights and vocabularies in their attributes."""
+    longest = max((len(a.floats) + len(a.ints) + len(a.strings) for a in node.attribute), default=0)
+    return longest > (0 if node.domain else 2 * _SHOWN_VALUES)
 
 
 def _options(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:

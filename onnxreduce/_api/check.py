@@ -28,12 +28,31 @@ def check(
     are the command line's, with underscores. Raises `OnnxReduceError` for bad input or a broken
     set-up. Setting `stop` from another thread ends it with `Stopped`.
     """
+    return _check(model, inputs, stop, options, is_replay=False)
+
+
+def replay(
+    model: Model, inputs: Inputs, *, stop: threading.Event | None, **options: Any
+) -> CheckResult:
+    """`check`, for a repro."""
+    return _check(model, inputs, stop, options, is_replay=True)
+
+
+def _check(
+    model: Model,
+    inputs: Inputs,
+    stop: threading.Event | None,
+    options: dict[str, Any],
+    *,
+    is_replay: bool,
+) -> CheckResult:
     parsed = Options.from_keywords(options)
     with (
         disk_errors(),
         tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder,
         open_session(model, inputs, parsed, Path(folder), stop) as session,
     ):
+        session.is_replay = is_replay
         try:
             return check_session(session)
         except Stopped as reason:

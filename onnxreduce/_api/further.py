@@ -52,9 +52,7 @@ class FurtherFaults:
         """Reduce this sample's faults, and return whether that went on until none was left."""
         session, first = self._session, self._first
         source = first.source if case is first.source.case else session.source(case)
-        while (
-            rest := source.whole.without(self._culprits) if self._culprits else source.whole
-        ) is not None:
+        while rest := source.whole.without(self._culprits) if self._culprits else source.whole:
             found = session.first_failure(self._cursor, [source.carve(rest)])
             if found is None:
                 break
@@ -66,9 +64,9 @@ class FurtherFaults:
             if "anonymize" in latest.result.unfinished:
                 latest.discard()  # The first fault's report would list it, names and all.
                 return False
-            if latest.result.status == "no-local-culprit" or not latest.result.verified:
+            if not latest.has_a_culprit:
                 latest.discard()
-                break
+                return "search" not in latest.result.unfinished
             self._keep_if_new(latest, case)
             if latest.result.status != "reduced":
                 return False
@@ -80,7 +78,8 @@ class FurtherFaults:
         if latest.result.fault in {each.fault for each in (self._first.result, *self._results)}:
             latest.discard()
             names = ", ".join(repr(node.name) for node in latest.result.nodes)
-            session.note(f"A fault that already has a repro shows again at: {names}.")
+            where = "elsewhere" if session.options.anonymize else f"at: {names}"
+            session.note(f"A fault that already has a repro shows again {where}.")
             return
         latest.note_sample(case)
         self._results.append(latest.publish([]))

@@ -21,7 +21,8 @@ def require_suitable_settings(sides: Sides, trials: Trials, case: Case, seen: Ob
     failure = seen.failures[0]
     if sides.target.runtime != "tensorrt" or failure.output or failure.stage in ("", "parse"):
         return
-    if refusal := refused_corner(sides, case):
+    refusal = refused_corner(sides, case)
+    if refusal and _is_gone(trials, failure, Case(case.model, case.feeds), {}):
         bound, reason = refusal
         shapes = " ".join(
             f"{name}:{'x'.join(map(str, getattr(each, bound)))}"
@@ -58,5 +59,9 @@ def _missing_flags(sides: Sides, trials: Trials, case: Case, failure: Failure) -
     if not missing or named.intersection(missing):
         return missing
     # The message does not always say so.
-    seen = trials.experiment(case, {**dict.fromkeys(missing, True), "build_only": True}, None).run()
-    return missing if not seen.unresolved and Sought(failure).find(seen) is None else []
+    return missing if _is_gone(trials, failure, case, dict.fromkeys(missing, True)) else []
+
+
+def _is_gone(trials: Trials, failure: Failure, case: Case, settings: dict[str, bool]) -> bool:
+    seen = trials.experiment(case, {**settings, "build_only": failure.stage == "build"}, None).run()
+    return not seen.unresolved and Sought(failure).find(seen) is None

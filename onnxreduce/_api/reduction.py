@@ -86,7 +86,11 @@ class Reduction:
         self._directory = directory
         self._progress = progress
         self._search = Search(cursor, space, start, first, session.repeats)
-        self._hunt = Hunt(session.in_place, keep_values=session.options.keep_values)
+        self._hunt = Hunt(
+            session.in_place,
+            keep_values=session.options.keep_values,
+            uncut=None if start == self.source.whole else self.source.whole,
+        )
         self._attribution: Attribution | None = None
         self._unfinished: list[str] = []
         self._renamed: Candidate | None = None
@@ -104,6 +108,13 @@ class Reduction:
             status, notes = self._shrink()
             self._scheduler.abandon()
             self._verify(status, notes)
+
+    @property
+    def has_a_culprit(self) -> bool:
+        """False if it is mere rounding, or if every smaller model was refuted."""
+        found = self._attribution
+        is_refuted = self._hunt.is_stuck or found is None or found.assessment.standing == "refuted"
+        return self.result.verified and not is_refuted
 
     def note_sample(self, case: Case) -> None:
         if len(cases := self._session.cases) > 1 and self.result.verified:

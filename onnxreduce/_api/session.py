@@ -51,6 +51,9 @@ class Session:
         self, model: Model, inputs: Inputs, options: Options, folder: Path, workers: Workers
     ) -> None:
         self.options = options
+        self.is_replay = False
+        """A repro whose right output is all NaN, or empty, is fixed once it gives that."""
+        self._void: set[Case] = set()
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
         self.sides = Sides(options, workers, Scratch(folder), min(machine.cores(), 8))
         self.oracle = oracle_for(options)(options, self.sides)
@@ -119,11 +122,6 @@ class Session:
         """Raise if the check of a whole model says nothing about the target."""
         if observation.unresolved:
             cause, _, detail = observation.unresolved.partition(": ")
-            if cause == "nothing to compare":
-                raise InputError(
-                    f"Nothing can be compared, as {detail}. Make an output of a tensor that can, "
-                    "or use --build-only to see only whether it builds."
-                )
             advice = " Free some memory, or use smaller inputs." if cause == "memory" else ""
             raise SetupError(f"The model could not be checked: {detail}.{advice}")
         if rejection := observation.reference_error:
@@ -135,6 +133,8 @@ class Session:
                     "reference."
                 )
             self.note("ONNX Runtime cannot run this model, so cuts rest on inferred shapes.")
+        if observation.void and case in self.cases and not self.is_replay:
+            self._refuse_if_all_void(case, observation.void)
         if observation.forgiven:
             self.note(
                 f"The error of {quoted(observation.forgiven)} is over the default limit, but it is "
@@ -142,6 +142,15 @@ class Session:
             )
         if observation.failures and self.oracle.has_settings and case in self.cases:
             require_suitable_settings(self.sides, self.trials, case, observation)
+
+    def _refuse_if_all_void(self, case: Case, reason: str) -> None:
+        self._void.add(case)
+        if len(self._void) == len(self.cases):
+            raise InputError(
+                f"Nothing can be compared, as {reason}. Give other inputs, make an output of a "
+                "tensor that has values, or use --build-only to see only whether it builds."
+            )
+        self.note(f"Sample {self.cases.index(case) + 1} compares nothing, as {reason}.")
 
     def source(self, case: Case) -> Source:
         return self.sides.source(case)

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxreduce._api.check import check
+from onnxreduce._api.check import replay
 from onnxreduce._api.session import disk_errors
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Failure
@@ -53,7 +53,7 @@ def verify(
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
         del model
-        found = check(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
+        found = replay(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
     notes = [_comparison(found, failure, runtime), *found.notes]
     if not report.get("verified"):
         notes.append("The run had not finished, so it never verified this repro itself.")

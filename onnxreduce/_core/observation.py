@@ -60,7 +60,7 @@ class Failure:
     rounding: bool = False
     """Rounding in the precisions in use moves the reference itself about as far."""
     rounding_untested: bool = False
-    """The reference could not run with rounding put in, so `rounding` is not known."""
+    """`rounding` is not known: the reference could not run with it, or the values are strings."""
     part: Part | None = None
     """Set if only this part of the output is wrong. `difference` is then that of the part."""
 
@@ -85,6 +85,8 @@ class Observation:
     seconds: float = 0.0
     forgiven: Sequence[str] = ()
     """The outputs that exceed the default limits, but by little and by what rounding explains."""
+    void: str = ""
+    """Why no value could be compared, though both sides ran."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 

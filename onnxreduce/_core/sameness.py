@@ -16,11 +16,13 @@ _KEPT_SHARE = 0.1
 # Approximations of exp, erf and tanh are off by about this much where they should give zero.
 _NEGLIGIBLE = 1e-6
 # Where in a runtime's source an error was raised, which changes from release to release.
+_FUNCTION = (
+    r"(?:[^\s(]+ ){0,4}[^\s(]*::[^\s(]+\((?:[^()]|\([^()]*\))*\)(?: const\b)?(?: \[with .*?\])?"
+)
 _SOURCE_PLACE = re.compile(
-    r"(?:\b(?:virtual|static|const) )*(?:\S+::\S+ )?"
-    r"\w+(?:::[\w~<>]+)+(?:\((?:[^()]|\([^()]*\))*\))?"
-    r"|(?:\b[Ii]n \S+ at )?\S+\.(?:cc|cpp|cu|h|hpp)\b\S*(?: [A-Z][a-z]+[A-Z]\w*\b)?"
-    r"|\b[Ii]n (?:function )?\w+:"
+    rf"(?:\b[Ii]n \S+ at )?\S+\.(?:cc|cpp|cu|h|hpp)\b\S*"
+    rf"(?:(?<=\d) {_FUNCTION}| [A-Z][a-z]+[A-Z]\w*\b)?"
+    r"|^\w+(?:::\w+)+:|\b[Ii]n (?:function )?\w+:"
 )
 
 
@@ -106,4 +108,4 @@ def lasting_text(message: str, gap: str = " ") -> str:
 
 
 def _gist(message: str) -> list[str]:
-    return re.findall(r"[A-Za-z]+", lasting_text(message))
+    return re.findall(r"[A-Za-z]+|[<>=!]+|(?<=[Ee]rror )\d+", lasting_text(message))

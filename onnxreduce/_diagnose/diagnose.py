@@ -27,7 +27,6 @@ _OTHER_CAUSES = (
     "tf32",
     "support",
 )
-_UNFINISHED = "It could not finish"
 WORKAROUND_FILE = "workaround.onnx"
 # Each costs a build of the whole model.
 _MOST_REMEDIES = 3
@@ -61,7 +60,9 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
         return run(lab)
     except (OnnxReduceError, Uncarvable) as error:
         reason = lab.scheduler.budget.spent or type(error).__name__
-        return question.answer("untested", f"{_UNFINISHED} ({reason}).")
+        return replace(
+            question.answer("untested", f"It could not finish ({reason})."), is_finished=False
+        )
 
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
@@ -90,10 +91,8 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
 def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:
     """What else could be to blame and was not tested; empty if nothing."""
     if lab.failure.rounding_untested:
-        return "the reference could not run with rounding put in"
-    unfinished = (
-        each.experiment for each in answers if each.experiment.evidence.startswith(_UNFINISHED)
-    )
+        return "rounding could not be tested"
+    unfinished = (each.experiment for each in answers if not each.is_finished)
     names = [each.name for each in unfinished if each.name in _OTHER_CAUSES]
     return f"the experiment {names[0]} did not finish" if names else ""
 

@@ -43,6 +43,7 @@ class Answer:
     remedies: Sequence[Remedy] = ()
     fusions: Sequence[tuple[str, ...]] = ()
     timing_cache: bytes | None = None
+    is_finished: bool = True
 
 
 @dataclass(frozen=True)

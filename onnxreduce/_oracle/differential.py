@@ -1,7 +1,7 @@
 """The usual check: does the target agree with the baseline?"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import Failure, Observation, Part
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import all_finite
 from onnxreduce._oracle import noise
 from onnxreduce._oracle.compare import Criterion, compare
 from onnxreduce._oracle.oracle import Evidence, Oracle
@@ -97,13 +98,10 @@ class DifferentialOracle(Oracle):
             return Observation((self._stoppage(target),), reference_error=rejection)
         if rejection:
             return Observation(reference_error=rejection)
-        has_values = (each.unpadded is None or each.unpadded.any() for each in criteria.values())
-        if baseline.outputs and not any(has_values):
-            reason = (
-                "every position is padding" if criteria else "all outputs to compare are random"
-            )
-            return Observation(unresolved=f"nothing to compare: {reason}")
-        return self._compared(case, baseline.outputs, target.outputs, criteria)
+        seen = self._compared(case, baseline.outputs, target.outputs, criteria)
+        return (
+            seen if seen.failures else replace(seen, void=_void(case, baseline.outputs, criteria))
+        )
 
     def _stoppage(self, run: Run) -> Failure:
         if run.problem == "error":
@@ -135,11 +133,12 @@ class DifferentialOracle(Oracle):
         failures = weighed(criteria.items())
         settled = {each.output for each in failures if each.kind == "shape" or not each.rounding}
         failures += weighed(
-            (name, whole.within(part))
-            for name, whole in criteria.items()
-            if name not in settled and isinstance(expected[name], np.ndarray)
-            if not np.array_equal(expected[name], actual[name])
-            for part in parts(expected[name], whole)
+            [
+                (name, whole.within(part))
+                for name, whole in criteria.items()
+                if name not in settled
+                for part in _parts(expected[name], actual[name], whole, name in suspected)
+            ]
         )
         found: dict[str | None, Failure] = {}
         for failure in sorted(failures, key=_precedence):
@@ -147,6 +146,34 @@ class DifferentialOracle(Oracle):
         return Observation(
             tuple(found.values()), forgiven=tuple(e for e in suspected if e not in found)
         )
+
+
+def _parts(expected: Any, actual: Any, whole: Criterion, is_suspected: bool) -> Iterator[Part]:
+    """The user's own tolerances decide what is wrong, but no large value may excuse it."""
+    for want, got in zip(noise.arrays_in(expected), noise.arrays_in(actual), strict=False):
+        if (is_suspected or whole.atol is None) and not np.array_equal(want, got):
+            found = parts(want, whole)
+            yield from (e for e in found if is_suspected or whole.is_default or e.is_apart)
+
+
+def _void(case: Case, expected: Tensors, criteria: dict[str, Criterion]) -> str:
+    """Why no value was compared; empty if one was."""
+    if not expected:
+        return ""
+    if not criteria:
+        return "all outputs to compare are random"
+    if not any(each.unpadded is None or each.unpadded.any() for each in criteria.values()):
+        return "every position is padding"
+
+    def is_blank(values: np.ndarray) -> bool:
+        return not values.size or bool(
+            "float" in values.dtype.name and np.isnan(np.fmax.reduce(values, None))
+        )
+
+    # Empty or NaN inputs are meant to give the like.
+    is_meant = any(not each.size or not all_finite(each) for each in case.feeds.values())
+    arrays = (array for name in criteria for array in noise.arrays_in(expected[name]))
+    return "" if is_meant or not all(map(is_blank, arrays)) else "every output is empty or NaN"
 
 
 def _precedence(failure: Failure) -> tuple[bool, bool, int, float]:

@@ -22,8 +22,7 @@ class RealError:
         self._name, self._kind = failure.output or "", failure.kind
         self._expected, self._actual = expected, actual
         self._chosen: Any = True if criterion.unpadded is None else criterion.unpadded
-        if part := failure.part:
-            self._chosen = self._chosen & in_part(expected[self._name], part.axis, part.below)
+        self._part = failure.part
         self._unit = (
             failure.difference and failure.kind == "values" and failure.difference.max_abs
         ) or 1
@@ -49,8 +48,8 @@ class RealError:
         if self._kind == "shape":
             return np.asarray(_shapes(news) - _shapes(olds))
         moves = []
-        for new, old in zip(news, olds, strict=True):
-            if new.shape != old.shape or new.ndim < np.ndim(self._chosen):
+        for new, old, right in zip(news, olds, arrays_in(self._expected[self._name]), strict=False):
+            if not new.shape == old.shape == right.shape:
                 return None
             if self._kind == "nonfinite":
                 move = _specials(new) - _specials(old)
@@ -60,7 +59,10 @@ class RealError:
                 move = np.subtract(new, old, dtype=np.result_type(np.float32, new.dtype))
             move = np.asarray(move)
             move /= self._unit
-            np.copyto(move, 0, where=~(np.isfinite(move) & self._chosen))
+            counts = np.isfinite(move) & self._chosen
+            if part := self._part:
+                counts &= in_part(right, part.axis, part.below)
+            np.copyto(move, 0, where=~counts)
             moves.append(move.reshape(-1))
         return moves[0] if len(moves) == 1 else np.concatenate(moves)
 

@@ -88,6 +88,8 @@ class Suspect:
     def weighed(self) -> Failure | None:
         """The failure with what is known of rounding; None if that makes it harmless."""
         failure, own = self.failure, self.failure.difference
+        if failure.kind == "values" and own is None:
+            return replace(failure, rounding_untested=True)  # Strings may spell out numbers.
         if not (self.can_be_rounding and self.is_explained):
             return replace(failure, rounding_untested=self.can_be_rounding and not self._is_probed)
         if failure.kind == "values" and own and self._criterion.is_default:

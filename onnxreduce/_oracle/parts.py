@@ -17,13 +17,14 @@ _SLICES = (4, 1 / 128)
 _VALUES = (6, 1 / 8)
 # With this many empty octaves above it, a part of any share counts.
 _GAP = 8
-_FEWEST_VALUES = 2
+# Fewer values than this can lie far below the rest by chance.
+_FEWEST_APART = 4
 _LEAST_OCTAVE = -1074
 _MOST_PER_AXIS = 4
 
 
 def parts(expected: np.ndarray, criterion: Criterion) -> Iterator[Part]:
-    if "float" not in expected.dtype.name or not criterion.is_default:
+    if "float" not in expected.dtype.name and expected.dtype.kind not in "iu":
         return
     by_value: Counter[int] = Counter()
     for values, _ in pieces(expected, expected, criterion.limits):
@@ -36,7 +37,9 @@ def parts(expected: np.ndarray, criterion: Criterion) -> Iterator[Part]:
     for axis, length in enumerate(expected.shape):
         if 1 < length < expected.size:
             others = tuple(each for each in range(expected.ndim) if each != axis)
-            peaks = np.maximum(expected.max(others), -expected.min(others))
+            peaks = np.maximum(
+                expected.max(others).astype(float), -expected.min(others).astype(float)
+            )
             by_slice = {size: n * expected.size // length for size, n in _octaves(peaks).items()}
             yield from _below_the_rest(by_slice, axis, least, *_SLICES)
 
@@ -58,9 +61,9 @@ def _below_the_rest(
             continue
         count = sum(number for each, number in octaves.items() if each <= octave)
         is_apart = above - octave >= _GAP
-        if count < _FEWEST_VALUES or 2.0**octave <= least or found == _MOST_PER_AXIS:
+        if 2.0**octave <= least or found == _MOST_PER_AXIS:
             return
         if is_apart or count >= least_share * total:
             top, found = octave, found + 1
             total = count if is_apart else total
-            yield Part(axis, 2.0**octave, least, is_apart)
+            yield Part(axis, 2.0**octave, least, is_apart and count >= _FEWEST_APART)

@@ -39,6 +39,14 @@ class Selection:
             raise InputError(
                 f"--ignore-padding names {mask!r}, but the inputs are {list(case.feeds)}."
             )
+        if mask is not None:
+            values = self._sides.record(case).outputs
+            shapes = (values.get(name) for name in options.outputs or outputs)
+            if values and all(_unpadded(case.feeds[mask], each) is None for each in shapes):
+                raise InputError(
+                    f"--ignore-padding needs an output of numbers whose shape starts with that of "
+                    f"{mask!r}, {list(case.feeds[mask].shape)}, and there is none. Leave it out."
+                )
         random = set() if options.build_only else random_tensors(self._sides.source(case))
         skipped = sorted(random.intersection(options.outputs or outputs))
         return [f"The outputs {skipped} depend on random operators and are not compared."] * bool(
@@ -72,6 +80,10 @@ class Selection:
 
 def _unpadded(mask: np.ndarray, output: Any) -> np.ndarray | None:
     """Where the mask is not 0, for an output whose shape starts with the mask's."""
-    if not isinstance(output, np.ndarray) or output.shape[: mask.ndim] != mask.shape:
+    if (
+        not isinstance(output, np.ndarray)
+        or output.dtype == object
+        or output.shape[: mask.ndim] != mask.shape
+    ):
         return None
     return np.asarray(mask != 0).reshape(mask.shape + (1,) * (output.ndim - mask.ndim))

@@ -43,8 +43,7 @@ class Journal:
 
     def add(self, trial: Trial, observation: Observation) -> None:
         seen = {name: value for name, value in asdict(observation).items() if value is not None}
-        if not observation.forgiven:
-            del seen["forgiven"]
+        seen = {name: v for name, v in seen.items() if v or name not in ("forgiven", "void")}
         entry = {"key": trial.key, "nodes": trial.size.nodes, "observation": seen, "rules": _RULES}
         entry |= {"experiment": True} if trial.is_experiment else {}
         with self._lock:

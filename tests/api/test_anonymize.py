@@ -135,3 +135,14 @@ def test_made_up_values_may_not_set_off_another_fault(tmp_path):
     options = {"check": check, "keep_values": True, "anonymize": True}
     result = onnxreduce.reduce(CHAIN.model, CHAIN.inputs, output_dir=tmp_path, **options)
     assert "real values" in result.anonymization["warning"]
+
+
+def test_a_table_in_an_attribute_is_warned_of(tmp_path):
+    net = parsed(
+        "g (int64[2] x) => (string[2] y) "
+        '{ y = ai.onnx.ml.LabelEncoder<keys_int64s=[1], values_strings=["secret"]>(x) }'
+    )
+    net.model.opset_import.add(domain="ai.onnx.ml", version=2)
+    options = {"check": lambda model, _: "LabelEncoder" in operators_in(model), "anonymize": True}
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
+    assert "attributes of 1 node" in result.anonymization["warning"]

@@ -146,7 +146,7 @@ def test_two_overflows(answer, tmp_path):
 @rtx_faults
 def test_profile_against_reshape(answer, tmp_path):
     profile = {
-        f"{bound}_shapes": {"x": [n, 6, 16]} for bound, n in dict(min=1, opt=4, max=8).items()
+        f"{bound}_shapes": {"x": [n, 6, 16]} for bound, n in (("min", 1), ("opt", 4), ("max", 8))
     }
     with pytest.raises(onnxreduce.InputError, match="refuses --opt-shapes x:4x6x16: Reshape"):
         answer("profile_against_reshape", **BUILD_ONLY, **profile)

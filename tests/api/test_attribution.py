@@ -1,7 +1,9 @@
 """A wrong output is attributed in the user's own model, by its values."""
 
 import threading
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
 import onnxreduce
@@ -9,7 +11,8 @@ from benchmarks import two_faults
 from benchmarks.hidden_faults import generate
 from onnxreduce._core.request import Run
 from onnxreduce._oracle.sides import Sides
-from tests.helpers import ort_faults, parsed
+from onnxreduce._runners.onnxruntime import run_onnxruntime
+from tests.helpers import operators, ort_faults, parsed
 
 pytestmark = ort_faults
 
@@ -77,3 +80,50 @@ def test_a_partial_repro_is_attributed_and_says_what_is_left(tmp_path):
     assert (
         "Not finished: the search, the search for further faults, the diagnosis" in result.notes[-1]
     )
+
+
+MATVEC = "t = Transpose<perm=[0,2,1]>(x) m = MatMul(t, v)"
+INPUTS = "float[2,8,8] x, float[8] v, float[8] w"
+# The second fault reads `t` too, and its result is thrown away.
+SHARED = parsed(
+    f"""g ({INPUTS}) => (float[2,8] y) <float zero = {{0}}> {{
+      c = Cos(x) t = Transpose<perm=[0,2,1]>(x) s = Add(t, c) l = LayerNormalization<axis=1>(s, w, w)
+      r = ReduceMax<axes=[1], keepdims=0>(l) z = Mul(r, zero) m = MatMul(t, v) y = Add(m, z) }}"""
+)
+
+
+def differs_when_optimised(model, inputs):
+    runs = (
+        run_onnxruntime(model.SerializeToString(), inputs, {"level": level}, nullcontext)
+        for level in ("ORT_DISABLE_ALL", "ORT_ENABLE_ALL")
+    )
+    plain, optimised = runs
+    return any(not np.allclose(plain[name], optimised[name], atol=1e-3) for name in plain)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"check": differs_when_optimised}], ids=["values", "check"]
+)
+def test_a_fault_is_confirmed_though_an_output_at_its_shared_tensor_hides_it(tmp_path, options):
+    result = reduced(SHARED, tmp_path, **options)
+    assert (operators(tmp_path), result.attribution) == (["Transpose", "MatMul"], "confirmed")
+
+
+def test_all_lists_no_fault_that_only_cutting_out_the_first_brings_to_light(tmp_path):
+    result = reduced(SHARED, tmp_path, all_faults=True)
+    assert (result.further, result.unfinished) == ((), ())
+
+
+def test_a_further_fault_is_confirmed_though_the_first_dwarfs_it(tmp_path):
+    net = parsed(
+        f"""g ({INPUTS}) => (float[2,8] y) <float small = {{0.02}}> {{ {MATVEC}
+          c = Cos(x) s = Add(x, c) l = LayerNormalization<axis=1>(s, w, w)
+          r = ReduceMax<axes=[1], keepdims=0>(l) z = Mul(r, small) y = Add(m, z) }}"""
+    )
+    (second,) = reduced(net, tmp_path, all_faults=True).further
+    assert (second.nodes[-1].op_type, second.attribution) == ("LayerNormalization", "confirmed")
+
+
+def test_nan_behind_a_real_fault_does_not_excuse_it(tmp_path):
+    net = parsed(f"g ({INPUTS}) => (float[2,8] y) {{ {MATVEC} y = Sqrt(m) }}")
+    assert reduced(net, tmp_path, diagnose=True).diagnosis.verdict == "runtime-bug"

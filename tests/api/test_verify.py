@@ -49,7 +49,7 @@ def replayed(monkeypatch):
                 failures=(), differences={}, attempts=1, environment=environment
             )
 
-        monkeypatch.setattr(verify_module, "check", check)
+        monkeypatch.setattr(verify_module, "replay", check)
         onnxreduce.verify(path, **given)
         return {name: value for name, value in seen.items() if value not in (None, {})}
 

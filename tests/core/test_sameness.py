@@ -64,6 +64,9 @@ ORT = "FAIL : /src/a.cc:{} onnxruntime::{}::Apply(Graph&, bool) Unexpected data 
         (ORT.format(1, "FuseReluClip"), ORT.format(9, "ReluClipFusion"), True),
         ("no kernel\nbuilt in 3 s", "no kernel\nSee the log for more.", True),
         (BUILDER.format("n > 0", "lower", "a"), BUILDER.format("isValid(x)", "lower", "a"), False),
+        (ORT.format(1, "A"), ORT.format(2, "{anonymous}::B").replace(" onnx", " void onnx"), True),
+        ("Assertion std::isfinite(x) failed", "Assertion utils::isDense(x) failed", False),
+        ("Assertion rank == 4", "Assertion rank > 0", False),
         ("It failed:\nno kernel", "It failed:\nno memory", False),
     ],
 )

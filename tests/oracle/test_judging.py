@@ -1,4 +1,4 @@
-"""From two runs' outputs to a verdict: parts, padding, chosen outputs, and what rounding explains."""
+"""From two runs' outputs to a verdict: parts, padding, chosen outputs, and rounding."""
 
 import json
 import threading
@@ -100,6 +100,28 @@ def test_a_bell_curve_has_no_part_of_single_values(shape):
     assert [part for part in found if part.axis is None] == []
 
 
+@pytest.mark.parametrize(
+    ("ending", "options"),
+    [
+        ("y = Add(l, k)", {"atol": 0.5}),
+        ("y = Add(l, k)", {"min_cosine": 0.99}),
+        ("a = Add(l, k) y = Cast<to=7>(a)", {}),
+        ("a = Add(l, k) y = SequenceConstruct(a)", {}),
+    ],
+)
+def test_a_mask_excuses_nothing_whatever_the_type_or_the_tolerance(judged, ending, options):
+    def spoil(outputs):
+        np.reshape(outputs["y"][0] if "Seq" in ending else outputs["y"], (64, 16))[:, :3] *= -1
+
+    (failure,) = judged(head(ending, k=MASK * -1e9), spoil, **options).failures
+    assert not failure.rounding
+
+
+@pytest.mark.parametrize("ending", ["n = Sub(l, l) y = Div(n, n)", "g = IsNaN(l) y = NonZero(g)"])
+def test_outputs_that_are_all_nan_or_empty_compare_nothing(judged, ending):
+    assert judged(head(ending)).void
+
+
 def test_padded_positions_and_other_outputs_can_be_left_out(judged):
     net = parsed(
         "g (float[2,4,3] x, int64[2,4] mask) => (y, z) { y = Neg(x) z = Abs(x) }",
@@ -110,7 +132,7 @@ def test_padded_positions_and_other_outputs_can_be_left_out(judged):
     assert judged(net, real, ignore_padding="mask").failures
     assert judged(net, real, outputs=["z"]).passed and judged(net, real, outputs=["y"]).failures
     net.inputs["mask"] *= 0
-    assert judged(net, ignore_padding="mask").unresolved.startswith("nothing to compare")
+    assert judged(net, ignore_padding="mask").void == "every position is padding"
     for options in ({"outputs": ["x"]}, {"ignore_padding": "y"}):
         with pytest.raises(onnxreduce.InputError, match="names"):
             judged(net, **options)

@@ -5,6 +5,7 @@ import numpy as np
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import hazards, ops
 from onnxreduce._graph.source import Source
+from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("reference-values", "Does the model make NaN or Inf in the reference too?")
 
@@ -25,6 +26,8 @@ def run(lab: Lab) -> Answer | None:
     if index is None:
         return QUESTION.answer("ruled-out", "No node makes NaN or Inf out of finite values.")
     evidence = _description(source, index)
+    if source is lab.source and _is_wrong_before(lab, index):
+        return QUESTION.answer("ruled-out", f"{evidence} But its input is wrong already.")
     expected = lab.evidence.expected.get(output or "")
     if not hazards.all_finite(expected) or any(hazards.undefined(lab.source, upstream)):
         evidence += " The reference's result is no measure of the target until that is fixed."
@@ -35,6 +38,17 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("confirmed", f"{evidence} It may have no part in the failure.")
     evidence += " Runtimes treat such values differently, so see whether it fails without them."
     return QUESTION.answer("confirmed", evidence, "unknown")
+
+
+def _is_wrong_before(lab: Lab, index: int) -> bool:
+    source = lab.source
+    computed = (name for name in source.topology.nodes[index].inputs if name not in source.fixed)
+    cuts = (source.whole.sliced_to(name) for name in computed if name in source.topology.producer)
+
+    def is_wrong(evidence: Evidence) -> bool:
+        return any(each.output and not each.rounding for each in evidence.observation.failures)
+
+    return any(lab.observe(is_wrong, source.carve(cut))[1] for cut in cuts)
 
 
 def _description(source: Source, index: int) -> str:

@@ -15,7 +15,7 @@ from onnxreduce._search.attribution.repair import by_repair
 from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.search import Search, Step
 
-InPlace = Callable[[Candidate, Sequence[Site], Sought, int], Trial]
+InPlace = Callable[[Candidate, Sequence[Site], Sought | None, int], Trial]
 """From a model, the repro's site and the others, its failure and a number of tries: a trial whose
 reading is an `Assessment`."""
 
@@ -23,10 +23,11 @@ _LEFT_OUT = "leave out"
 _MOST_REFUTED = 12
 _MOST_DOUBTED = 2
 _MOST_SINGLES = 9
-_SET_ASIDE = (
-    "A smaller model showed a fault that the model itself does not meet, or not as this failure. "
-    "It was set aside, and the search went on. {}"
-)
+_NOTES = {
+    "refuted": "A smaller model showed a fault that the model itself does not meet, or not as this "
+    "failure. It was set aside, and the search went on. {}",
+    "doubtful": "A repro that could not be confirmed was set aside for this one. {}",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,15 @@ class Attribution:
 class Hunt:
     """Runs a search to its end, and runs it again without any nodes that attribution rejects."""
 
-    def __init__(self, in_place: InPlace | None = None, *, keep_values: bool = False) -> None:
+    def __init__(
+        self,
+        in_place: InPlace | None = None,
+        *,
+        keep_values: bool = False,
+        uncut: Candidate | None = None,
+    ) -> None:
+        """`uncut` is the user's model, if the search starts without the faults found so far."""
+        self._uncut = uncut
         self._in_place = in_place
         self._keep_values = keep_values
         self._rejected: list[Attribution] = []
@@ -136,21 +145,29 @@ class Hunt:
                     frozenset([each]) for each in base.topology.main_nodes(site)[:_MOST_SINGLES]
                 )
 
-        return search.adopt_first(without(base, nodes) for nodes in choices()) is not None
+        cuts = (
+            cut
+            for nodes in choices()
+            for cut in dict.fromkeys([without(base, nodes), base.without(nodes)])
+        )
+        return search.adopt_first(cuts) is not None
 
     def _set_aside(self, search: Search, found: Attribution) -> None:
         search.set_aside(repr(sorted(search.best.origins)))
-        if (note := _SET_ASIDE.format(found.assessment.evidence)) not in self.notes:
+        if (
+            note := _NOTES[found.assessment.standing].format(found.assessment.evidence)
+        ) not in self.notes:
             self.notes.append(note)
 
     def _attribute(self, search: Search) -> Attribution:
         """In the original; and nodes from a body or a function, among that one's own nodes too."""
         search.enter("attribute")
-        found = self._attribute_in(search, 0)
+        found = self._attribute_in(search, 0) if self._uncut is None else self._further(search)
         inner = surroundings.first_step_with_its_nodes(search)
         if inner and found.assessment.standing != "refuted":
             within = self._attribute_in(search, inner)
-            found = within if _rank(within) > _rank(found) else found
+            says_nothing = found.site == found.host.nodes and _rank(within) == _rank(found)
+            found = within if _rank(within) > _rank(found) or says_nothing else found
         if found.assessment.standing == "refuted":
             return found
         # Values show what the surroundings do, but only in the main graph.
@@ -168,6 +185,23 @@ class Hunt:
             return replace(found, assessment=unsure)
         return found
 
+    def _further(self, search: Search) -> Attribution:
+        """Cutting earlier faults out can set off new ones, so the uncut model has the last word."""
+        assert self._uncut is not None
+        if self._in_place is not None and search.failure.output is not None:
+            site = site_in(self._uncut, search.best)
+            others = recurrences(self._uncut, site)
+            trial = self._in_place(self._uncut, [site, *others], None, search.tries)
+            if reading := search.experiment(trial, lambda _: True).reading:
+                return Attribution(Assessment(**reading), 0, self._uncut, site, others)
+        found = self._attribute_in(search, 0)
+        if _rank(found) or search.failure.kind == "error":
+            return found
+        evidence = (
+            "It could be tested only with the earlier faults' nodes cut out, and holds there."
+        )
+        return replace(found, assessment=Assessment("inconclusive", evidence))
+
     def _attribute_in(self, search: Search, number: int) -> Attribution:
         step = search.steps[number]
         host = step.candidate
@@ -179,7 +213,7 @@ class Hunt:
         host, has_output = step.candidate, step.failure.output is not None
         if site == host.nodes:
             return Assessment(
-                "confirmed", "They are all the nodes there are.", 1.0 if has_output else None
+                "confirmed", "There is no other node to blame.", 1.0 if has_output else None
             )
         if self._in_place is None or not has_output:
             return by_repair(search, step, site, others)

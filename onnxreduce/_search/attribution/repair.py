@@ -43,7 +43,17 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
     elif live.nodes and fails(live):
         return Assessment("refuted", "They feed no output, and the original fails without them.")
 
-    still_fails = fails(without(host, site))
+    def fails_without(nodes: Site) -> bool | None:
+        if (found := fails(cut := without(host, nodes))) is not False or cut is None:
+            return found
+        # The cut made outputs of tensors that others read too, and that alone may hide a fusion.
+        read = {name for index in cut.nodes for name in host.topology.nodes[index].inputs}
+        shared = [name for name in cut.outputs if name in read and name not in host.outputs]
+        if not shared or fails(replace(host, outputs=(*host.outputs, *shared))):
+            return False
+        return fails(host.without(nodes))
+
+    still_fails = fails_without(site)
     if still_fails is None:
         return Assessment("inconclusive", "The original could not be checked without these nodes.")
     if not still_fails:
@@ -51,13 +61,17 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
             "confirmed", "With these nodes cut out of the original, its failure is gone."
         )
     rest = frozenset[int]().union(*others)
-    if not others or fails(without(host, site | rest)) is not False:
+    if not others or fails_without(site | rest) is not False:
         return Assessment(
             "doubtful",
             "The original still fails with these nodes cut out, so it has another cause, and "
             "they may be none.",
         )
-    if not fails(without(host, rest)):
+    if (suffices := fails_without(rest)) is None:
+        return Assessment(
+            "inconclusive", "The original could not be checked with these nodes only."
+        )
+    if not suffices:
         return Assessment("refuted", "The original fails only through the same pattern elsewhere.")
     return Assessment(
         "confirmed",
