@@ -87,7 +87,8 @@ INPUTS = "float[2,8,8] x, float[8] v, float[8] w"
 # The second fault reads `t` too, and its result is thrown away.
 SHARED = parsed(
     f"""g ({INPUTS}) => (float[2,8] y) <float zero = {{0}}> {{
-      c = Cos(x) t = Transpose<perm=[0,2,1]>(x) s = Add(t, c) l = LayerNormalization<axis=1>(s, w, w)
+      c = Cos(x) t = Transpose<perm=[0,2,1]>(x) s = Add(t, c)
+      l = LayerNormalization<axis=1>(s, w, w)
       r = ReduceMax<axes=[1], keepdims=0>(l) z = Mul(r, zero) m = MatMul(t, v) y = Add(m, z) }}"""
 )
 
