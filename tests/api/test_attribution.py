@@ -70,11 +70,12 @@ def test_a_partial_repro_is_attributed_and_says_what_is_left(tmp_path):
     stop = threading.Event()
 
     def progress(now):
-        if now.nodes < 10:
+        if now.nodes < now.original_nodes:
             stop.set()
 
     options = {"progress": progress, "stop": stop, "all_faults": True, "diagnose": True}
-    result = reduced(THREE_SITES, tmp_path, **options)
+    net = parsed(f"g ({INPUTS}) => (float[2,8] y) {{ {MATVEC} s = Sin(m) e = Exp(s) y = Neg(e) }}")
+    result = reduced(net, tmp_path, **options)
     assert (result.status, result.attribution) == ("partial", "confirmed")
     assert result.unfinished == ("search", "further-faults", "diagnosis")
     assert (

@@ -217,8 +217,7 @@ STEP = "e = Exp(x) l = Log(e) m = Mul(l, k) r = Round(m)"
 )
 def test_rounding_at_a_step_is_no_failure_wherever_it_sits(text):
     net = parsed(f"g (float16[4096] x, float16[1] k) => {text}", k=[20])
-    default = onnxreduce.check(net.model, net.inputs, target="onnx-reference")
-    assert not default.fails and "rounding can explain it" in default.notes[0]
+    assert not onnxreduce.check(net.model, net.inputs, target="onnx-reference").fails
     exact = onnxreduce.check(net.model, net.inputs, target="onnx-reference", atol=0.5)
     assert [each.rounding for each in exact.failures] == [True]
 

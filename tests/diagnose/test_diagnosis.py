@@ -135,7 +135,8 @@ def one_step_rounding():
 
 def test_one_step_rounding_is_no_failure_by_default_and_no_bug_when_asked(tmp_path):
     net = one_step_rounding()
-    assert not onnxreduce.check(net.model, net.inputs, target="onnx-reference").fails
+    default = onnxreduce.check(net.model, net.inputs, target="onnx-reference")
+    assert not default.fails and "rounding can explain it" in default.notes[0]
     result = reduced(net, tmp_path, target="onnx-reference", atol=1e-4)
     assert (result.status, result.diagnosis.verdict) == ("no-local-culprit", "precision-loss")
     quantization = experiment(result.diagnosis, "quantization")
