@@ -125,7 +125,7 @@ class _Test:
             return _IS_RIGHT if size(move) < _CLOSE else faint
         if size(move) < _NEGLIGIBLE:
             return _REACHES_NOTHING
-        drift = error.drift(seen)
+        drift, own_move = error.drift(seen), move
         if drift is not None and size(drift - move) <= _CLOSE * size(move):
             return Assessment("refuted", "In the original, it shows only with extra outputs.")
         if size(error.vector - move) > _NEGLIGIBLE:
@@ -133,6 +133,10 @@ class _Test:
             if any(each is not None and size(each) < _NEGLIGIBLE for each in moves):
                 return _IS_CANCELLED
             move = moves[-1] if moves and moves[-1] is not None else move
+        if drift is not None and _may_account_for(drift, own_move, move):
+            if others:
+                raise NoEvidence("extra outputs may have set off several sites")
+            return Assessment("doubtful", "In the original, extra outputs may have set it off.")
         found, share = _wrong_in_place(own.failure, others), _share(error, move)
         tested = [bool(each.failure) for each in others]
         if _holds(error.vector, move, 0.25, math.inf):
@@ -194,6 +198,14 @@ class _Test:
         return min(
             moves, key=lambda pair: (size(pair[1]) < _NEGLIGIBLE, size(pair[0].vector - pair[1]))
         )
+
+
+def _may_account_for(drift: np.ndarray, own_move: np.ndarray, joint_move: np.ndarray) -> bool:
+    """A drift that is small beside the real error can still be all that the sites do.
+
+    Its size counts whatever its direction, which a real fault further down can turn.
+    """
+    return size(drift) > _CLOSE * size(joint_move) or drift @ own_move > size(own_move) ** 2 / 2
 
 
 def _share(error: RealError, move: np.ndarray) -> float:

@@ -29,6 +29,12 @@ def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
+def test_small_faults_that_only_the_extra_outputs_set_off_are_not_confirmed(tmp_path):
+    # Two of them, with the real fault between, and by chance in line with its error.
+    outcome = two_faults.trial(489, tmp_path)
+    assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
+
+
 THREE_SITES = parsed(
     """g (float[2,8,8] x, float[2,8,8] z, float[8] v, float[8,8] w) => (float[2,8] y) {
       [t1] a = Transpose<perm=[0,2,1]>(x) [m1] b = MatMul(a, v)
