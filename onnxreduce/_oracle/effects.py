@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.request import Tensors
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.compare import Criterion, compare
 from onnxreduce._oracle.noise import arrays_in
 from onnxreduce._runners.comparison import in_part
 
@@ -23,6 +23,7 @@ class RealError:
         self._expected, self._actual = expected, actual
         self._chosen: Any = True if criterion.unpadded is None else criterion.unpadded
         self._part = failure.part
+        self._criterion = criterion.within(failure.part) if failure.part else criterion
         self._unit = (
             failure.difference and failure.kind == "values" and failure.difference.max_abs
         ) or 1
@@ -39,6 +40,11 @@ class RealError:
     def drift(self, outputs: Tensors) -> np.ndarray | None:
         """How far another run of the target is from the one that showed the error."""
         return self.move(outputs, self._actual)
+
+    def recurs_in(self, outputs: Tensors) -> bool:
+        """Whether another run of the target gave the same wrong output, within the tolerance."""
+        name = self._name
+        return compare(name, self._actual.get(name), outputs.get(name), self._criterion) is None
 
     @np.errstate(all="ignore")
     def _move(self, after: Tensors, before: Tensors) -> np.ndarray | None:

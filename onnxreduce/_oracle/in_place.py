@@ -2,7 +2,7 @@
 
 The original is built with the tensors around the repro's nodes as extra outputs. Those nodes then
 run on the baseline from the target's own inputs to them, and what they got wrong goes into a
-baseline run of the rest. All of it takes one build.
+baseline run of the rest. That takes one build, and one more if it explains only part of the error.
 """
 
 import hashlib
@@ -38,6 +38,11 @@ _MOST_PAIRED_SITES = 8
 _IS_RIGHT = Assessment("refuted", "In the original, its nodes give the right values.")
 _REACHES_NOTHING = Assessment("refuted", "In the original, its wrong values reach no wrong output.")
 _IS_CANCELLED = Assessment("refuted", "In the original, a like error cancels its own.")
+_IS_NOT_MISSED = Assessment("refuted", "The original has the same error when its values are right.")
+_CANNOT_BE_PUT_RIGHT = Assessment(
+    "inconclusive",
+    "Its nodes explain part of the error, but the original did not run with their right values.",
+)
 
 
 @dataclass(frozen=True)
@@ -139,11 +144,26 @@ class _Test:
             return Assessment("doubtful", "In the original, extra outputs may have set it off.")
         found, share = _wrong_in_place(own.failure, others), _share(error, move)
         tested = [bool(each.failure) for each in others]
-        if _holds(error.vector, move, 0.25, math.inf):
-            reach = f"In the reference, those wrong values cause {share:.0%} of the output's error."
-            return Assessment("confirmed", f"{found} {reach}", share, tested)
-        reach = "But in the reference, those wrong values move the output in another way."
-        return Assessment("doubtful", f"{found} {reach}", share, tested)
+        if not _holds(error.vector, move, 0.25, math.inf):
+            reach = "But in the reference, those wrong values move the output in another way."
+            return Assessment("doubtful", f"{found} {reach}", share, tested)
+        # Other sites count for this one only if the extra outputs set none of them off.
+        credited = move if error.recurs_in(seen) else own_move
+        reach = f"In the reference, those wrong values cause {share:.0%} of the output's error."
+        confirmed = Assessment("confirmed", f"{found} {reach}", share, tested)
+        return self._objection(own, error, credited) or confirmed
+
+    def _objection(self, own: Local, error: RealError, move: np.ndarray) -> Assessment | None:
+        """A move that explains part of the error must also be missed when the target lacks it.
+
+        A later fault may wipe out the move, and then has an error that looks like it.
+        """
+        if size(error.vector - move) <= _CLOSE:
+            return None
+        change = error.drift(self._taps.rest_on_target(own.expected))
+        if change is None:
+            return _CANNOT_BE_PUT_RIGHT
+        return _IS_NOT_MISSED if size(change) < min(_NEGLIGIBLE, _CLOSE * size(move)) else None
 
     def _as_further(self, own: Local, others: Sequence[Local]) -> Assessment:
         """An earlier fault may dwarf this one, so it need only fail an output by itself."""
@@ -179,7 +199,9 @@ class _Test:
         share, is_it = _share(error, move), _holds(error.vector, move, 0.8, 1.25)
         reach = f"cause {share:.0%} of the output's error" if is_it else "do not give that error"
         evidence = f"{changed} In the reference, their wrong values {reach}."
-        return Assessment("confirmed" if is_it else "doubtful", evidence, share if is_it else None)
+        if not is_it:
+            return Assessment("doubtful", evidence)
+        return self._objection(own, error, move) or Assessment("confirmed", evidence, share)
 
     def _with_like_errors(self, own: Local, others: Sequence[Local]) -> Iterator[Tensors]:
         """The outputs with its error and each other wrong site's, and last with all of them."""

@@ -92,6 +92,11 @@ class Taps:
         """The baseline's outputs for the whole model, with these values for some of its tensors."""
         return self._baseline(injected(self.source.case, values, {}))
 
+    def rest_on_target(self, values: Tensors) -> Tensors:
+        """The same on the target, with no profile: the values fit only the sample's shapes."""
+        case = replace(injected(self.source.case, values, {}), profile={})
+        return self.sides.run(case, self.sides.target).outputs
+
     def rest_with_errors_of(self, sites: Sequence[Local]) -> Tensors:
         """Each site adds its error, since putting in its values would undo an earlier site's."""
         values: Tensors = {}

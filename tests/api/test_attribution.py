@@ -35,6 +35,12 @@ def test_small_faults_that_only_the_extra_outputs_set_off_are_not_confirmed(tmp_
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
+@pytest.mark.parametrize("seed", [3372, 5852], ids=["alone", "among like sites"])
+def test_a_fault_of_the_extra_outputs_that_the_real_one_wipes_out_is_refuted(tmp_path, seed):
+    outcome = two_faults.trial(seed, tmp_path)
+    assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
+
+
 THREE_SITES = parsed(
     """g (float[2,8,8] x, float[2,8,8] z, float[8] v, float[8,8] w) => (float[2,8] y) {
       [t1] a = Transpose<perm=[0,2,1]>(x) [m1] b = MatMul(a, v)
