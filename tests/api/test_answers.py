@@ -127,9 +127,9 @@ def test_stale_value_info(answer):
 
 @ort_faults
 def test_conv_qdq(answer):
-    assert experiment(answer("conv_qdq"), "optimizer").data == {
-        "optimizers": ["WeightBiasQuantization"]
-    }
+    # One quantised value flips, which the default limits forgive on some CPUs.
+    result = answer("conv_qdq", atol=1e-3, rtol=1e-3)
+    assert experiment(result, "optimizer").data == {"optimizers": ["WeightBiasQuantization"]}
 
 
 def test_two_overflows(answer, tmp_path):
