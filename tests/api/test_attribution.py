@@ -11,6 +11,7 @@ from benchmarks import two_faults
 from benchmarks.hidden_faults import generate
 from onnxreduce._core.request import Run
 from onnxreduce._oracle.sides import Sides
+from onnxreduce._oracle.taps import Taps
 from onnxreduce._runners.onnxruntime import run_onnxruntime
 from tests.helpers import operators, ort_faults, parsed
 
@@ -39,6 +40,13 @@ def test_small_faults_that_only_the_extra_outputs_set_off_are_not_confirmed(tmp_
 def test_a_fault_of_the_extra_outputs_that_the_real_one_wipes_out_is_refuted(tmp_path, seed):
     outcome = two_faults.trial(seed, tmp_path)
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
+
+
+def test_a_partial_explanation_that_cannot_be_tested_is_inconclusive(tmp_path, monkeypatch):
+    monkeypatch.setattr(Taps, "rest_on_target", lambda *_: {})
+    result = reduced(generate(3372).network, tmp_path)
+    assert result.attribution == "inconclusive"
+    assert "did not run with their right values" in result.attribution_evidence.summary
 
 
 THREE_SITES = parsed(
