@@ -110,9 +110,12 @@ def _outcomes(test, options, folder, workers):
         failures = check_session(session).failures
     except OnnxReduceError as error:
         both = (sides.baseline, sides.target)
-        if "Traceback" in str(error) or not any(untouched(each).problem for each in both):
+        if "Nothing can be compared" in str(error) and _has_no_fixed_value(test):
+            yield "refused: every output is empty or random"
+        elif "Traceback" in str(error) or not any(untouched(each).problem for each in both):
             raise OurFault(f"refused, though both runtimes run it: {error}") from error
-        yield "refused: the reference or a runtime's Python API cannot run it"
+        else:
+            yield "refused: the reference or a runtime's Python API cannot run it"
     else:
         if failures:
             _require_same(untouched(sides.target), failures[0], session)
@@ -121,6 +124,11 @@ def _outcomes(test, options, folder, workers):
         yield "not carved: the reference gives the wrong shape"
     else:
         yield from _carve(session)
+
+
+def _has_no_fixed_value(test):
+    is_empty = not any(np.size(_plain(each)) for each in test.data_sets[0][1])
+    return is_empty or test.name.startswith("test_training_dropout")
 
 
 def _has_wrong_shapes(run, test):
