@@ -29,6 +29,10 @@ _LARGEST_ROUNDED_WEIGHT = 1 << 20
 _LARGE = 150
 # Adding this in FP32 rounds a small value to a multiple of 2**-24, as FP16 does below 2**-14.
 _SUBNORMAL = 0.75
+# Their error is a share of their largest result, even where the right result is zero. The
+# reference's is about 2**-17 at 400 points.
+_TRANSFORMS = frozenset(["DFT", "STFT"])
+_LOST_IN_A_TRANSFORM = 4
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,20 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
             # Splitting turns infinities and huge mask values into NaN.
             return add("Where", add("IsNaN", high), name, high) if can_guard else high
 
+        def blur_result(node: NodeProto, element: int) -> None:
+            name, sharp = node.output[0], protos.unused_name("rounding_sharp", taken)
+            node.output[0] = sharp
+            is_double = element == TensorProto.DOUBLE
+            bits = (_FP64_BITS if is_double else FP32_BITS) - _LOST_IN_A_TRANSFORM
+            share = constant(2.0 ** (coarser - bits), np.float64 if is_double else np.float32)
+            error = add("Mul", add("ReduceMax", add("Abs", sharp)), share)
+            # With an infinite result, this is NaN, and the result stays as it is.
+            blurred = add("Sub", add("Add", sharp, add("Add", error, error)), error)
+            add("Where", add("IsNaN", blurred), sharp, blurred)
+            nodes[-1].output[0] = name
+
         for index, node in enumerate(graph.node):
+            operand = _element(types, node.input[0]) if node.op_type in _TRANSFORMS else 0
             for body in protos.bodies(node):
                 instrument(body, types, fixed)
             for position, name in enumerate(node.input):
@@ -101,6 +118,8 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
                 if name not in fixed or _is_small_weight(types[name], node):
                     node.input[position] = rounded(name, bits)
             nodes.append(node)
+            if operand:
+                blur_result(node, operand)
         protos.assign(graph.node, nodes)
 
     instrument(graphs[0], ChainMap(), set())

@@ -9,7 +9,8 @@ import numpy as np
 from onnxreduce._core.observation import Failure
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.edges import edge_nodes, pushed_both_ways
-from onnxreduce._graph.rounding import with_rounding
+from onnxreduce._graph.rounding import Precision, with_rounding
+from onnxreduce._graph.widen import widen
 from onnxreduce._oracle.compare import Criterion, compare, measure
 from onnxreduce._oracle.sides import Sides
 
@@ -33,6 +34,7 @@ class Suspect:
         """The mismatch without the values that a probe gave too."""
         self._is_copied = False
         self._is_probed = False
+        self._is_residue = False
         self._shapes = [np.shape(each) for each in arrays_in(expected)[:1]]
         self._noise = np.zeros(2)
 
@@ -67,6 +69,14 @@ class Suspect:
         if self.failure.kind != "values":
             self.excuse(probed)
 
+    def learn_if_residue(self, probed: Any) -> None:
+        """From a run with FP32's rounding: a part that this swamps is what is left of zeros."""
+        pairs = zip(arrays_in(self._expected), arrays_in(probed), strict=False)
+        self._is_residue = any(
+            values.shape == noisy.shape and measure(values, noisy, self._criterion).rel_l2 >= 1
+            for values, noisy in pairs
+        )
+
     def excuse(self, probed: Any) -> None:
         """Drop what this output of a probe shows too: the same shape, NaN or flipped value."""
         expected, actual = self._expected, self._actual
@@ -94,7 +104,7 @@ class Suspect:
             return replace(failure, rounding_untested=self.can_be_rounding and not self._is_probed)
         if failure.kind == "values" and own and self._criterion.is_default:
             is_small = (own.wrong_share if self._is_exact else own.rel_l2) < _HARMLESS
-            if is_small or (failure.part and not failure.part.is_apart):
+            if is_small or self._is_residue or (failure.part and not failure.part.is_apart):
                 return None
         return replace(failure, rounding=True)
 
@@ -120,6 +130,12 @@ def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
         for each in suspects:
             if each.can_be_rounding and (name := each.failure.output) in outputs:
                 each.learn_noise(outputs[name], bits)
+        del outputs
+    parts = [each for each in suspects if each.failure.part and each.is_explained]
+    if any(each.weighed() for each in parts):
+        outputs = sides.run(with_rounding(widen(case), Precision(), 2), sides.baseline).outputs
+        for each in parts:
+            each.learn_if_residue(outputs.get(each.failure.output or ""))
         del outputs
     kinds = {each.failure.kind for each in open_suspects()}
     names = edge_nodes(case, domains=kinds != {"values"}) if kinds else {}

@@ -94,6 +94,20 @@ def test_rounding_in_the_small_values_is_no_failure(judged, ending, seed):
     assert judged(head(f"y = {ending}", x=x)).passed
 
 
+@pytest.mark.parametrize("points", [30, 400])
+@pytest.mark.parametrize("slope", [0, 1])
+def test_what_a_transform_leaves_of_zero_is_no_failure(points, slope):
+    x = 3 + slope * np.arange(32 * points).reshape(32, points, 1)
+    net = parsed(f"g (float[32,{points},1] x) => (float[32,{points},2] y) {{ y = DFT(x) }}", x=x)
+    assert not onnxreduce.check(net.model, net.inputs, target="onnx-reference").fails
+
+
+def test_a_wrong_transform_is_not_taken_for_rounding(judged):
+    net = parsed("g (float[4,400,1] x) => (float[4,400,2] y) { y = DFT(x) }")
+    (failure,) = judged(net, scaled("y", np.s_[0, 7], -1)).failures
+    assert not failure.rounding
+
+
 @pytest.mark.parametrize("shape", [(1000,), (4, 1000), (2, 64, 28, 28)])
 def test_a_bell_curve_has_no_part_of_single_values(shape):
     found = parts(RANDOM.standard_normal(shape), Criterion(0.005, 0.02))
