@@ -51,7 +51,7 @@ def trial(seed, folder):
         return Outcome(seed, drawn.hiding, "missed", None, (), seconds, repr(problem)[:200])
     seconds = time.perf_counter() - started
     nodes = tuple(node.name for node in result.nodes)
-    if result.repro is None:
+    if result.repro is None or result.status == "no-local-culprit":
         verdict, problem = "missed", f"no repro: {result.status}"
     else:
         problem = _objection(result.repro, nodes, drawn.live)

@@ -30,6 +30,11 @@ def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
+def test_the_benchmark_counts_a_fault_taken_for_rounding_as_missed(tmp_path):
+    outcome = two_faults.trial(20508, tmp_path)
+    assert outcome.verdict == ("right" if outcome.attribution else "missed")
+
+
 def test_small_faults_that_only_the_extra_outputs_set_off_are_not_confirmed(tmp_path):
     # Two of them, with the real fault between, and by chance in line with its error.
     outcome = two_faults.trial(489, tmp_path)
