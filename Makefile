@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/onnxreduce demo
 
 # The tests start many processes, which should neither compile our source nor spin BLAS threads.
-test: $(VENV)/installed
+test: $(VENV)/installed $(VENV)/bindings
 	$(BIN)/python -m compileall -q onnxreduce
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
@@ -26,3 +26,7 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# The tests that hold our calls to classic TensorRT's real bindings skip where this fails.
+$(VENV)/bindings: $(VENV)/installed tests/runners/bindings.py
+	-$(BIN)/python -m tests.runners.bindings && touch $@

@@ -21,6 +21,8 @@ class Case:
     build: Callable[[], Network]
     target: str = "onnxruntime"
     is_error: bool = False
+    flags: tuple[str, ...] = ()
+    """Builder flags, such as --fp16, for both tools."""
     planted: Callable[[Network], list[str]] | None = None
     """Gives the kind of planted fault and its nodes."""
 
@@ -84,6 +86,20 @@ def _planted(label, host, kind, nodes):
     )
 
 
+def with_bad_clip(net, where):
+    """One Relu becomes a Clip with its minimum above its maximum, which TensorRT gets wrong."""
+    node = pick(net, "Relu", where)
+    node.op_type = "Clip"
+    for name, value in (("clip_min", 2), ("clip_max", 1)):
+        node.input.append(name)
+        net.model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
+    return net
+
+
+def _resnet18():
+    return exports.timm_network("resnet18", opset=16)
+
+
 def _picks(op, *places):
     return lambda net: [pick(net, op, where).name for where in places]
 
@@ -109,4 +125,14 @@ GPU = [
     _real("densenet121", "clip_min_above_max", 0.9, target="tensorrt"),
     _real("bert", "fp16_layernorm", 0.1, target="tensorrt"),
     Case("stock pvt_v2_b0", lambda: exports.timm_network("pvt_v2_b0", batch=2), "tensorrt"),
+]
+CLASSIC = [
+    Case("a Clip midway in resnet18", lambda: with_bad_clip(_resnet18(), 0.55), "tensorrt"),
+    Case(
+        "builder error in QDQ resnet18",
+        lambda: exports.quantized(_resnet18()),
+        "tensorrt",
+        is_error=True,
+        flags=("--int8", "--fp16"),
+    ),
 ]

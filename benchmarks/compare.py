@@ -14,6 +14,7 @@ import onnx
 
 from benchmarks import cases
 from benchmarks.measure import measure, print_header, print_row, run_onnxreduce
+from benchmarks.networks import load
 
 SIDE = Path(__file__).with_name("polygraphy_side.py")
 POLYGRAPHY = shutil.which("polygraphy", path=Path(sys.executable).parent) or "polygraphy"
@@ -34,25 +35,30 @@ class Row:
 
 
 def ours(case, folder, check, flags):
-    flags = [*flags, *(["--check", shlex.join(check)] if check else ["--target", case.target])]
+    flags = [
+        *flags,
+        *case.flags,
+        *(["--check", shlex.join(check)] if check else ["--target", case.target]),
+    ]
     run, report = run_onnxreduce(folder, "model.onnx", "model.npz", *flags)
     if not report["minimal"]:
-        raise RuntimeError(f"{case.name}: {report['status']}")
+        raise RuntimeError(f"{case.name}: {report['status']}, {report['notes']}")
     row = Row(
         len(report["nodes"]),
         report["repro_bytes"],
         report["checks"],
-        report["work"],
+        report["all_work"],
         run.seconds,
         run.peak_bytes,
     )
     # The diagnosis comes after the verified repro, and Polygraphy has none.
     to_repro = run.seconds - (report["seconds"] - report["seconds_to_repro"])
-    return row, to_repro, report["own_share"]
+    return row, to_repro, report
 
 
 def theirs(case, folder, check, total, limit):
-    check = ["planted", *check] if check else ["check", case.target, *["error"] * case.is_error]
+    real = ["check", case.target, *["error"] * case.is_error, *case.flags]
+    check = ["planted", *check] if check else real
     runs = [measure([sys.executable, SIDE, "record"], folder)]
     best = folder / "model.onnx"
     for mode in ("bisect", "linear"):
@@ -84,17 +90,20 @@ def _count(path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="the TensorRT cases; needs PyTorch")
+    parser.add_argument("--gpu", action="store_true", help="TensorRT-RTX's cases; needs PyTorch")
+    parser.add_argument("--classic", action="store_true", help="TensorRT 8.5's; needs PyTorch")
+    parser.add_argument("--models", type=Path, help="keep the models here, and use those it has")
+    parser.add_argument("--keep", type=Path, help="a new folder for the runs")
     parser.add_argument("--only", default="", help="cases whose name holds this")
     parser.add_argument("--limit", type=float, default=900, help="seconds for Polygraphy per case")
     parser.add_argument("--at-once", type=int, default=1, help="Polygraphy runs side by side")
     parser.add_argument("--alone", action="store_true", help="leave Polygraphy out")
     arguments, flags = parser.parse_known_args()
-    chosen = [
-        each for each in (cases.GPU if arguments.gpu else cases.CPU) if arguments.only in each.name
-    ]
+    suite = cases.CLASSIC if arguments.classic else cases.GPU if arguments.gpu else cases.CPU
+    chosen = [each for each in suite if arguments.only in each.name]
     with tempfile.TemporaryDirectory() as scratch:
-        prepared = [_prepare(case, Path(scratch) / str(i)) for i, case in enumerate(chosen)]
+        home = (arguments.keep or Path(scratch)).absolute()
+        prepared = [_prepare(e, home / str(i), arguments.models) for i, e in enumerate(chosen)]
         mine = [ours(case, folder, check, flags) for case, folder, check, _ in prepared]
         with ThreadPoolExecutor(arguments.at_once) as pool:
             others = pool.map(
@@ -103,9 +112,13 @@ def main():
             _print_table(prepared, mine, others)
 
 
-def _prepare(case, folder):
-    folder.mkdir()
-    net = case.build()
+def _prepare(case, folder, models):
+    folder.mkdir(parents=True)
+    name = case.name.replace(" ", "_")
+    if models and not (models / f"{name}.npz").exists():
+        models.mkdir(exist_ok=True)
+        case.build().save(models, name)
+    net = load(models / f"{name}.onnx") if models else case.build()
     net.save(folder)
     check = case.check_command(net, "{model}", "{inputs}") if case.planted else None
     return case, folder, check, len(net.model.graph.node)
@@ -123,11 +136,14 @@ def _print_table(prepared, mine, others):
         "peak MiB",
         "seconds",
         "to repro",
+        "first check",
         "speed-up",
+        "whole command",
         "own time",
+        "attribution",
     )
     speedups = {"real": [], "planted": []}
-    for (case, _, _, total), (row, to_repro, own), other in zip(
+    for (case, _, _, total), (row, to_repro, report), other in zip(
         prepared, mine, others, strict=True
     ):
         rows = [row, other] if other else [row]
@@ -142,15 +158,24 @@ def _print_table(prepared, mine, others):
             )
             for r in rows
         ]
-        speedup = f"{other.seconds / to_repro:.1f}x" if other else ""
+        ratios = [other.seconds / each for each in (to_repro, row.seconds)] if other else []
         cells = (" / ".join(pair) for pair in zip(*figures, strict=True))
-        print_row(case.name, total, *cells, f"{to_repro:.1f}", speedup, f"{own:.0%}")
-        speedups["planted" if case.planted else "real"] += (
-            [other.seconds / to_repro] if other else []
+        times = (f"{each:.1f}" for each in (to_repro, report["first_check"]))
+        shown = [f"{each:.1f}x" for each in ratios] or ["", ""]
+        print_row(
+            case.name,
+            total,
+            *cells,
+            *times,
+            *shown,
+            f"{report['own_share']:.0%}",
+            report["attribution"],
         )
-    for kind, ratios in speedups.items():
-        if ratios:
-            print(f"\nGeometric mean, {kind} faults: {statistics.geometric_mean(ratios):.1f}x")
+        speedups["planted" if case.planted else "real"] += [ratios] * bool(other)
+    for kind, found in speedups.items():
+        if found:
+            to_repro, whole = map(statistics.geometric_mean, zip(*found, strict=True))
+            print(f"\nGeometric mean, {kind} faults: {to_repro:.1f}x; whole command {whole:.1f}x")
 
 
 if __name__ == "__main__":

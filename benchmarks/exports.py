@@ -1,6 +1,7 @@
 """Unmodified timm and transformers architectures with their initial weights. Needs PyTorch."""
 
 import io
+import tempfile
 import warnings
 
 import onnx
@@ -8,14 +9,14 @@ import onnx
 from benchmarks.networks import Network
 
 
-def timm_network(name, batch=1, half=False, dynamic=False):
+def timm_network(name, batch=1, half=False, dynamic=False, opset=17):
     import timm
     import torch
 
     torch.manual_seed(0)
     module = timm.create_model(name).eval()
     image = torch.randn(batch, *module.default_cfg["input_size"])
-    return _export(module, {"x": image}, {0: "batch"} if dynamic else None, half)
+    return _export(module, {"x": image}, {0: "batch"} if dynamic else None, half, opset)
 
 
 def transformers_network(name, batch=1, half=False, dynamic=False, layers=4):
@@ -56,7 +57,31 @@ def segformer_network(batch=2):
     return _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, None, False)
 
 
-def _export(module, inputs, dynamic_axes, half):
+def quantized(net):
+    """With Q/DQ around each Conv and Add, by ONNX Runtime's quantiser, as TensorRT takes them."""
+    from onnxruntime import quantization
+
+    class Reader(quantization.CalibrationDataReader):
+        samples = iter([net.inputs])
+
+        def get_next(self):
+            return next(self.samples, None)
+
+    options = {"ActivationSymmetric": True, "WeightSymmetric": True, "QuantizeBias": False}
+    with tempfile.TemporaryDirectory() as folder:
+        path, _ = net.save(folder)
+        quantization.quantize_static(
+            path,
+            result := path.with_name("quantized.onnx"),
+            Reader(),
+            per_channel=True,
+            op_types_to_quantize=["Conv", "Add"],
+            extra_options=options,
+        )
+        return Network(onnx.load(result), net.inputs)
+
+
+def _export(module, inputs, dynamic_axes, half, opset=17):
     import torch
 
     if half:
@@ -73,7 +98,7 @@ def _export(module, inputs, dynamic_axes, half):
             file,
             input_names=list(inputs),
             dynamic_axes=dynamic_axes and dict.fromkeys(inputs, dynamic_axes),
-            opset_version=17,
+            opset_version=opset,
             dynamo=False,
         )
     feeds = {name: value.numpy() for name, value in inputs.items()}

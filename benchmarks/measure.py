@@ -38,14 +38,23 @@ def measure(command, folder, limit=None):
 
 
 def run_onnxreduce(folder, model, inputs, *flags):
-    """The measurement and report.json, with `own_share`: the time when no runtime was at work."""
+    """The measurement and report.json, with more keys.
+
+    `own_share` is the time when no runtime was at work, `all_work` the whole models that the target
+    was given up to the verified repro, and `first_check` the seconds of the whole model's own run.
+    """
     folder = Path(folder)
     launcher = [sys.executable, Path(__file__).with_name("timed_cli.py")]
     run = measure([*launcher, "reduce", model, "--inputs", inputs, "-o", "out", *flags], folder)
     if run.code not in (0, 1):
         raise RuntimeError((folder / "log.txt").read_text()[-2000:])
     report = json.loads((folder / "out" / "report.json").read_text())
-    report["own_share"] = 1 - float((folder / "runtime-seconds").read_text()) / run.seconds
+    timed = json.loads((folder / "timed.json").read_text())
+    report["own_share"] = 1 - timed["runtime_seconds"] / run.seconds
+    report["all_work"] = timed["nodes_to_repro"] / report["original_nodes"] or report["work"]
+    checks = map(json.loads, (folder / "out" / "journal.jsonl").read_text().splitlines())
+    whole = next(each for each in checks if each["nodes"] == report["original_nodes"])
+    report["first_check"] = whole["observation"]["seconds"]
     return run, report
 
 

@@ -32,6 +32,10 @@ class Network:
 
 def fixture(name):
     (path,) = FIXTURES.glob(f"*/{name}.onnx")
+    return load(path)
+
+
+def load(path):
     with np.load(path.with_suffix(".npz")) as inputs:
         return Network(onnx.load(path), dict(inputs))
 

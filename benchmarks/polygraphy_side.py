@@ -1,8 +1,8 @@
 """What `polygraphy debug reduce` needs to do its best, as one script. Run in the case's folder.
 
-    record                    save every intermediate value
-    check TARGET [error]      judge polygraphy_debug.onnx; exit 3 if it fails
-    planted COMMAND...        the same, by a planted check
+    record                               save every intermediate value
+    check TARGET [error] [--fp16 ...]    judge polygraphy_debug.onnx; exit 3 if it fails
+    planted COMMAND...                   the same, by a planted check
 
 Values are read one by one from an .npz, which is much quicker than Polygraphy's own JSON, and
 errors are judged relative to each tensor's scale, so that it cannot slip into mere rounding.
@@ -41,10 +41,11 @@ def _onnxruntime(model, feeds, optimised):
     )
 
 
-def _tensorrt(feeds):
-    from polygraphy.backend.trt import EngineFromNetwork, NetworkFromOnnxPath, TrtRunner
+def _tensorrt(feeds, flags):
+    from polygraphy.backend import trt
 
-    with TrtRunner(EngineFromNetwork(NetworkFromOnnxPath(CANDIDATE))) as runner:
+    config = trt.CreateConfig(**{each[2:]: True for each in flags if each.startswith("--")})
+    with trt.TrtRunner(trt.EngineFromNetwork(trt.NetworkFromOnnxPath(CANDIDATE), config)) as runner:
         return {name: np.array(value) for name, value in runner.infer(feeds).items()}
 
 
@@ -61,13 +62,17 @@ def _count(model):
         print(len(model.graph.node), file=log)
 
 
-def check(target, error=None):
-    model = onnx.load(CANDIDATE)
+def check(target, *flags):
+    model, error = onnx.load(CANDIDATE), "error" in flags
     _count(model)
     feeds = _feeds(model)
     expected = _onnxruntime(CANDIDATE, feeds, False)
     try:
-        actual = _tensorrt(feeds) if target == "tensorrt" else _onnxruntime(CANDIDATE, feeds, True)
+        actual = (
+            _tensorrt(feeds, flags)
+            if target == "tensorrt"
+            else _onnxruntime(CANDIDATE, feeds, True)
+        )
     except Exception:
         return FAILS if error else 0
     limit = 5e-3 if target == "tensorrt" else 1e-4

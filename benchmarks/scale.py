@@ -1,16 +1,22 @@
 """Large weights and many nodes: python -m benchmarks.scale weights|nodes"""
 
 import argparse
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-from benchmarks.measure import print_header, print_row, run_onnxreduce
+from benchmarks.measure import measure, print_header, print_row, run_onnxreduce
 from benchmarks.networks import Network, fixture, splice
 
 FAULTS = {"onnxruntime": "transpose_matvec", "tensorrt": "clip_min_above_max"}
+
+# What any application does: parse and build, with none of our code but the runner.
+_BARE_BUILD = """import contextlib, numpy
+from onnxreduce._runners.tensorrt import build_tensorrt
+build_tensorrt("model.onnx", dict(numpy.load("model.npz")), {}, contextlib.nullcontext)"""
 
 
 def _residual_chain(width, weights, target):
@@ -62,6 +68,7 @@ def _run(label, build, *flags):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model, inputs = build(folder).save(folder)
+        bare = measure([sys.executable, "-c", _BARE_BUILD], folder) if "tensorrt" in flags else None
         run, report = run_onnxreduce(folder, model, inputs, *flags)
         size = sum(path.stat().st_size for path in folder.glob("model.*"))
         left = sum(path.stat().st_size for path in (folder / "out").rglob("*") if path.is_file())
@@ -71,7 +78,8 @@ def _run(label, build, *flags):
         report["checks"],
         f"{report['seconds_to_repro']:.1f}",
         f"{run.seconds:.1f}",
-        f"{run.peak_bytes / 1e9:.2f} GB, {run.peak_bytes / size:.2f}x the model",
+        f"{run.peak_bytes / 1e9:.2f} GB, {run.peak_bytes / size:.2f}x the model"
+        + (f", {run.peak_bytes / bare.peak_bytes:.2f}x a bare build" if bare else ""),
         f"{left / 1e6:,.1f}",
         f"{report['own_share']:.0%}",
     )

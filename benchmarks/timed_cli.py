@@ -1,15 +1,29 @@
-"""The command line, which also notes for how long it waited on at least one worker."""
+"""The command line, which also notes how long it waited on workers, and what the target built."""
 
 import atexit
+import json
 import threading
 import time
 from pathlib import Path
 
+from onnxreduce._api.reduction import Reduction
 from onnxreduce._cli.app import main
+from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.workers import Worker
 
 _call, _lock = Worker.call, threading.Lock()
-_spans = []
+_run, _publish = Sides.run, Reduction.publish
+_spans, _nodes, _nodes_to_repro = [], [], []
+
+
+def _counted_run(sides, case, side, **more):
+    _nodes.append(case.size.nodes * (side.role == "target" and not more.get("store")))
+    return _run(sides, case, side, **more)
+
+
+def _counted_publish(*arguments):
+    _nodes_to_repro.append(sum(_nodes))
+    return _publish(*arguments)
 
 
 def _timed_call(*arguments):
@@ -27,8 +41,9 @@ def _note():
     for start, end in sorted(_spans):
         total += max(0, end - max(start, reached))
         reached = max(reached, end)
-    Path("runtime-seconds").write_text(str(total))
+    found = {"runtime_seconds": total, "nodes_to_repro": min(_nodes_to_repro, default=0)}
+    Path("timed.json").write_text(json.dumps(found))
 
 
-Worker.call = _timed_call
+Worker.call, Sides.run, Reduction.publish = _timed_call, _counted_run, _counted_publish
 main()

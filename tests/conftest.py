@@ -1,5 +1,7 @@
 import contextlib
 import functools
+import json
+import os
 
 import pytest
 
@@ -10,6 +12,8 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
+from tests.helpers import ROOT
+from tests.runners import bindings
 from tests.warm_workers import WarmWorkers
 
 
@@ -47,3 +51,19 @@ def source_of(tmp_path_factory):
             return session.source(Case(model, net.inputs, **more))
 
         yield source
+
+
+@pytest.fixture
+def classic(tmp_path, monkeypatch):
+    """Makes a release's stand-in the `tensorrt` of new processes. Returns a reader of its log."""
+
+    def install(release, **variables):
+        if not (folder := bindings.folder_of(release)):
+            pytest.skip("needs TensorRT's bindings: python -m tests.runners.bindings")
+        log, stand_in = tmp_path / "builds.log", ROOT / "tests" / "runners" / "classic_stand_in"
+        monkeypatch.setenv("PYTHONPATH", f"{stand_in}{os.pathsep}{folder}", os.pathsep)
+        for name, value in {"LOG": str(log), **variables}.items():
+            monkeypatch.setenv(f"STAND_IN_{name}", value)
+        return lambda: [json.loads(line) for line in log.read_text().splitlines()]
+
+    return install

@@ -32,6 +32,14 @@ ort_faults = pytest.mark.skipif(
 rtx_faults = pytest.mark.skipif(
     _RTX != "1.4.0.76", reason=f"uses a fault of TensorRT-RTX 1.4.0.76, and this is {_RTX}"
 )
+_CLASSIC = _version("tensorrt", "tensorrt-cu12", "tensorrt-cu13")
+weak_typing = pytest.mark.skipif(
+    not str(_CLASSIC).startswith(("8.", "10.")), reason="needs classic TensorRT 8 or 10"
+)
+classic_faults = pytest.mark.skipif(
+    _CLASSIC != "8.5.1.7", reason=f"uses a fault of TensorRT 8.5.1.7, and this is {_CLASSIC}"
+)
+has_bfloat16 = pytest.mark.skipif(str(_CLASSIC).startswith("8."), reason="TensorRT 8 has no BF16")
 
 
 def cli(*arguments, expect=None, cwd=None, env=None):

@@ -8,12 +8,15 @@ import numpy as np
 from onnx import NodeProto
 
 from onnxreduce._core.results import Diagnosis, Result
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.source import Source
+from onnxreduce._oracle.named import LAYER_SETTINGS, spelled_out
 
 _HIDDEN = "(hidden)"
+_CACHES = {"timing_cache": TIMING_CACHE, "calibration_cache": CALIBRATION_CACHE}
 _SHOWN_VALUES = 8
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Equal", "Less", "Greater")
 
@@ -39,6 +42,8 @@ def anonymized(
     ]
     if new_names is None:
         remains.append("The repro's node and tensor names: the failure is lost without them.")
+    if "calibration_cache" in result.options.keys() - result.needless_settings:
+        remains.append("The calibrated INT8 scales of the repro's tensors.")
     if "check" in result.options:
         remains.append("The check command, and whatever it prints.")
     originals = synthetic.remaining(repro)
@@ -103,6 +108,11 @@ def _holds_a_table(node: NodeProto) -> bool:
 
 def _options(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     found = {key: _per_tensor(value, names) for key, value in options.items()}
+    found |= {name: each for name, each in _CACHES.items() if name in found}
+    # A pattern would give away a part of the names.
+    for name in found.keys() & LAYER_SETTINGS:
+        shown = {old for old, new in names.items() if new != _HIDDEN}
+        found[name] = _per_tensor(spelled_out(options[name], shown), names)
     if "outputs" in found:
         found["outputs"] = list(_per_tensor(dict.fromkeys(found["outputs"]), names))
     if "ignore_padding" in found:

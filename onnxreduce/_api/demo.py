@@ -1,7 +1,7 @@
-"""The built-in example: an FP16 text encoder whose spelled-out LayerNorm overflows once."""
+"""The built-in examples: FP16 networks in which one tensor overflows."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -9,33 +9,63 @@ from onnx import ModelProto, helper, numpy_helper
 
 from onnxreduce._api.doctor import describe
 from onnxreduce._core import files
-from onnxreduce._core.errors import SetupError
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from onnxreduce._report import wording
 
 
-def choose_target() -> tuple[str, str]:
-    """The target to use, and a sentence that says why."""
-    try:
-        tensorrt = describe(Side("tensorrt"))
-    except SetupError:
-        return "onnx-reference", (
-            "TensorRT cannot run here (onnxreduce doctor says why), so the target is "
-            "onnx-reference: it rounds FP16 at every node, as a GPU does."
-        )
-    return "tensorrt", f"Using {wording.runtime_and_gpu(tensorrt)}."
+class Demo(NamedTuple):
+    model: ModelProto
+    inputs: Tensors
+    options: dict[str, Any]
+    about: str
+
+    def save(self, directory: Path) -> None:
+        """Leave the example beside its repro, for trying other options on."""
+        if not (directory / "demo.onnx").exists() and not (directory / "demo.npz").exists():
+            onnx.save(self.model, directory / "demo.onnx")
+            files.write_npz(directory / "demo.npz", self.inputs)
 
 
-def demo_model() -> tuple[ModelProto, Tensors]:
-    return encoder(np.float16, layers=12, outlier_layer=7)
+def on_tensorrt() -> Demo:
+    """Raises `SetupError` if there is no TensorRT, or no GPU."""
+    found = describe(Side("tensorrt", Settings(untested=True)))
+    about = f"Using {wording.runtime_and_gpu(found)}"
+    if not found["traits"]["times_tactics"]:
+        return Demo(*encoder(np.float16, layers=12, outlier_layer=7), {}, f"{about}.")
+    # Classic TensorRT takes minutes over a transformer, and seconds over each new shape.
+    typing = "strongly_typed" if found["traits"]["has_strong_typing"] else "fp16"
+    about += f", with --{typing.replace('_', '-')} and --keep-values."
+    return Demo(*convolutions(np.float16), {typing: True, "keep_values": True}, about)
 
 
-def save_demo(directory: Path, model: ModelProto, inputs: Tensors) -> None:
-    """Leave the example beside its repro, for trying other options on."""
-    if not (directory / "demo.onnx").exists() and not (directory / "demo.npz").exists():
-        onnx.save(model, directory / "demo.onnx")
-        files.write_npz(directory / "demo.npz", inputs)
+def without_tensorrt() -> Demo:
+    about = (
+        "TensorRT cannot run here (onnxreduce doctor says why), so the target is "
+        "onnx-reference: it rounds FP16 at every node, as a GPU does."
+    )
+    model, inputs = encoder(np.float16, layers=12, outlier_layer=7)
+    return Demo(model, inputs, {"target": "onnx-reference"}, about)
+
+
+def convolutions(
+    dtype: Any, layers: int = 24, channels: int = 64, side: int = 32
+) -> tuple[ModelProto, Tensors]:
+    """A plain CNN. Two thirds along, one layer's results are huge, and the next undoes that."""
+    builder, outlier = _Builder(dtype, channels, 0), 2 * layers // 3
+    gains = {outlier: 4e4, outlier + 1: 1e-4}
+    hidden, shape = "image", [1, channels, side, side]
+    for layer in range(layers):
+        kernel = builder.random.normal(size=(channels, channels, 3, 3)) * (2 / 9 / channels) ** 0.5
+        weight = builder.weight(f"layer{layer}/weight", kernel * gains.get(layer, 1))
+        hidden = builder.add(f"layer{layer}", "Conv", hidden, weight, pads=[1] * 4)
+        hidden = builder.add(f"layer{layer}", "Relu", hidden)
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    image, result = (helper.make_tensor_value_info(n, element, shape) for n in ("image", hidden))
+    graph = helper.make_graph(builder.nodes, "cnn", [image], [result], builder.weights)
+    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 16)])
+    return model, {"image": (4 * builder.random.normal(size=shape)).astype(dtype)}
 
 
 def encoder(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxreduce._api.session import Session
 from onnxreduce._core.options import Options
-from onnxreduce._core.settings import PATH_SETTINGS
+from onnxreduce._core.settings import PATH_SETTINGS, paths_in
 from onnxreduce._oracle.choose import oracle_for
 
 # These change how much is done, and never what a check says.
@@ -41,7 +41,7 @@ def fingerprint(session: Session) -> str:
 
 def programs(options: Options) -> list[Path]:
     """The files that settings name, such as plugins, and the check's own."""
-    paths = [Path(each) for name in PATH_SETTINGS for each in getattr(options, name)]
+    paths = [Path(each) for name in PATH_SETTINGS for each in paths_in(getattr(options, name))]
     paths += oracle_for(options).programs(options)
     return [path for path in paths if os.path.isfile(path)]
 

@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._graph import weights
 
 _FORMAT = "onnxreduce-run"
@@ -31,7 +32,8 @@ RESULT_FILES = (
     "passing.npz",
     "workaround.onnx",
     "workaround.onnx.data",
-    "timing.cache",
+    TIMING_CACHE,
+    CALIBRATION_CACHE,
     "build.log",
     "repro.py",
     "report.json",

@@ -40,9 +40,10 @@ def reduce(
     parsed = Options.from_keywords(options)
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     path = Path(f"{stem}-repro" if output_dir is None else output_dir)
+    sources = [model, *input_paths(inputs), parsed.timing_cache, parsed.calibration_cache]
     with (
         disk_errors(),
-        run_folder.claim(path, [model, *input_paths(inputs)]) as folder,
+        run_folder.claim(path, sources) as folder,
         open_session(model, inputs, parsed, folder.scratch, stop) as session,
     ):
         progress = progress or (lambda _: None)
@@ -68,7 +69,8 @@ def _reduce(
     probe = CheckProbe(session, cursor.scheduler.journal)
     probe.require_sound()
     source = session.source(session.cases[0])
-    if session.oracle.runs_beside_itself:
+    # A scout's builds would change which tactics the whole model's build picks.
+    if session.oracle.runs_beside_itself and not session.sides.times_tactics:
         keep_values = session.options.keep_values
         scout(cursor.scheduler, session.space(), source.whole, session.repeats, keep_values)
     found = session.first_failure(cursor, session.cases)
@@ -79,8 +81,10 @@ def _reduce(
         return result
 
     case, first = found
-    if first.failures[0].kind != "hang":
-        session.sides.pace(first.seconds)
+    # A build that ended in an error says nothing about how long a good one takes.
+    if first.failures[0].output is not None:
+        checked = (cursor.history(session.trials.of(each)) for each in session.cases)
+        session.sides.pace(max(seen.seconds for history in checked for seen in history))
     source = source if case is source.case else session.source(case)
     reduction = Reduction(
         session, cursor, probe.space(source), source.whole, first, directory, progress

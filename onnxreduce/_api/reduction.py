@@ -5,13 +5,16 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.anonymize import anonymized, why_not_to_share
+from onnxreduce._api.needless import needless_settings
 from onnxreduce._api.session import Session
+from onnxreduce._api.verification import Verification
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import Observation
 from onnxreduce._core.results import (
     AttributionEvidence,
     Diagnosis,
@@ -23,6 +26,7 @@ from onnxreduce._core.results import (
     Result,
     Status,
 )
+from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._graph import protos, provenance, weights
 from onnxreduce._graph.case import Case
@@ -96,6 +100,7 @@ class Reduction:
         self._renamed: Candidate | None = None
         self._saved: Step | None = None
         self._evidence: Evidence | None = None
+        self._needless: dict[str, Any] = {}
         self.result = self._describe("running")
 
     @property
@@ -128,8 +133,10 @@ class Reduction:
             run_folder.remove_results(self._directory)
             write.summary(self.result)
             return self.result
-        run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, "faults"))
+        run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, TIMING_CACHE, "faults"))
         diagnosis = self._diagnose(self._evidence)
+        if session.options.anonymize:
+            (self._directory / TIMING_CACHE).unlink(missing_ok=True)
         latest = base_result(session, self._scheduler, self._directory)
         is_wanted = session.options.diagnose and session.oracle.has_settings
         is_cut_short = bool(is_wanted and self._scheduler.budget.spent)
@@ -138,6 +145,7 @@ class Reduction:
             self.result,
             further=tuple(further),
             diagnosis=diagnosis,
+            needs_timing_cache=(self._directory / TIMING_CACHE).exists(),
             checks=latest.checks,
             work=latest.work,
             unfinished=unfinished,
@@ -157,11 +165,21 @@ class Reduction:
             self.result = replace(self.result, other_failures=self._save_other_failures())
         result = replace(self.result, seconds=round(self._scheduler.budget.elapsed, 2))
         original = None if session.options.anonymize else self.source.case
-        target = session.sides.target if session.oracle.has_settings else None
-        case, scratch, baseline = case_of(self._repro), self.source.scratch, session.sides.baseline
-        return write.publish(
-            Finding(result, case, scratch.folder, original, self._evidence, target, baseline)
+        sides, has_settings = session.sides, session.oracle.has_settings
+        finding = Finding(
+            result,
+            case_of(self._repro),
+            sides.scratch.folder,
+            original,
+            self._evidence,
+            sides.target.having(**self._needless) if has_settings else None,
+            sides.baseline,
+            sides.traits if has_settings else {},
         )
+        published = write.publish(finding)
+        # The search for further faults goes on in the model, with its own names.
+        session.oracle.follow_renaming({})
+        return published
 
     def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
         session, result = self._session, self.result
@@ -185,7 +203,7 @@ class Reduction:
         case, names = renamed(case_of(search.best))
         oracle.follow_renaming(names)
         self._renamed = self.source.derived(case).whole
-        failure, _, _ = self._check_written_files(before.status)
+        failure = self._check_written_files(before.status).failure
         if failure is None:
             self._renamed = None
             write.repro(self._directory, case_of(search.best), self.source.scratch.folder)
@@ -199,7 +217,6 @@ class Reduction:
                 repro_bytes=self._repro_bytes(),
             )
         oracle.follow_renaming(names if failure else {})
-        (self._directory / "timing.cache").unlink(missing_ok=True)
         repro = source_of(search.space.rebase(self._repro))
         old_names = protos.all_names(self.source.case.model) | names.keys()
         self.result = anonymized(self.result, repro, names if failure else None, old_names)
@@ -227,6 +244,9 @@ class Reduction:
             if anonymize and status != "no-local-culprit":
                 self._make_values_synthetic()
             self._unfinished = []
+            if status == "reduced":
+                search.enter("settings")
+                self._needless = needless_settings(self._session, search)
         if status != "partial" or "search" in self._unfinished:
             return status, []
         if self._hunt.is_stuck:
@@ -248,9 +268,13 @@ class Reduction:
                 with self._scheduler.budget.overtime():
                     self._attribution = self._hunt.settle_for_partial(search)
             self._report_progress("verify")
-            failure, failed, total = self._check_written_files(status)
+            found = self._check_written_files(status)
+            failure, failed, total = found.failure, found.failed, found.builds
             if failure is not None:
                 break
+            if self._needless:
+                self._needless = {}
+                continue
             if len(search.steps) == 1:
                 note = f"The model failed in {failed} of {total} builds: too rarely to reduce."
                 self.result = base_result(self._session, self._scheduler, self._directory)
@@ -272,9 +296,10 @@ class Reduction:
             seconds_to_repro=result.seconds,
             minimal=status == "reduced" and not unchecked,
             repro_bytes=self._repro_bytes(),
+            needless_settings=tuple(self._needless),
             failed_builds=failed,
             builds=total,
-            notes=(*result.notes, *self._hunt.notes, *notes),
+            notes=(*result.notes, *self._hunt.notes, *notes, *filter(None, [found.note])),
         )
 
     def _attributed(self, result: Result) -> Result:
@@ -296,34 +321,25 @@ class Reduction:
             ),
         )
 
-    def _check_written_files(self, status: Status) -> tuple[Failure | None, int, int]:
-        """Write the repro and check it in fresh processes: its failure, failed builds, builds."""
+    def _check_written_files(self, status: Status) -> Verification:
         session, search = self._session, self._search
-        case = case_of(self._repro)
-        write.repro(self._directory, case, session.sides.scratch.folder)
-        self._saved = search.steps[-1]
-        case = Case(case.model, write.read_inputs(self._directory, case), case.profile)
-        failed, total = (0, 0) if self._renamed else search.tally()
+        found = Verification(session, self._directory, search.sought, self._needless)
+        # The search's builds count if they had the same names, settings and chance of tactics.
+        if not (self._renamed or self._needless or session.sides.times_tactics):
+            found.failed, found.builds = search.tally()
         # One failure may be a fluke, so a candidate that was never confirmed has to show more.
         wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
-        for _ in range(1 if session.repeats == 1 else 4 * session.repeats):
-            # A stopped run verifies too: an unverified repro may be a false one.
-            with session.sides.workers.fresh():
-                evidence = session.oracle.examine(
-                    case, self._directory / "repro.onnx", verbose=True
-                )
-            failure = search.sought.find(evidence.observation)
-            failed, total = failed + bool(failure), total + 1
-            if failure and failed >= wanted and (failed >= total / 4 or status == "reduced"):
-                self._evidence = evidence
-                return failure, failed, total
-        return None, failed, total
+        self._saved = search.steps[-1]
+        found.run(case_of(self._repro), wanted, 0 if status == "reduced" else 1 / 4)
+        self._evidence = found.evidence or self._evidence
+        return found
 
     def _checkpoint(self) -> None:
         """Before new checks start: say how far the search is, and save its best if that is new."""
         step = self._search.steps[-1]
         self._report_progress()
-        if step.nodes <= _NEARLY_DONE:
+        # Classic TensorRT takes seconds to start, and a search may be over by then.
+        if step.nodes <= _NEARLY_DONE or self._session.sides.times_tactics:
             for side in self._session.oracle.sides_in_use:
                 self._session.sides.workers.reserve(side)
         if self._saved is None or step.checks != self._saved.checks:

@@ -18,7 +18,7 @@ from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
 from onnxreduce._diagnose.lab import Lab, quoted
-from onnxreduce._graph import ops, protos, weights
+from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.source import Source
@@ -41,6 +41,8 @@ Model = str | os.PathLike[str] | onnx.ModelProto
 
 _DEFAULT_REPEATS = 4
 _MOST_JOBS_PER_GPU = 8
+# Builds that time tactics slow each other down, and upset each other's choices.
+_TIMING_JOBS_PER_GPU = 1
 _WORKER_BYTES = 1 << 30
 
 
@@ -57,7 +59,7 @@ class Session:
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
         self.sides = Sides(options, workers, Scratch(folder), min(machine.cores(), 8))
         self.oracle = oracle_for(options)(options, self.sides)
-        self.trials = Trials(self.oracle, workers)
+        self.trials = Trials(self.oracle, self.sides, rebuilds=options.repeats is not None)
         for side in (*self.oracle.sides_in_use, self.sides.recorder):
             workers.warm(side)
 
@@ -66,7 +68,6 @@ class Session:
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
         self.nodes = self.cases[0].size.nodes
-        self._check_model(proto)
         self.trials.keep_evidence_of(self.cases)
         self.notes = [*self.samples.notes, *self.oracle.admit(self.cases[0])]
 
@@ -96,7 +97,8 @@ class Session:
         memory = min(
             machine.free_memory(), gpus * self.environment["target"].get("gpu_memory", 1 << 60)
         )
-        return max(1, min(machine.cores() // 2, _MOST_JOBS_PER_GPU * gpus, memory // per_job))
+        per_gpu = _TIMING_JOBS_PER_GPU if self.sides.times_tactics else _MOST_JOBS_PER_GPU
+        return max(1, min(machine.cores() // 2, per_gpu * gpus, memory // per_job))
 
     @contextmanager
     def cursor(self, journal: Path | None = None) -> Iterator[JournalCursor]:
@@ -111,7 +113,7 @@ class Session:
         """The first case that fails. One that passes is tried again, as builds can differ."""
         for attempt in range(self.repeats):
             for case in cases:
-                ahead = self.repeats - attempt if attempt else 1
+                ahead = self.repeats - attempt if attempt and not self.trials.reuses_engine else 1
                 observation = cursor.observe_again(self.trials.of(case), ahead)
                 self.require_verdict(case, observation)
                 if observation.failures:
@@ -123,6 +125,8 @@ class Session:
         if observation.unresolved:
             cause, _, detail = observation.unresolved.partition(": ")
             advice = " Free some memory, or use smaller inputs." if cause == "memory" else ""
+            if advice and self.options.workspace is not None:
+                advice += f" Or raise --workspace, which is {self.options.workspace} MiB."
             raise SetupError(f"The model could not be checked: {detail}.{advice}")
         if rejection := observation.reference_error:
             on_tensorrt = observation.failures and self.options.target == "tensorrt"
@@ -197,15 +201,6 @@ class Session:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
-
-    def _check_model(self, model: onnx.ModelProto) -> None:
-        if self.options.int8 and not any(
-            node.op_type in ops.QDQ for node in protos.all_nodes(model)
-        ):
-            raise InputError(
-                "--int8 needs a model with Q/DQ nodes, as calibration would differ for every cut. "
-                "Quantise the model first (with ModelOpt, say)."
-            )
 
 
 @contextmanager

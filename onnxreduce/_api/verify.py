@@ -17,8 +17,16 @@ from onnxreduce._core.observation import Failure
 from onnxreduce._core.options import Options, by_name
 from onnxreduce._core.results import CheckResult
 from onnxreduce._core.sameness import Match, Sought
-from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, TENSORRT_PACKAGES, flag_of
+from onnxreduce._core.settings import (
+    DEFAULTS,
+    PATH_SETTINGS,
+    TENSORRT_PACKAGES,
+    TIMING_CACHE,
+    flag_of,
+)
 from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._oracle import named
 from onnxreduce._report import record, unpack, wording
 
 # Only these are taken from a report. None of them names a file or a program.
@@ -49,12 +57,16 @@ def verify(
             failure.repeats(failure)  # Trips over figures that are no numbers.
             runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
+            if "calibration_cache" in stored:
+                stored["calibration_cache"] = unpack.calibration_cache(folder, source)
             Options.from_keywords(stored | {"check": options.get("check")})
         except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
             raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
         del model
         found = replay(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
     notes = [_comparison(found, failure, runtime), *found.notes]
+    if report.get("needs_timing_cache") and not (found.fails or options.get("timing_cache")):
+        notes.append(_without_timing_cache(found, runtime))
     if not report.get("verified"):
         notes.append("The run had not finished, so it never verified this repro itself.")
     return replace(found, notes=tuple(notes))
@@ -63,7 +75,8 @@ def verify(
 def _stored_options(
     report: dict[str, Any], model: ModelProto, given: dict[str, Any]
 ) -> dict[str, Any]:
-    recorded = report["options"]
+    needless = report.get("needless_settings", ())
+    recorded = {name: value for name, value in report["options"].items() if name not in needless}
     target = recorded.get("target", Options.target)
     names = list(_COMMON_OPTIONS)
     if given.get("check") is None:
@@ -71,13 +84,16 @@ def _stored_options(
         if "check" in recorded and "target" not in given:
             raise _pass_again("check", recorded)
         if given.get("target", target) == target:
-            names += _TARGET_OPTIONS
+            names += [*_TARGET_OPTIONS, "calibration_cache"]
             _require_code_again(recorded, given)
     elif not callable(given["check"]):
         names += _CHECK_OPTIONS
     stored = {name: recorded[name] for name in names if name in recorded}
-    if not any(node.op_type in ops.QDQ for node in protos.all_nodes(model)):
+    has_qdq = any(node.op_type in ops.QDQ for node in protos.all_nodes(model))
+    if not has_qdq and "calibration_cache" not in stored:
         stored.pop("int8", None)
+    for name in stored.keys() & named.LAYER_SETTINGS:
+        stored[name] = named.within(stored[name], named.layer_names(Case(model, {}))) or None
     inputs, outputs = (
         {each.name for each in side} for side in (model.graph.input, model.graph.output)
     )
@@ -99,9 +115,8 @@ def _stored_options(
 
 
 def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:
-    for name in PATH_SETTINGS:
-        if recorded.get(name) and name not in given:
-            raise _pass_again(name, recorded)
+    if recorded.get("plugins") and "plugins" not in given:
+        raise _pass_again("plugins", recorded)
     provider = recorded.get("provider", "cpu").lower().removesuffix("executionprovider")
     if provider not in _PLAIN_PROVIDERS and "provider" not in given:
         raise _pass_again("provider", recorded)
@@ -111,6 +126,19 @@ def _pass_again(option: str, recorded: dict[str, Any]) -> InputError:
     return InputError(
         f"This repro was made with {flag_of(option)} {str(recorded[option])[:300]!r}. Nothing that "
         f"can run code is taken from a report: pass {flag_of(option)} again yourself."
+    )
+
+
+def _without_timing_cache(found: CheckResult, recorded_runtime: str) -> str:
+    if wording.runtime_and_gpu(found.environment["target"]) == recorded_runtime:
+        raise InputError(
+            f"This repro needs its {TIMING_CACHE}, and passed without it. Such a file can hold "
+            f"compiled kernels, so it is not loaded unasked: pass --timing-cache {TIMING_CACHE} "
+            "from the run's folder or the unzipped bundle."
+        )
+    return (
+        f"It depended on the tactics in its {TIMING_CACHE}, which is of no use on another GPU or "
+        "release. So it may be hidden here, and not fixed."
     )
 
 

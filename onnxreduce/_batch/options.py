@@ -4,13 +4,14 @@ import difflib
 import os
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options, script_and_function
-from onnxreduce._core.settings import PATH_SETTINGS
+from onnxreduce._core.settings import PATH_SETTINGS, with_paths
 from onnxreduce._inputs.paths import located
 
 Spellings = Mapping[str, Callable[[str, str], Any]]
@@ -52,7 +53,7 @@ def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
         found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
     for name in found.keys() & PATH_SETTINGS:
         what = name.replace("_", " ").removesuffix("s")
-        found[name] = [_existing(what, each, home) for each in found[name]]
+        found[name] = with_paths(found[name], partial(_existing, what, home=home))
     if "data_loader_script" in found:
         script, function = script_and_function(found["data_loader_script"])
         found["data_loader_script"] = f"{_existing('data loader script', script, home)}:{function}"

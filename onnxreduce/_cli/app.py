@@ -19,7 +19,7 @@ from onnxreduce._cli.options import (
     with_reducing_options,
     with_shared_options,
 )
-from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.errors import OnnxReduceError, SetupError
 
 app = App(
     help="Shrink an ONNX model that TensorRT gets wrong to the few nodes that show the failure.",
@@ -110,16 +110,20 @@ def demo(
     ] = Path("demo-repro"),
 ) -> None:
     """Run the whole job on a built-in model with an FP16 overflow deep inside."""
-    from onnxreduce._api.demo import choose_target, demo_model, save_demo
+    from onnxreduce._api.demo import Demo, on_tensorrt, without_tensorrt
 
-    target, reason = choose_target()
-    show.say(reason)
-    model, inputs = demo_model()
+    def run(example: Demo) -> None:
+        show.say(example.about)
+        try:
+            _reduce(example.model, output, {"inputs": example.inputs, **example.options})
+        except typer.Exit:
+            example.save(output)
+            raise
+
     try:
-        _reduce(model, output, {"inputs": inputs, "target": target})
-    except typer.Exit:
-        save_demo(output, model, inputs)
-        raise
+        run(on_tensorrt())
+    except SetupError:
+        run(without_tensorrt())
 
 
 @app.command(short_help="Say which runtimes and GPUs work here.")

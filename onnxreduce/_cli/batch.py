@@ -18,7 +18,11 @@ from onnxreduce._cli.options import (
 )
 from onnxreduce._core.errors import InputError
 
-_SPELLINGS = {"max_time": values.duration, "timeout": values.duration, **values.SIZES}
+_SPELLINGS = {
+    "max_time": values.duration,
+    "timeout": values.duration,
+    "workspace": values.mebibytes,
+}
 
 
 def register(app: typer.Typer) -> None:

@@ -18,6 +18,7 @@ _GROUPS = (
     "Inputs",
     "Comparison",
     "Runtimes",
+    "TensorRT's builder",
     "Your own check",
     "Effort",
     "Output",

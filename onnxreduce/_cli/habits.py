@@ -21,10 +21,14 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "--fail-code": ("--fail-returncode",),
     "--ignore-fail-code": ("--ignore-fail-returncode",),
 }
-_IMPLIED = ("--trt", "--onnxrt")
+_IMPLIED = ("--trt", "--onnxrt", "--sparsity=disable")
+# What these stand for when no value follows.
+_ALONE = {"--use-dla": "--dla-core=0", "--tactic-sources": "--tactic-sources=none"}
 _ELSEWHERE = {
     "--best": "Name the precisions: --fp16, --bf16, --int8.",
     "--pool-limit": "Use --workspace SIZE.",
+    "--sparsity": "Use --sparsity=enable. force changes the weights, and so the right outputs.",
+    "--save-timing-cache": "--timing-cache reads one, and a repro that needs one comes with it.",
     "--mode": "One search does the work of both modes.",
     "--load-outputs": "The reference computes the outputs of each candidate anew.",
     "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
@@ -37,7 +41,7 @@ def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
         tools = [
             each.flag for each in (row.polygraphy.get(TRT), row.trtexec) if each and not each.when
         ]
-        yield ours, tuple({*tools, *row.aliases} - {ours, *_ELSEWHERE})
+        yield ours, tuple({*tools, *row.aliases} - {ours, *_ELSEWHERE, *_ALONE})
 
 
 SPELLINGS.update(_spellings_of_settings())
@@ -64,6 +68,11 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
             has_argument = has_argument or not collecting
             result.append(f"{collecting}={word}" if collecting else word)
             continue
+        if word in _IMPLIED and "--target" in takes:
+            collecting = ""
+            continue
+        if word in _ALONE and (word not in takes or not pending or pending[0].startswith("--")):
+            word = _ALONE[word]
         typed, equals, value = _canonical(word, takes).partition("=")
         flag, collecting = _canonical(typed, takes), ""
         if flag in _ELSEWHERE and flag not in takes:
@@ -71,8 +80,6 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
         if flag == "--onnx" and equals:
             result.append(value)
             has_argument = True
-        elif flag in _IMPLIED and "--target" in takes:
-            continue
         elif equals or takes.get(flag, NONE) == NONE or not pending:
             result.append(flag + equals + value)
         elif flag == "--check":

@@ -32,12 +32,13 @@ class _Flag(NamedTuple):
 
 def _setting_flag(setting: dataclasses.Field[Any]) -> _Flag:
     row, flag = ROWS[setting.name], flag_of(setting.name)
-    parse = values.SIZES.get(setting.name)
-    kind = None if parse or setting.default == () else setting.type
+    parse = values.FOR_SETTINGS.get(setting.name)
+    kind = None if parse or row.holds_paths else setting.type
     spelled = f"{flag}/--no-{flag[2:]}" if setting.default is True else flag
     return _Flag(setting.name, row.metavar, row.help, parse, kind, spelled, row.choices)
 
 
+_SETTINGS = dataclasses.fields(BuilderSettings)
 _INPUTS = ".npz, .npy, JSON, a folder of samples, or NAME:FILE. Default: random values."
 _TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}."
 _ATOL = "Absolute tolerance. Default: by precision and scale."
@@ -69,13 +70,14 @@ _SHARED = {
         _Flag("min_cosine", "C", "Fail below this cosine similarity.", kind=float),
     ],
     "Runtimes": [
-        *map(_setting_flag, dataclasses.fields(BuilderSettings)),
+        *(_setting_flag(each) for each in _SETTINGS if not ROWS[each.name].tensorrt_only),
         _Flag("min_shapes", "NAME:SHAPE...", "The profile's smallest shapes.", shapes),
         _Flag("opt_shapes", "NAME:SHAPE...", "The shapes to tune for.", shapes),
         _Flag("max_shapes", "NAME:SHAPE...", "The profile's largest shapes.", shapes),
         _Flag("gpus", "0,1", "GPU numbers to use.", values.integers, spelled="--gpus --gpu"),
         _Flag("reference_provider", "P", "cpu (default), or cuda with TF32 off."),
     ],
+    "TensorRT's builder": [_setting_flag(e) for e in _SETTINGS if ROWS[e.name].tensorrt_only],
     "Your own check": [
         _Flag("check", "'CMD {model} {inputs}'", _CHECK, values.command, list[str]),
         _Flag("fail_regex", "REGEX...", "Fail only if its output matches."),

@@ -2,10 +2,10 @@
 
 import os
 import re
+from collections.abc import Callable
 from typing import Any
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import ROWS
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10}
@@ -28,7 +28,23 @@ def mebibytes(flag: str, text: str) -> int:
     return round(float(match[1]) * _MEBIBYTES[match[2]])
 
 
-SIZES = {name: mebibytes for name, row in ROWS.items() if row.in_mebibytes}
+def words(flag: str, items: list[str]) -> list[str]:
+    """A comma outside brackets and quotes starts the next one, as in trtexec."""
+    return [word for item in items for word in _LIST_ITEM.findall(item) or [item]]
+
+
+def types_by_layer(flag: str, items: list[str]) -> dict[str, str]:
+    if "" in (types := words_by_name(flag, words(flag, items))):
+        raise InputError(f"{flag} takes LAYER:TYPE, such as conv1:fp32, not {types['']!r}.")
+    return types
+
+
+FOR_SETTINGS: dict[str, Callable[[str, Any], Any]] = {
+    "workspace": mebibytes,
+    "tactic_sources": words,
+    "layer_precisions": types_by_layer,
+    "layer_output_types": types_by_layer,
+}
 
 
 def integers(flag: str, text: str) -> list[int]:
@@ -39,14 +55,14 @@ def integers(flag: str, text: str) -> list[int]:
 
 def words_by_name(flag: str, items: list[str]) -> dict[str, str]:
     """NAME:word, split at the last colon. A word with no name goes under ""."""
-    words: dict[str, str] = {}
+    found: dict[str, str] = {}
     for name, _, word in (item.rpartition(":") for item in items):
         # trtexec wants quotes around a name with a colon.
         name = re.sub(r"""^(['"])(.*)\1$""", r"\2", name)
-        if words.setdefault(name, word) != word:
+        if found.setdefault(name, word) != word:
             whom = f" for {name!r}" if name else ""
-            raise InputError(f"{flag} has two values{whom}, {words[name]} and {word}. Give one.")
-    return words
+            raise InputError(f"{flag} has two values{whom}, {found[name]} and {word}. Give one.")
+    return found
 
 
 def numbers_by_name(flag: str, items: list[str]) -> dict[str, float]:
@@ -67,8 +83,7 @@ def ranges_by_name(flag: str, items: list[str]) -> dict[str, list[float]]:
 
 
 def shapes(flag: str, items: list[str]) -> dict[str, list[int]]:
-    # A comma outside brackets and quotes starts the next input, as in trtexec.
-    pairs = [pair for item in items for pair in _LIST_ITEM.findall(item) or [item]]
+    pairs = words(flag, items)
     for pair in pairs:
         if not re.fullmatch(rf".+:(?:{_SHAPE})", pair):
             raise InputError(f"{flag} takes NAME:[1,3,224,224] or NAME:1x3x224x224, not {pair!r}.")

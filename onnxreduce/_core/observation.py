@@ -87,12 +87,14 @@ class Observation:
     """The outputs that exceed the default limits, but by little and by what rounding explains."""
     void: str = ""
     """Why no value could be compared, though both sides ran."""
+    is_cut_short: bool = False
+    """The build was stopped on purpose, having got past where the sought error comes."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 
     @property
     def passed(self) -> bool:
-        return not (self.failures or self.unresolved or self.reference_error)
+        return not (self.failures or self.unresolved or self.reference_error or self.is_cut_short)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Observation:

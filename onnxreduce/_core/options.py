@@ -13,8 +13,17 @@ from typing import Any, get_type_hints
 
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, ROWS, BuilderSettings, flag_of
-from onnxreduce._core.side import TARGETS
+from onnxreduce._core.settings import (
+    DEFAULTS,
+    LAYER_TYPES,
+    PATH_SETTINGS,
+    ROWS,
+    BuilderSettings,
+    Settings,
+    flag_of,
+    with_paths,
+)
+from onnxreduce._core.side import TARGETS, Side
 
 ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
 MOST_SAMPLES = 1000
@@ -89,7 +98,7 @@ class Options(BuilderSettings):
         if callable(self.check):
             changed["check"] = "<function>"
         for name in changed.keys() & PATH_SETTINGS:
-            changed[name] = [os.path.basename(path) for path in changed[name]]
+            changed[name] = with_paths(changed[name], os.path.basename)
         if self.data_loader_script is not None:
             changed["data_loader_script"] = os.path.basename(self.data_loader_script)
         return dict(json.loads(json.dumps(changed)))
@@ -103,6 +112,13 @@ class Options(BuilderSettings):
                 _one_of(flag_of(name), value, row.choices)
             if row.limits:
                 _within(flag_of(name), value, *row.limits)
+            for kind in (value or {}).values() if row.holds_layers else ():
+                _one_of(f"A type in {flag_of(name)}", kind, list(LAYER_TYPES))
+        is_relative = {each.startswith(("+", "-")) for each in self.tactic_sources}
+        if len(is_relative) > 1 or not all(each.strip("+-") for each in self.tactic_sources):
+            raise InputError(
+                "--tactic-sources takes either all the sources to allow, or each with + or -."
+            )
         for stat in by_name(self.check_error_stat).values():
             _one_of("--check-error-stat", stat, ERROR_STATS)
         for flag, tolerances in (("--atol", self.atol), ("--rtol", self.rtol)):
@@ -139,21 +155,34 @@ class Options(BuilderSettings):
             )
         if self.check is not None and self.build_only:
             raise InputError("--check replaces the target, so it cannot go with --build-only.")
-        names = [name for name in DEFAULTS if ROWS[name].tensorrt_only]
-        for_tensorrt = any(getattr(self, name) != DEFAULTS[name] for name in names)
-        if for_tensorrt and (self.target != "tensorrt" or self.check is not None):
-            *flags, last = map(flag_of, names)
+        if self.provider != "cpu" and self.target != "onnxruntime":
+            raise InputError("--provider needs --target onnxruntime.")
+        self._check_tensorrts_options()
+
+    def _check_tensorrts_options(self) -> None:
+        kinds = () if self.check else Side(self.target, Settings(provider=self.provider)).kinds
+        for name, default in DEFAULTS.items():
+            row = ROWS[name]
+            is_given = row.tensorrt_only and getattr(self, name) != default
+            if is_given and row.applied.keys().isdisjoint(kinds):
+                raise InputError(
+                    f"{flag_of(name)} is one of TensorRT's options, and would not reach this "
+                    "target. Leave it out, or use --target tensorrt with no --check."
+                )
+        if self.calibration_cache and not self.int8:
+            raise InputError("--calibration-cache needs --int8.")
+        if self.dla_core is not None and not (self.fp16 or self.int8 or self.strongly_typed):
+            raise InputError("DLA has no FP32. Add --fp16 or --int8.")
+        if self.strongly_typed and (self.layer_precisions or self.layer_output_types):
             raise InputError(
-                f"{', '.join(flags)} and {last} are TensorRT's options. "
-                "Leave them out, or use --target tensorrt with no --check."
+                "A strongly typed network takes its precisions from the model. "
+                "Leave out either --strongly-typed or the layers' precisions."
             )
         if (self.fp16 or self.bf16 or self.int8) and self.strongly_typed:
             raise InputError(
                 "A strongly typed network takes its precisions from the model. "
                 "Leave out either --strongly-typed or --fp16, --bf16 and --int8."
             )
-        if self.provider != "cpu" and self.target != "onnxruntime":
-            raise InputError("--provider needs --target onnxruntime.")
 
 
 _TYPES = get_type_hints(Options)

@@ -147,6 +147,10 @@ class Result:
     repro_bytes: int = 0
     profile: dict[str, list[list[int]]] = field(default_factory=dict)
     """The repro's min, opt and max shapes, for inputs whose shape has a range."""
+    needless_settings: tuple[str, ...] = ()
+    """The `options` that the repro fails without, and that its script and commands leave out."""
+    needs_timing_cache: bool = False
+    """Without the timing.cache beside it, the repro does not fail in every build."""
     failed_builds: int = 0
     builds: int = 0
     checks: int = 0

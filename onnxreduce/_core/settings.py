@@ -5,9 +5,33 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from onnxreduce._core.calibration import Calibration
+
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 TRT, ORT = "tensorrt", "onnxruntime"
+# What a repro calls its own copies.
+TIMING_CACHE, CALIBRATION_CACHE = "timing.cache", "calibration.cache"
+TRT_PROVIDER = "ONNX Runtime's TensorRT provider"
+
+
+class LayerType(NamedTuple):
+    tensorrt: str
+    trtexec: str
+    polygraphy: str
+
+
+LAYER_TYPES = {
+    spelling: each
+    for each in (
+        LayerType("FLOAT", "fp32", "float32"),
+        LayerType("HALF", "fp16", "float16"),
+        LayerType("BF16", "bf16", "bfloat16"),
+        LayerType("INT8", "int8", "int8"),
+        LayerType("INT32", "int32", "int32"),
+    )
+    for spelling in each[1:]
+}
 
 
 class Spelling(NamedTuple):
@@ -15,7 +39,9 @@ class Spelling(NamedTuple):
 
     flag: str
     text: Callable[[Any], str] = str
+    """Of the value, or of each of its items. An empty text is left out."""
     when: bool | None = None
+    with_commas: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +49,7 @@ class Row:
     """All that is known of one setting. Our own flag is its name, with dashes."""
 
     applied: Mapping[str, Callable[[Any], dict[str, Any]]] = field(default_factory=dict)
-    """By runtime, what a value other than the default adds to the `settings` of the runner."""
+    """By runtime or provider, what a value other than the default adds to the runner's settings."""
     help: str = ""
     metavar: str | None = None
     polygraphy: Mapping[str, Spelling] = field(default_factory=dict)
@@ -35,10 +61,13 @@ class Row:
     """How a report states another value, which takes the place of {}, and the default."""
     choices: Sequence[str] = ()
     limits: tuple[float, float] | None = None
-    in_mebibytes: bool = False
     holds_paths: bool = False
     """Such a setting is never taken from a report, and a report holds only the files' names."""
+    holds_layers: bool = False
+    """Its keys are layers' names, or patterns with a *."""
     tensorrt_only: bool = False
+    is_reducible: bool = False
+    """The repro is tried without it, and goes without it if it fails just the same."""
     own_process: bool = False
     """A process cannot change it once the runtime is loaded."""
 
@@ -47,16 +76,42 @@ def _setting(default: Any, **row: Any) -> Any:
     return field(default=default, metadata={"row": Row(**row)})
 
 
-def _builder_flag(name: str, polygraphy: str, trtexec: str, help: str) -> Any:
+def _builder_flag(
+    name: str, polygraphy: str, trtexec: str, help: str, provider_option: str = ""
+) -> Any:
     """A member of TensorRT's `BuilderFlag` that is off by default."""
-    return _setting(
+    provided = {TRT_PROVIDER: lambda _: {"provider_options": {provider_option: "True"}}}
+    return _tensorrt_setting(
         False,
-        applied={TRT: lambda _: {"flags": {name: True}}},
+        applied={TRT: lambda _: {"flags": {name: True}}, **(provided if provider_option else {})},
         help=help,
         polygraphy={TRT: Spelling(polygraphy)},
         trtexec=Spelling(trtexec),
         label=name,
-        tensorrt_only=True,
+    )
+
+
+def _tensorrt_setting(default: Any, **row: Any) -> Any:
+    return _setting(default, tensorrt_only=True, is_reducible=True, **row)
+
+
+def _by_layer(key: str, trtexec: str, **row: Any) -> Any:
+    """A type for each of some layers."""
+
+    def applied(types: Mapping[str, str]) -> dict[str, Any]:
+        return {key: {layer: LAYER_TYPES[each].tensorrt for layer, each in types.items()}}
+
+    def spelled(pair: tuple[str, str]) -> str:
+        return f"{pair[0]}:{LAYER_TYPES[pair[1]].trtexec}"
+
+    return _tensorrt_setting(
+        None,
+        applied={TRT: applied},
+        metavar="LAYER:TYPE...",
+        trtexec=Spelling(trtexec, spelled, with_commas=True),
+        label=f"{key.replace('_', ' ')} {{}}",
+        holds_layers=True,
+        **row,
     )
 
 
@@ -90,19 +145,22 @@ class BuilderSettings:
         polygraphy={TRT: Spelling("--tf32", when=True)},
         trtexec=Spelling("--noTF32"),
     )
-    fp16: bool = _builder_flag("FP16", "--fp16", "--fp16", "Allow FP16 (TensorRT 8.6 and 10).")
-    bf16: bool = _builder_flag("BF16", "--bf16", "--bf16", "Allow BF16 (TensorRT 10).")
-    int8: bool = _builder_flag(
-        "INT8", "--int8", "--int8", "Allow INT8 for Q/DQ models (8.6 and 10)."
+    fp16: bool = _builder_flag(
+        "FP16", "--fp16", "--fp16", "Allow FP16 (up to TensorRT 10).", "trt_fp16_enable"
     )
-    strongly_typed: bool = _setting(
+    bf16: bool = _builder_flag(
+        "BF16", "--bf16", "--bf16", "Allow BF16 (TensorRT 10).", "trt_bf16_enable"
+    )
+    int8: bool = _builder_flag(
+        "INT8", "--int8", "--int8", "Allow INT8 (up to TensorRT 10).", "trt_int8_enable"
+    )
+    strongly_typed: bool = _tensorrt_setting(
         False,
         applied=_passed_as("strongly_typed", TRT),
         help="Take precisions from the model.",
         polygraphy={TRT: Spelling("--strongly-typed")},
         trtexec=Spelling("--stronglyTyped"),
         label="strongly typed",
-        tensorrt_only=True,
     )
     opt_level: int | None = _setting(
         None,
@@ -120,18 +178,99 @@ class BuilderSettings:
         label="optimisation level {}",
         default_label="default optimisation",
         limits=(0, 5),
+        is_reducible=True,
     )
-    workspace: int | None = _setting(
+    workspace: int | None = _tensorrt_setting(
         None,
-        applied={TRT: lambda size: {"memory_pools": {"WORKSPACE": size << 20}}},
+        applied={
+            TRT: lambda size: {"memory_pools": {"WORKSPACE": size << 20}},
+            TRT_PROVIDER: lambda size: {"provider_options": {"trt_max_workspace_size": size << 20}},
+        },
         help="Workspace limit: MiB, or 2G.",
         metavar="SIZE",
         polygraphy={TRT: Spelling("--pool-limit", lambda size: f"workspace:{size << 20}")},
         trtexec=Spelling("--memPoolSize", "workspace:{}".format),
         label="workspace {} MiB",
         limits=(0, float("inf")),
-        in_mebibytes=True,
+    )
+    sparse_weights: bool = _builder_flag(
+        "SPARSE_WEIGHTS",
+        "--sparse-weights",
+        "--sparsity=enable",
+        "Allow tactics for sparse weights.",
+        "trt_sparsity_enable",
+    )
+    tactic_sources: Sequence[str] = _tensorrt_setting(
+        (),
+        applied={TRT: lambda sources: {"tactic_sources": [each.upper() for each in sources]}},
+        help="All that are allowed, or none; or +NAME and -NAME to change the default.",
+        metavar="SOURCE...",
+        polygraphy={TRT: Spelling("--tactic-sources", lambda each: each[1:] * (each[0] == "+"))},
+        trtexec=Spelling("--tacticSources", with_commas=True),
+        label="tactic sources {}",
+    )
+    precision_constraints: str = _tensorrt_setting(
+        "none",
+        applied={TRT: lambda mode: {"flags": {f"{mode.upper()}_PRECISION_CONSTRAINTS": True}}},
+        help="none (default), prefer or obey the layers' precisions.",
+        metavar="MODE",
+        polygraphy={TRT: Spelling("--precision-constraints")},
+        trtexec=Spelling("--precisionConstraints"),
+        label="{} precision constraints",
+        choices=("none", "prefer", "obey"),
+    )
+    layer_precisions: Mapping[str, str] | None = _by_layer(
+        "layer_precisions",
+        "--layerPrecisions",
+        help="The precision of layers, by their nodes' names; * is a wildcard.",
+        polygraphy={
+            TRT: Spelling(
+                "--layer-precisions", lambda pair: f"{pair[0]}:{LAYER_TYPES[pair[1]].polygraphy}"
+            )
+        },
+    )
+    layer_output_types: Mapping[str, str] | None = _by_layer(
+        "layer_output_types", "--layerOutputTypes", help="The type of those layers' outputs."
+    )
+    calibration_cache: str | os.PathLike[str] | None = _tensorrt_setting(
+        None,
+        # The runner gets `calibration`, which is the part of it that suits the model.
+        applied={TRT: lambda _: {}},
+        help="INT8 scales for a model with no Q/DQ. It is only read.",
+        metavar="FILE",
+        polygraphy={TRT: Spelling("--calibration-cache")},
+        trtexec=Spelling("--calib"),
+        label="calibration cache",
+        holds_paths=True,
+    )
+    timing_cache: str | os.PathLike[str] | None = _setting(
+        None,
+        applied=_passed_as("timing_cache", TRT),
+        help="The timing cache that your builds use. It is only read.",
+        metavar="FILE",
+        polygraphy={TRT: Spelling("--load-timing-cache")},
+        trtexec=Spelling("--timingCacheFile"),
+        label="timing cache {}",
+        holds_paths=True,
         tensorrt_only=True,
+    )
+    dla_core: int | None = _tensorrt_setting(
+        None,
+        applied={
+            **_passed_as("dla_core", TRT),
+            TRT_PROVIDER: lambda core: {
+                "provider_options": {"trt_dla_enable": "True", "trt_dla_core": core}
+            },
+        },
+        help="Build for this DLA core.",
+        metavar="N",
+        polygraphy={TRT: Spelling("--use-dla", lambda _: "")},
+        trtexec=Spelling("--useDLACore"),
+        label="DLA core {}",
+        limits=(0, float("inf")),
+    )
+    allow_gpu_fallback: bool = _builder_flag(
+        "GPU_FALLBACK", "--allow-gpu-fallback", "--allowGPUFallback", "For what DLA cannot run."
     )
     plugins: Sequence[str | os.PathLike[str]] = _setting(
         (),
@@ -143,6 +282,7 @@ class BuilderSettings:
         aliases=("--dynamicPlugins",),
         label="plugin {}",
         holds_paths=True,
+        is_reducible=True,
         own_process=True,
     )
     tensorrt_package: str | None = _setting(
@@ -163,10 +303,20 @@ class Settings(BuilderSettings):
     verbose: bool = _setting(False, applied=_passed_as("verbose", TRT, ORT))
     threads: int = _setting(0, applied=_passed_as("threads", ORT))
     disabled_optimizers: tuple[str, ...] = _setting((), applied=_passed_as("disabled", ORT))
-    timing_cache: bytes | None = _setting(None, applied=_passed_as("timing_cache", TRT))
+    calibration: Calibration | None = _setting(
+        None, applied={TRT: lambda scales: {"calibration": scales.text}}
+    )
+    retime: bool = _setting(False)
+    """Time tactics as the user's build would, without the timing cache that the search shares."""
+    engine: str = _setting("", applied=_passed_as("engine", TRT))
+    """Runs with the same text here may use one engine."""
+    stop_after: str = _setting("", applied=_passed_as("stop_after", TRT))
+    """parse, optimize (before tactics are timed) or build."""
+    untested: bool = _setting(False, applied=_passed_as("untested", TRT))
+    """Describe the runtime without making a builder, which takes seconds."""
     command: tuple[str, ...] = _setting((), applied=_passed_as("command", "command"))
     inspect: bool = _setting(False)
-    """Return the engine's layers and, where there is one, its timing cache."""
+    """Return the engine's layers."""
 
 
 ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Settings)}
@@ -177,3 +327,14 @@ PATH_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_paths]
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def with_paths(value: Any, change: Callable[[Any], str]) -> Any:
+    """The value of a setting that holds one path, several or none, with each of them changed."""
+    if isinstance(value, tuple | list):
+        return [*map(change, value)]
+    return value and change(value)
+
+
+def paths_in(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, tuple | list) else [value] * bool(value)

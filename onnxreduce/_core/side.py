@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from onnxreduce._core.settings import ROWS, Settings
+from onnxreduce._core.settings import ROWS, TRT_PROVIDER, Settings
 
 # Each has the module of its name, with underscores, in `_runners`. The first is the default.
 TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
@@ -32,10 +32,16 @@ class Side:
         return self.runtime == "tensorrt" or self.settings.provider != "cpu"
 
     @property
+    def kinds(self) -> tuple[str, ...]:
+        """The keys of `Row.applied` that concern it."""
+        is_provided = self.settings.provider.lower().removesuffix("executionprovider") == "tensorrt"
+        return (self.runtime, TRT_PROVIDER) if is_provided else (self.runtime,)
+
+    @property
     def action(self) -> str:
-        return (
-            "build" if self.settings.build_only else "inspect" if self.settings.inspect else "run"
-        )
+        if self.settings.build_only or self.settings.stop_after:
+            return "build"
+        return "inspect" if self.settings.inspect else "run"
 
     @property
     def pool(self) -> object:
@@ -51,8 +57,7 @@ class Side:
         found: dict[str, Any] = {}
         for setting in fields(self.settings):
             value, apply = getattr(self.settings, setting.name), ROWS[setting.name].applied
-            is_needed = self.runtime in apply and value != setting.default
-            added = apply[self.runtime](value) if is_needed else {}
-            for key, each in added.items():
-                found[key] = found.get(key, {}) | each if isinstance(each, dict) else each
+            for kind in (each for each in self.kinds if each in apply and value != setting.default):
+                for key, each in apply[kind](value).items():
+                    found[key] = found.get(key, {}) | each if isinstance(each, dict) else each
         return found

@@ -1,5 +1,7 @@
 """A check that is ready to run, and how large its model is."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -28,3 +30,5 @@ class Trial:
     run: Callable[[], Observation]
     is_experiment: bool = False
     """It serves the diagnosis, and does not count as a check or as the search's work."""
+    stopping_after: Callable[[str], Trial | None] = lambda stage: None
+    """The same trial up to the end of a stage, if the target can stop there."""

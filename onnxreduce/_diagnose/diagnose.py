@@ -8,6 +8,7 @@ from pathlib import Path
 from onnxreduce._core import files
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.results import Diagnosis, Verdict, Workaround
+from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
 from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
@@ -15,8 +16,8 @@ from onnxreduce._graph.source import Source, Uncarvable
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
-    "declared_shapes sane_reference undefined overflow tf32 edge support optimizer quantization "
-    "fusion half_precision third_opinion levels drift random_inputs"
+    "declared_shapes sane_reference undefined overflow calibration tf32 edge support optimizer "
+    "quantization fusion half_precision third_opinion levels drift random_inputs"
 )
 # Unless these have finished, the runtime is not blamed.
 _OTHER_CAUSES = (
@@ -24,6 +25,7 @@ _OTHER_CAUSES = (
     "reference-values",
     "undefined",
     "fp16-overflow",
+    "calibration",
     "tf32",
     "support",
 )
@@ -38,8 +40,8 @@ def diagnose(lab: Lab, directory: Path | None) -> Diagnosis:
     # Alone, because other work on the GPU changes which tactics win.
     answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
     for answer in answers:
-        if answer.timing_cache and directory is not None:
-            with files.atomic(directory / "timing.cache") as path:
+        if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():
+            with files.atomic(directory / TIMING_CACHE) as path:
                 path.write_bytes(answer.timing_cache)
     verdict, summary = _conclude(lab, answers)
     remedies = [remedy for answer in answers for remedy in answer.remedies]

@@ -43,6 +43,7 @@ class Answer:
     remedies: Sequence[Remedy] = ()
     fusions: Sequence[tuple[str, ...]] = ()
     timing_cache: bytes | None = None
+    """One with which every build fails, where others pass."""
     is_finished: bool = True
 
 
@@ -107,6 +108,8 @@ class Lab:
         self, read: Reader | None, case: Case | None = None, attempt: int = 0, **settings: Any
     ) -> tuple[Effect, Any]:
         """One build's effect on the failure, and what `read` makes of its evidence."""
+        if attempt and self.sides.times_tactics:
+            settings["retime"] = True  # Or it would be the same engine again.
         trial = self.trials.experiment(case or self.case, settings, read)
         observation = self.scheduler.result(trial, attempt)
         sought = Sought(self.failure, bool(self.evidence.observation.reference_error))

@@ -26,10 +26,12 @@ def beyond(
 ) -> Iterator[tuple[str, float, float]]:
     """FP16 tensors whose true values exceed the limit, in order, each with its range."""
     types = (TensorProto.FLOAT16, TensorProto.FLOAT) if fp32_as_fp16 else (TensorProto.FLOAT16,)
-    for name in (*source.case.feeds, *source.topology.producer):
+    weights = [each.name for each in source.case.model.graph.initializer if fp32_as_fp16]
+    for name in (*source.case.feeds, *source.topology.producer, *weights):
         if source.case.element_type(name) not in types:
             continue
         value = source.recording.unrounded(name)
+        value = source.recording.value(name) if value is None else value
         if isinstance(value, np.ndarray) and (finite := value[np.isfinite(value)]).size:
             low, high = float(finite.min()), float(finite.max())
             if max(-low, high) > limit:

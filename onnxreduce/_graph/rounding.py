@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import ChainMap
 from collections.abc import Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
@@ -33,6 +33,7 @@ _SUBNORMAL = 0.75
 # reference's is about 2**-17 at 400 points.
 _TRANSFORMS = frozenset(["DFT", "STFT"])
 _LOST_IN_A_TRANSFORM = 4
+_CALIBRATED = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Precision:
     """For the activations of a product in which only the weights are quantised."""
     has_fp64: bool = True
     """Otherwise it computes FP64 tensors as FP32."""
+    int8_scales: Mapping[str, float] = field(default_factory=dict)
+    """Of the tensors that it may hold in INT8, though the model has no Q/DQ for them."""
 
     def lowest(self, case: Case) -> int:
         declared = (ops.SIGNIFICANT_BITS.get(each, FP32_BITS) for each in case.element_types)
@@ -92,6 +95,16 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
             # Splitting turns infinities and huge mask values into NaN.
             return add("Where", add("IsNaN", high), name, high) if can_guard else high
 
+        @functools.cache
+        def quantized(name: str) -> str:
+            scale = precision.int8_scales.get(name, 0)
+            if not scale > 0 or name in fixed or _element(types, name) not in _CALIBRATED:
+                return name
+            # Without Round and Clip, whose forms depend on the opset.
+            steps = add("Floor", add("Add", add("Div", name, constant(scale)), constant(0.5)))
+            steps = add("Max", add("Min", steps, constant(127)), constant(-128))
+            return add("Mul", steps, constant(scale))
+
         def blur_result(node: NodeProto, element: int) -> None:
             name, sharp = node.output[0], protos.unused_name("rounding_sharp", taken)
             node.output[0] = sharp
@@ -109,6 +122,9 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
             for body in protos.bodies(node):
                 instrument(body, types, fixed)
             for position, name in enumerate(node.input):
+                if (stored := quantized(name)) != name:
+                    node.input[position] = stored
+                    continue
                 bits = _operand_bits(_element(types, name), node, precision)
                 if index in weight_only and not position:
                     bits = min(bits, precision.weight_only_bits)
@@ -120,6 +136,13 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
             nodes.append(node)
             if operand:
                 blur_result(node, operand)
+        for output in graph.output if graph is graphs[0] else ():
+            if (name := output.name) not in case.feeds and (last := quantized(name)) != name:
+                own = protos.unused_name("rounding_own", taken)
+                protos.redirect(nodes, {name: own})
+                for each in nodes:
+                    each.output[:] = [own if made == name else made for made in each.output]
+                nodes.append(helper.make_node("Identity", [last], [name]))
         protos.assign(graph.node, nodes)
 
     instrument(graphs[0], ChainMap(), set())

@@ -57,10 +57,13 @@ class DifferentialOracle(Oracle):
                 pending = pool.submit(sides.run_or_widen, case, sides.baseline)
                 target = sides.run(case, side, path=path)
             baseline = pending.result()
-        return self.judge(case, baseline, target)
+        found = self.judge(case, baseline, target, compares=not side.settings.stop_after)
+        seen = replace(found.observation, is_cut_short=bool(side.settings.stop_after))
+        return replace(found, observation=seen)
 
-    def judge(self, case: Case, baseline: Run, target: Run) -> Evidence:
+    def judge(self, case: Case, baseline: Run, target: Run, *, compares: bool = True) -> Evidence:
         """Compare two runs of the case, wherever the target's outputs come from."""
+        baseline = baseline if compares else replace(baseline, outputs={})
         criteria = self._selection.criteria(case, baseline.outputs)
         seen = replace(self._observation(case, baseline, target, criteria), seconds=target.seconds)
         return Evidence(
@@ -81,11 +84,12 @@ class DifferentialOracle(Oracle):
 
     def admit(self, case: Case) -> list[str]:
         self._names = protos.all_names(case.model)
-        return self._selection.admit(case)
+        return [*self._sides.admit(case), *self._selection.admit(case)]
 
     def follow_renaming(self, new_names: dict[str, str]) -> None:
         self._names.update(new_names.values())
         self._selection.follow_renaming(new_names)
+        self._sides.follow_renaming(new_names)
 
     def _observation(
         self, case: Case, baseline: Run, target: Run, criteria: dict[str, Criterion]

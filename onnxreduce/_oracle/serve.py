@@ -1,6 +1,6 @@
 """Inside a worker process: it answers requests with one runner for as long as its parent lives."""
 
-import importlib
+import importlib.util
 import re
 import traceback
 from collections.abc import Iterator
@@ -33,18 +33,27 @@ def main(parent: Parent, runtime: str, log_path: str) -> None:
 class _Server:
     def __init__(self, parent: Parent, name: str, log_path: Path) -> None:
         self._parent, self._name, self._log_path = parent, name, log_path
-        self._runner = importlib.import_module(f"onnxreduce._runners.{name}")
+        module = f"onnxreduce._runners.{name}"
+        module += "_worker" * bool(importlib.util.find_spec(f"{module}_worker"))
+        self._runner = importlib.import_module(module)
+        self._stage_start = 0
         self._model_error = getattr(self._runner, "ModelError", _RuntimeRaised)
 
     def answer(self, request: Request) -> Run:
+        self._stage_start = 0
+        run = self._attempt(request)
+        run.details |= getattr(self._runner, "handover", dict)()
+        return run
+
+    def _attempt(self, request: Request) -> Run:
         try:
             try:
                 return self._call(request)
             except (_RuntimeRaised, self._model_error) as error:
                 explain = getattr(self._runner, "explain", lambda message, log: message)
                 problem, message = "error", explain(str(error), self._log())
-        except MemoryError:
-            problem, message = "memory", "out of memory"
+        except MemoryError as error:
+            problem, message = "memory", str(error) or "out of memory"
         except NotImplementedError as error:
             problem, message = "unfit", str(error)
         except OSError as error:
@@ -67,6 +76,7 @@ class _Server:
     def _stage(self, name: str) -> Iterator[None]:
         # The main process is told, so that it can place a crash or a hang.
         self._parent.send(name)
+        self._stage_start = self._log_path.stat().st_size
         try:
             yield
         except (MemoryError, self._model_error):
@@ -75,8 +85,8 @@ class _Server:
             raise _RuntimeRaised(f"{type(error).__name__}: {error}") from error
 
     def _log(self) -> str:
-        """All that was printed for this request so far, by native code too."""
-        return self._log_path.read_text(encoding="utf-8", errors="replace")
+        """All that was printed since the latest stage began, by native code too."""
+        return self._log_path.read_bytes()[self._stage_start :].decode(errors="replace")
 
 
 def _store(outputs: Tensors, path: str) -> Tensors:

@@ -1,6 +1,7 @@
 """The sides of a run, and running a case on one of them."""
 
 import os
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -9,9 +10,18 @@ from typing import Any
 
 from onnx import TensorProto
 
+from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request, Run
-from onnxreduce._core.settings import DEFAULTS, PATH_SETTINGS, Settings
+from onnxreduce._core.settings import (
+    DEFAULTS,
+    PATH_SETTINGS,
+    TRT,
+    TRT_PROVIDER,
+    Settings,
+    flag_of,
+    with_paths,
+)
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
@@ -20,6 +30,7 @@ from onnxreduce._graph.rounding import FP32_BITS, TF32_BITS, Precision
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen
 from onnxreduce._graph.workspace import Scratch
+from onnxreduce._oracle import named
 from onnxreduce._oracle.workers import Workers
 
 # With no --timeout, the first check may take this long; later ones a multiple of what it took.
@@ -30,18 +41,16 @@ _TIMEOUT_FACTOR = 10
 _FIRST_WITH_TF32 = 8.0
 
 
-def suited_to(case: Case, side: Side) -> Side:
-    """The side without INT8 if the case has no Q/DQ left, where it would need a calibrator."""
-    operators = (node.op_type for node in protos.all_nodes(case.model))
-    is_idle = side.settings.int8 and not any(op.endswith("DequantizeLinear") for op in operators)
-    return side.having(int8=False) if is_idle else side
-
-
 def runner_settings(case: Case, side: Side) -> dict[str, Any]:
     """What a runner is told beside the model and its feeds, in a worker and in repro.py alike."""
-    settings = suited_to(case, side).runner_settings()
-    if case.profile and side.runtime == "tensorrt":
+    settings = named.suited_to(case, side).runner_settings()
+    if case.profile and (side.runtime == TRT or TRT_PROVIDER in side.kinds):
         settings["profile"] = {name: tuple(shapes) for name, shapes in case.profile.items()}
+    if case.profile and TRT_PROVIDER in side.kinds:
+        # It takes a profile only if that covers every dynamic input.
+        for name, value in case.feeds.items():
+            if not all(isinstance(dim, int) for dim in protos.dims(case.types[name]) or ()):
+                settings["profile"].setdefault(name, (value.shape,) * 3)
     # NumPy lacks BF16 and all of ONNX's later types.
     if max(case.element_types, default=0) >= TensorProto.BFLOAT16:
         settings["narrow_types"] = True
@@ -58,8 +67,18 @@ class Sides:
         self.workers = workers
         self.scratch = scratch
         given = {name: getattr(options, name) for name in DEFAULTS}
-        given |= {name: tuple(map(os.path.abspath, given[name])) for name in PATH_SETTINGS}
+        given |= {name: with_paths(given[name], os.path.abspath) for name in PATH_SETTINGS}
+        given["plugins"] = tuple(given["plugins"])
+        for name in ("timing_cache", "calibration_cache"):
+            if given[name] and not os.path.isfile(given[name]):
+                raise InputError(f"{flag_of(name)} names {given[name]}, which is no file.")
         self.target = Side(options.target, Settings(**given, threads=threads))
+        if TRT_PROVIDER in self.target.kinds and not options.tf32:
+            # That provider has no option for it.
+            self.target = self.target.having(environment=(("NVIDIA_TF32_OVERRIDE", "0"),))
+        self._as_given = self.target
+        self.timings = b""
+        """The timing cache that the target's builds share. It spares them most of their time."""
         unoptimised = Settings(
             opt_level=0,
             tf32=False,
@@ -77,25 +96,55 @@ class Sides:
         return self.workers.describe(self.baseline)
 
     @cached_property
+    def _described(self) -> dict[str, Any]:
+        return self.workers.describe(self.target)
+
+    @property
+    def traits(self) -> Mapping[str, Any]:
+        """What the target can do, where its runner says so."""
+        return dict(self._described.get("traits", {})) if self.target.runtime == TRT else {}
+
+    @property
+    def times_tactics(self) -> bool:
+        return not self._has_users_check and bool(self.traits.get("times_tactics"))
+
+    @cached_property
     def target_details(self) -> dict[str, Any]:
-        details = self.workers.describe(self.target)
+        details = {key: value for key, value in self._described.items() if key != "traits"}
         lacks_tf32 = float(details.get("compute_capability", _FIRST_WITH_TF32)) < _FIRST_WITH_TF32
         return details | {"tf32": False} if lacks_tf32 else details
 
     @cached_property
     def precision(self) -> Precision:
-        target = self.target
-        bits = 8 if target.settings.bf16 else 11 if target.settings.fp16 else FP32_BITS
+        target, calibration = self.target, self.target.settings.calibration
+        bits = (
+            8 if target.settings.bf16 or calibration else 11 if target.settings.fp16 else FP32_BITS
+        )
         # Even without TF32, a GPU's fast exp, erf and tanh are good to fewer bits than FP32's.
         plain = 14 if target.uses_gpu else FP32_BITS
         tensor_core = min(bits, TF32_BITS if self.target_details["tf32"] else plain)
         # ONNX Runtime's MatMulNBits quantises its activations to INT8 by default.
         weight_only = 8 if target.runtime == "onnxruntime" else FP32_BITS
-        return Precision(bits, tensor_core, weight_only, has_fp64=target.runtime != "tensorrt")
+        scales = calibration.scales if calibration else {}
+        return Precision(bits, tensor_core, weight_only, target.runtime != TRT, scales)
+
+    def admit(self, case: Case) -> list[str]:
+        """Fit the settings that name layers and tensors to the user's model. Returns any notes."""
+        self.target, notes = named.admitted(case, self.target)
+        self._as_given = self.target
+        return notes
+
+    def follow_renaming(self, new_names: Mapping[str, str]) -> None:
+        self.target = named.renamed(self._as_given, new_names) if new_names else self._as_given
+        if self.target.settings.calibration:
+            vars(self).pop("precision", None)  # It holds the scales by name.
 
     def pace(self, first_seconds: float) -> None:
-        """Set the time-out by how long the whole model took, unless the user gave one."""
-        if not self._has_own_timeout:
+        """Set the time-out by the whole model's time to build and run, unless the user gave one.
+
+        The user's timing cache makes that far quicker than a cut may be.
+        """
+        if not self._has_own_timeout and not self.target.settings.timing_cache:
             limit = max(_LEAST_TIMEOUT, _TIMEOUT_FACTOR * first_seconds)
             self.timeout = min(limit, FIRST_TIMEOUT)
 
@@ -113,8 +162,17 @@ class Sides:
         least = FIRST_TIMEOUT if side.role == "reference" else 0
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
             settings = runner_settings(case, side)
+            if side.runtime == TRT and self.times_tactics:
+                own, shared = settings.pop("timing_cache", None), self.timings
+                is_anew = side.settings.retime or not shared
+                settings["timings"] = (
+                    (Path(own).read_bytes() if own else b"") if is_anew else shared
+                )
             request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
-            return self.workers.run(side, request, lambda: timeout or max(self.timeout, least))
+            run = self.workers.run(side, request, lambda: timeout or max(self.timeout, least))
+        if "timings" in run.details and not side.settings.retime:
+            self.timings = run.details["timings"]
+        return run
 
     def source(self, case: Case) -> Source:
         return Source(case, self.scratch, self.record, finite_cuts=self._finite_cuts(case))

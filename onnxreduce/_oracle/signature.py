@@ -3,7 +3,12 @@
 import re
 from collections.abc import Set
 
-_BRACKETED = re.compile(r"ForeignNode\[.*\]|\(Unnamed Layer\* \d+\)( \[\w+\])?")
+_BRACKETED = re.compile(
+    r"ForeignNode\[.*?\](?=\})|ForeignNode\[.*\]|\(Unnamed Layer\* \d+\)( \[\w+\])?"
+)
+# The number is all that tells these errors apart. TensorRT's own "Error Code" is spelled out.
+_ERROR_NUMBER = re.compile(r"\b(error|failure|status|errno)(?: code(?! \d+:))?[ :=#]+(\d+)\b", re.I)
+_POINTWISE = re.compile(r"PWN\([#,+ ]*\)")
 _QUOTED = re.compile(r"(?<!\w)'([^']*)'|\"([^\"]*)\"")
 _WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|-?\d+(\.\d+)?(e[-+]?\d+)?")
@@ -18,12 +23,17 @@ def signature(message: str, names: Set[str]) -> str:
 
     def blank_word(match: re.Match[str]) -> str:
         word = match[0]
+        if word.startswith("\0"):
+            return word[1:]
         is_name = word in names or word.strip(".:") in names or "/" in word or "\\" in word
         return "#" if is_name or _extends_a_name(word, names) else _NUMBER.sub("#", word)
 
     text = _QUOTED.sub(blank_quoted, _BRACKETED.sub("#", message.strip()[: 20 * _LONGEST]))
-    text = _WORD.sub(blank_word, " ".join(text.split()))
-    return _RUN_OF_BLANKS.sub("#", re.sub(r"['\"]#['\"]", "#", text))[:_LONGEST]
+    text = _WORD.sub(blank_word, _ERROR_NUMBER.sub("\\1 \0\\2", " ".join(text.split())))
+    text, fused = re.sub(r"['\"]#['\"]", "#", text), 1
+    while fused:
+        text, fused = _POINTWISE.subn("#", text)
+    return _RUN_OF_BLANKS.sub("#", text)[:_LONGEST]
 
 
 def _extends_a_name(word: str, names: Set[str]) -> bool:

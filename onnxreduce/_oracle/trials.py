@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,18 +13,23 @@ from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence, Oracle
-from onnxreduce._oracle.workers import Workers
+from onnxreduce._oracle.sides import Sides
 
 Reader = Callable[[Evidence], Any]
 """Boils evidence down to the JSON that an experiment needs of it, for the journal to keep."""
+# TensorRT's limit for an input whose values are a shape.
+_SHAPE_INPUT_SIZE = 64
 
 
 class Trials:
     """Makes trials for one oracle. One that runs out of memory is run again, alone."""
 
-    def __init__(self, oracle: Oracle, workers: Workers) -> None:
+    def __init__(self, oracle: Oracle, sides: Sides, *, rebuilds: bool = False) -> None:
+        """With `rebuilds`, a model is built for each repeat even where all its builds are alike."""
         self._oracle = oracle
-        self._workers = workers
+        self._sides = sides
+        self._rebuilds = rebuilds
+        self._attempts: Counter[str] = Counter()
         self._turns = threading.Condition()
         self._running = 0
         self._originals: list[Case] = []
@@ -39,7 +45,27 @@ class Trials:
 
     def of(self, case: Case) -> Trial:
         """The case on the run's own target, whose settings are in the folder's fingerprint."""
-        return Trial(case.key, case.size, partial(self._observe, case, {}, None))
+        run = partial(self._observe, case, {}, None)
+        return Trial(case.key, case.size, run, stopping_after=partial(self._stopping_after, case))
+
+    @property
+    def reuses_engine(self) -> bool:
+        """Whether repeats of the user's model only run its one engine again."""
+        return self._is_tensorrt and not (self._rebuilds or self._sides.times_tactics)
+
+    def examine_original(self, case: Case) -> Evidence:
+        """Build as the user would, with no shared timing cache, but once for all like samples."""
+        if self._failing or not self._is_tensorrt:
+            evidence = self._oracle.examine(case)
+        else:
+            self._attempts[case.key] += not self.reuses_engine
+            engine = f"{_what_is_built(case)}-{self._attempts[case.key]}"
+            evidence = self._oracle.examine(case, retime=True, engine=engine)
+            # The search starts from the tactics that fail.
+            self._sides.timings = evidence.details.get("timings", self._sides.timings)
+        if evidence.observation.failures:
+            self._failing = {case.key: evidence}
+        return evidence
 
     def experiment(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Trial:
         """The case with changed settings. These and the name of `read` become part of its key."""
@@ -47,11 +73,25 @@ class Trials:
         key = f"{case.key}-{hashlib.sha256(changes.encode()).hexdigest()[:16]}"
         return Trial(key, case.size, partial(self._observe, case, settings, read), True)
 
+    @property
+    def _is_tensorrt(self) -> bool:
+        return self._oracle.has_settings and self._sides.target.runtime == "tensorrt"
+
+    def _stopping_after(self, case: Case, stage: str) -> Trial | None:
+        is_no_gain = stage == "build" and self._sides.target.settings.build_only
+        if not self._is_tensorrt or is_no_gain:
+            return None
+        if stage == "optimize" and not self._sides.times_tactics:
+            return None
+        return replace(self.experiment(case, {"stop_after": stage}, None), is_experiment=False)
+
     def _observe(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Observation:
+        is_original = not settings and case in self._originals
+        examine = partial(self.examine_original if is_original else self._oracle.examine, case)
         with self._turns:
             self._running += 1
         try:
-            evidence = self._oracle.examine(case, **settings)
+            evidence = examine(**settings)
         finally:
             with self._turns:
                 self._running -= 1
@@ -59,11 +99,19 @@ class Trials:
         if evidence.observation.unresolved.startswith("memory"):
             with self._turns:
                 self._turns.wait_for(lambda: not self._running)
-                self._workers.close_idle()
-                evidence = self._oracle.examine(case, **settings)
-        if evidence.observation.failures and not settings and case in self._originals:
-            self._failing = {case.key: evidence}
+                self._sides.workers.close_idle()
+                evidence = examine(**settings)
         # Through JSON, so that it is the same whether it is new or comes from the journal.
         return replace(
             evidence.observation, reading=read and json.loads(json.dumps(read(evidence)))
         )
+
+
+def _what_is_built(case: Case) -> str:
+    """Equal for two samples of one model if one engine serves both."""
+    parts = [
+        (name, case.profile.get(name, value.shape), value.tolist() if is_small_integer else None)
+        for name, value in sorted(case.feeds.items())
+        for is_small_integer in [value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE]
+    ]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

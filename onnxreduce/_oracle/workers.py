@@ -42,6 +42,8 @@ class Worker:
         # Sent at once, so that the runtime loads and warms up before anyone waits for it.
         self._child.send(Request("describe", side.runner_settings()))
         self._self_test: Run | None = None
+        self.engine: str | None = None
+        """The name of the engine that it has kept."""
 
     def call(self, request: Request, timeout: Timeout, budget: Budget) -> Run:
         self._self_test = self._self_test or self._receive(lambda: _START_SECONDS, budget)
@@ -51,6 +53,7 @@ class Worker:
         if self._self_test.problem or request.action == "describe":
             return self._self_test
         os.truncate(self._log, 0)
+        self.engine = request.settings.get("engine")
         self._child.send(request)
         return self._receive(timeout, budget)
 
@@ -140,6 +143,7 @@ class Workers:
         self.budget.enforce()
         with self._lock:
             idle = self._idle.setdefault(side.pool, [])
+            idle.sort(key=lambda each: each.engine == request.settings.get("engine"))
             worker = idle.pop() if idle else self._start(side)
         reusable = False
         try:

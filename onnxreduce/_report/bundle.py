@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._report import commands
 from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, ReproCommand
 from onnxreduce._report.finding import Finding
@@ -27,7 +28,8 @@ _FROM_FOLDER = {
     "actual.npz": "the target's outputs",
     "passing.onnx": "a nearby model that passes",
     "passing.npz": "the inputs of that model",
-    "timing.cache": "the timing cache of a failing build",
+    TIMING_CACHE: "the timing cache with which it fails; the script and the commands load it",
+    CALIBRATION_CACHE: "the INT8 scales of its tensors",
 }
 
 

@@ -2,18 +2,19 @@
 
 import math
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core.request import Shape, ShapeRange
-from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, Row, Spelling
+from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TRT_PROVIDER, Row, Spelling
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.named import layer_names, spelled_out
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._runners.comparison import least_error
 
@@ -32,6 +33,14 @@ _SHAPE_OPERANDS = {
     "Slice": (1, 2, 4),
     "Tile": (1,),
     "TopK": (1,),
+}
+_TRTEXEC_8_5 = {"--staticPlugins": "--plugins", "--skipInference": "--buildOnly"}
+_IO_TYPES = {
+    "float16": "fp16",
+    "float32": "fp32",
+    "float64": "fp32",
+    "bfloat16": "bf16",
+    **{name: name for name in ("int8", "int32", "int64", "uint8", "bool")},
 }
 
 
@@ -55,6 +64,9 @@ def commands(finding: Finding) -> list[ReproCommand]:
     side = finding.side
     if side is None or side.runtime not in (TRT, ORT):
         return found
+    if side.settings.tactic_sources:
+        # One tool wants all that are on, and the other what differs from its default.
+        side = side.having(tactic_sources=tuple(finding.traits["tactic_sources"]))
     tools = {"Polygraphy": _polygraphy}
     if side.runtime == "tensorrt":
         tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = _trtexec
@@ -130,10 +142,12 @@ def _spelled(side: Side, tool: Callable[[Row], Spelling | None]) -> Iterator[tup
     for name, default in DEFAULTS.items():
         spelling, value = tool(ROWS[name]), getattr(side.settings, name)
         if spelling and (value != default if spelling.when is None else value == spelling.when):
-            values = (
-                value if isinstance(value, tuple) else [] if isinstance(value, bool) else [value]
-            )
-            yield spelling.flag, list(map(spelling.text, values))
+            items = tuple(value.items()) if isinstance(value, Mapping) else value
+            items = items if isinstance(items, tuple) else [] if type(items) is bool else [items]
+            texts = list(filter(None, map(spelling.text, items)))
+            if spelling.with_commas and any("," in each for each in texts):
+                raise _Inexpressible("it cannot take a comma in a layer's name")
+            yield spelling.flag, [",".join(texts)] if spelling.with_commas else texts
 
 
 def _polygraphy_settings(side: Side) -> Iterator[str]:
@@ -142,6 +156,12 @@ def _polygraphy_settings(side: Side) -> Iterator[str]:
 
 
 def _tensorrt_flags(finding: Finding, side: Side) -> Iterator[str]:
+    if side.settings.layer_output_types:
+        raise _Inexpressible("it has no flag for a layer's output type")
+    if any(_is_dynamic_plugin(finding, each) for each in side.settings.plugins):
+        raise _Inexpressible("it does not ask a plugin library for its creators")
+    if types := side.settings.layer_precisions:
+        side = side.having(layer_precisions=spelled_out(types, layer_names(finding.case)))
     yield from _polygraphy_settings(side.having(strongly_typed=finding.target["strongly_typed"]))
     if ranges := _ranges(finding.case):
         for index, bound in enumerate(ShapeRange._fields):
@@ -150,7 +170,13 @@ def _tensorrt_flags(finding: Finding, side: Side) -> Iterator[str]:
                 yield _for_polygraphy(name, f"[{','.join(map(str, shapes[index]))}]")
 
 
+def _is_dynamic_plugin(finding: Finding, path: object) -> bool:
+    return str(path).removeprefix("./") in finding.traits.get("dynamic_plugins", ())
+
+
 def _ort_flags(side: Side) -> Iterator[str]:
+    if TRT_PROVIDER in side.kinds and "provider_options" in side.runner_settings():
+        raise _Inexpressible("it cannot pass options to a provider")
     if side.settings.plugins:
         raise _Inexpressible("it cannot load custom operators into ONNX Runtime")
     if side.uses_gpu and not side.settings.tf32:
@@ -192,10 +218,12 @@ def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
     # TensorRT-RTX has a flag for neither.
     side = side.having(tf32=True, strongly_typed=False) if finding.is_rtx else side
     for flag, values in _spelled(side, lambda row: row.trtexec):
-        words += [f"{flag}={each}" for each in values] or [flag]
+        flags = ("--dynamicPlugins" if _is_dynamic_plugin(finding, e) else flag for e in values)
+        words += [f"{own}={each}" for own, each in zip(flags, values, strict=True)] or [flag]
+    words += _input_formats(finding)
     if ranges := _ranges(case):
-        flags = [f"--{bound}Shapes" for bound in ShapeRange._fields]
-        for index, flag in enumerate([*flags, "--shapes"] if finding.needs_a_run else flags):
+        bounds = [f"--{bound}Shapes" for bound in ShapeRange._fields]
+        for index, flag in enumerate([*bounds, "--shapes"] if finding.needs_a_run else bounds):
             dims = {n: "x".join(map(str, each[index])) or "scalar" for n, each in ranges.items()}
             words.append(f"{flag}={_for_trtexec(dims)}")
         words += ["--specializeStrategyDS=eager"] if finding.is_rtx else []
@@ -208,8 +236,25 @@ def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
         remark = "It compares nothing: hold the output that it prints against expected.npz."
     if finding.target["tf32"]:
         remark += " TF32 is on by default."
+    if finding.target["version"].startswith("8.5."):
+        parts = (word.partition("=") for word in words)
+        words = [_TRTEXEC_8_5.get(flag, flag) + equals + rest for flag, equals, rest in parts]
     text = _join(finding.variables, [*words, "--verbose"])
     return ReproCommand(tool, text, remark, tuple(files.values()))
+
+
+def _input_formats(finding: Finding) -> list[str]:
+    """Early releases of trtexec make an INT8 input FP32, unless every input has a format."""
+    case = finding.case
+    types = [case.feeds[e.name].dtype.name for e in case.model.graph.input if e.name in case.feeds]
+    if "int8" not in types or finding.target["strongly_typed"]:
+        return []
+    known = _IO_TYPES
+    if finding.before_tensorrt_10:
+        known = {k: v for k, v in known.items() if v[:2] in ("fp", "in")} | {"int64": "int32"}
+    if not known.keys() >= set(types):
+        raise _Inexpressible("it has no format for one of the inputs beside an INT8 one")
+    return [f"--inputIOFormats={','.join(f'{known[each]}:chw' for each in types)}"]
 
 
 def _ranges(case: Case) -> dict[str, tuple[Shape, ...]]:

@@ -1,6 +1,7 @@
 """The facts about a repro that several of its files state."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,13 @@ from onnx import TensorProto
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import PATH_SETTINGS
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
+from onnxreduce._oracle.named import suited_to
 from onnxreduce._oracle.oracle import Evidence
-from onnxreduce._oracle.sides import suited_to
 
 # One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
 # search forgave such an error, if small and far below the failure's, and so must a replay.
@@ -39,6 +40,8 @@ class Finding:
     target_side: Side | None
     """None under a check of the user's own."""
     baseline: Side
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    """What the target's runner said that it can do."""
 
     @property
     def failure(self) -> Failure:
@@ -53,7 +56,11 @@ class Finding:
 
     @property
     def target(self) -> dict[str, Any]:
-        return dict(self.result.environment["target"])
+        is_weak = "strongly_typed" in self.result.needless_settings
+        return {
+            **self.result.environment["target"],
+            **({"strongly_typed": False} if is_weak else {}),
+        }
 
     @property
     def is_mismatch(self) -> bool:
@@ -84,21 +91,21 @@ class Finding:
 
     @cached_property
     def side(self) -> Side | None:
-        """The target as whoever has the bundle must set it up, with plugins beside the repro."""
+        """The target as whoever has the bundle must set it up, with its files beside the repro."""
         side = self.target_side
         if side is None:
             return None
         is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
         override = [("NVIDIA_TF32_OVERRIDE", "0")] * (is_overridden and side.runtime == "tensorrt")
-        files = {
-            n: tuple(f"./{each}" for each in self.result.options.get(n, ())) for n in PATH_SETTINGS
-        }
-        return suited_to(self.case, side).having(
+        side = suited_to(self.case, side)
+        return side.having(
+            plugins=tuple(f"./{Path(each).name}" for each in side.settings.plugins),
+            timing_cache=TIMING_CACHE if self.result.needs_timing_cache else None,
+            calibration_cache=side.settings.calibration and CALIBRATION_CACHE,
             environment=(*override, *side.settings.environment),
             tensorrt_package=self.target.get("package"),
             build_only=False,
             threads=0,
-            **files,
         )
 
     @property

@@ -14,13 +14,14 @@ from onnx import ModelProto
 from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.files import require_space
+from onnxreduce._core.settings import CALIBRATION_CACHE
 from onnxreduce._graph import load, weights
 from onnxreduce._report import record
 
 MOST_MEMBERS = 100_000
 MOST_BYTES = 64 << 30
 MOST_REPORT_BYTES = 64 << 20
-_NEEDED = ("report.json", "repro.onnx", "repro.onnx.data", "inputs.npz")
+_NEEDED = ("report.json", "repro.onnx", "repro.onnx.data", "inputs.npz", CALIBRATION_CACHE)
 
 
 def folder_of(path: Path, temporary: Path) -> Path:
@@ -67,6 +68,10 @@ def read_repro(folder: Path, source: Path) -> ModelProto:
         if sum(each.file_size for each in inputs.infolist()) > machine.free_memory():
             raise InputError(f"The inputs in {source} are larger than this machine's free memory.")
     return model
+
+
+def calibration_cache(folder: Path, source: Path) -> Path:
+    return _inside(folder, CALIBRATION_CACHE, source)
 
 
 @contextmanager

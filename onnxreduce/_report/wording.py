@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core.results import CheckResult, Diagnosis, Experiment, Result
-from onnxreduce._core.settings import DEFAULTS, ROWS
+from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
 from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
 
@@ -184,10 +184,19 @@ def settings(finding: Finding) -> tuple[str, str]:
     for name, default in DEFAULTS.items():
         row, value = ROWS[name], getattr(chosen, name)
         label = row.default_label if value == default else row.label
-        values = finding.result.options.get(name, ()) if row.holds_paths else [value]
-        parts += map(label.format, values) if label and side.runtime in row.applied else []
+        if label and not row.applied.keys().isdisjoint(side.kinds):
+            parts.append(label.format(_as_words(value)))
     parts += [f"{name}={value}" for name, value in finding.variables.items()]
-    return "Settings", line(", ".join(parts), 1000) or "default"
+    text = line(", ".join(parts), 1000) or "default"
+    if needless := ", ".join(map(flag_of, finding.result.needless_settings)):
+        text += f". The original also had {needless}, which the failure does not need"
+    return "Settings", text
+
+
+def _as_words(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return " ".join(f"{name}:{each}" for name, each in value.items())
+    return " ".join(e.removeprefix("./") for e in value) if isinstance(value, tuple) else str(value)
 
 
 def container(result: Result) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from onnxreduce._core import files
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
+from onnxreduce._core.settings import CALIBRATION_CACHE
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence
@@ -59,6 +60,8 @@ def publish(found: Finding) -> Result:
     steps = commands(finding)
     log = scrubber.text(found.evidence.log)
     _outputs(directory, found.evidence)
+    if finding.side and (calibration := finding.side.settings.calibration):
+        files.write_text(directory / CALIBRATION_CACHE, calibration.text)
     # Nothing replaces its predecessor until everything is written. report.json is then the last.
     with ExitStack() as stack:
 

@@ -7,8 +7,12 @@ top-level name that another has, bar `describe` and `explain`. A runner called N
   its `runtime` name, its `version`, and `tf32` if that is in effect. `log()` is what was printed.
 - `build_NAME` and `run_NAME(model, feeds, settings, stage)`; the second returns outputs by name.
   `model` is a path, and `settings` holds what the rows of `_core/settings.py` apply to the runtime.
-- Optionally `inspect_NAME`, which returns details too, and `explain(message, log)`, with which a
-  worker may replace an error's message by a line of the log.
+- Optionally `inspect_NAME`, which returns details too; `explain(message, log)`, with which a worker
+  may replace an error's message by a line of the log; and `handover()`, which adds details to any
+  answer, even an error.
+
+`describe` may return `traits` too: what the runtime can do, which no report or fingerprint holds.
+Workers import NAME_worker in the runner's place if there is one, for all that repro.py never needs.
 
 The model has failed if anything is raised within `with stage(NAME):` (parse, build, load or run),
 or a `ModelError` of the module anywhere. Elsewhere `OSError` means a broken set-up, and

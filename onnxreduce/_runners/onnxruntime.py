@@ -76,6 +76,14 @@ def choose_provider(ort: Any, settings: Any) -> tuple[str, dict[str, str]]:
     wanted, available = settings["provider"], ort.get_available_providers()
     for name in available:
         if name.lower() in (wanted.lower(), f"{wanted}ExecutionProvider".lower()):
+            if name == "TensorrtExecutionProvider":
+                options = dict(settings.get("provider_options", {}))
+                for index, bound in enumerate(("min", "opt", "max") * ("profile" in settings)):
+                    options[f"trt_profile_{bound}_shapes"] = ",".join(
+                        f"{tensor}:{'x'.join(map(str, shapes[index]))}"
+                        for tensor, shapes in settings["profile"].items()
+                    )
+                return name, {key: str(value) for key, value in options.items()}
             if name != "CUDAExecutionProvider":
                 return name, {}
             if hasattr(ort, "preload_dlls"):

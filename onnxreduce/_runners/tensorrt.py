@@ -1,4 +1,4 @@
-"""Building and running an engine, with TensorRT 8.6, 10 or 11, or TensorRT-RTX.
+"""Building and running an engine, with TensorRT 8.5 to 11, or TensorRT-RTX.
 
 The versions differ in many details, so this asks for features and not for version numbers.
 """
@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import os
 import re
-from contextlib import nullcontext
 from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
@@ -17,14 +15,22 @@ from typing import Any
 import numpy as np
 
 SEE_LOG = " Any detail is in the log."
-NO_GPU_ADVICE = (
-    "Check nvidia-smi, --gpus and CUDA_VISIBLE_DEVICES. With no GPU, use --build-only for parser "
-    "and builder failures, or --target onnxruntime or --target onnx-reference."
-)
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     trt = load_tensorrt(settings)
+    # The parser owns the weights, so it has to outlive the build.
+    network, _parser = parse_network(trt, model, settings, stage)
+    return build_plan(trt, network, configure(trt, network, feeds, settings), stage)
+
+
+def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
+    cuda_driver()
+    engine = load_engine(build_tensorrt(model, feeds, settings, stage), settings, stage)
+    return run_engine(engine, feeds, settings, stage)
+
+
+def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     network = create_network(trt, settings)
     parser = trt.OnnxParser(network, logger_of(trt))
     with stage("parse"):
@@ -34,29 +40,10 @@ def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
         error, where = parser.get_error(0), ""
         if hasattr(error, "node_name") and error.node() >= 0:
             where = f"{error.node_operator()} node '{error.node_name()}': "
-        raise ModelError(f"{where}{error.code().name} in {error.func()}: {error.desc()}")
-    return build_plan(trt, network, feeds, settings, stage)
-
-
-def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
-    cuda_driver()
-    plan, _ = build_tensorrt(model, feeds, settings, stage)
-    return run_plan(plan, feeds, settings, stage)[0]
-
-
-def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
-    cuda_driver()
-    trt = load_tensorrt(settings)
-    detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
-    # TensorRT-RTX has a timing cache in name only.
-    cache = {"timing_cache": b""} if trt.__name__ == "tensorrt" else {}
-    plan, config = build_tensorrt(model, feeds, {**cache, **settings, "config": detailed}, stage)
-    outputs, engine = run_plan(plan, feeds, settings, stage)
-    inspector = engine.create_engine_inspector()
-    details = {"layers": inspector.get_engine_information(trt.LayerInformationFormat.JSON)}
-    if cache:
-        details["timing_cache"] = bytes(config.get_timing_cache().serialize())
-    return outputs, details
+        code = error.code().name
+        code = code() if callable(code) else code  # Before 10 it is a method.
+        raise ModelError(f"{where}{code} in {error.func()}: {error.desc()}")
+    return network, parser
 
 
 def create_network(trt: Any, settings: Any) -> Any:
@@ -67,7 +54,7 @@ def create_network(trt: Any, settings: Any) -> Any:
     return builder_of(trt).create_network(1 << int(flags.STRONGLY_TYPED) if is_strong else 0)
 
 
-def build_plan(trt: Any, network: Any, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
+def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
     builder = builder_of(trt)
     config = builder.create_builder_config()  # TF32 is on by default, where the GPU has it.
     if "flags" in settings:
@@ -79,30 +66,98 @@ def build_plan(trt: Any, network: Any, feeds: Any, settings: Any, stage: Any) ->
     if "memory_pools" in settings:
         for name, size in settings["memory_pools"].items():
             config.set_memory_pool_limit(getattr(trt.MemoryPoolType, name), size)
+    if "tactic_sources" in settings:
+        config.set_tactic_sources(tactic_mask(trt, config, settings["tactic_sources"]))
+    if "dla_core" in settings:
+        config.default_device_type, config.DLA_core = trt.DeviceType.DLA, settings["dla_core"]
+    if "layer_precisions" in settings:
+        for layer, kind in named_layers(trt, network, settings["layer_precisions"]):
+            layer.precision = kind
+    if "layer_output_types" in settings:
+        for layer, kind in named_layers(trt, network, settings["layer_output_types"]):
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, kind)
+    if "calibration" in settings:
+        config.int8_calibrator = calibrator_of(trt, settings["calibration"])
     if "timing_cache" in settings:
-        config.set_timing_cache(config.create_timing_cache(settings["timing_cache"]), False)
-    profile, needed = builder.create_optimization_profile(), False
+        with open(settings["timing_cache"], "rb") as file:
+            cache = config.create_timing_cache(file.read())
+        if cache is None or not config.set_timing_cache(cache, False):
+            print("The timing cache is from another GPU or release, and is not used.")
+    # Even with static inputs, an output whose size depends on the data needs a profile.
+    profile = builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
         value = feed_for(tensor.name, feeds)
         if -1 in tuple(tensor.shape):
             shapes = settings.get("profile", {}).get(tensor.name, [value.shape] * 3)
             profile.set_shape(tensor.name, *shapes)  # min, opt, max
-            needed = True
         if tensor.is_shape_tensor and value.dtype.kind in "iub":
             profile.set_shape_input(tensor.name, *[value.astype(int).reshape(-1).tolist()] * 3)
-            needed = True
-    if needed:
-        config.add_optimization_profile(profile)
+    config.add_optimization_profile(profile)
+    return config
+
+
+def tactic_mask(trt: Any, config: Any, sources: Any) -> int:
+    """+NAME and -NAME change the default sources. Plain names replace them."""
+    mask = config.get_tactic_sources() if all(each[0] in "+-" for each in sources) else 0
+    for each in (each for each in sources if each != "NONE"):
+        bit = 1 << int(getattr(trt.TacticSource, each.lstrip("+-")))
+        mask = mask & ~bit if each[0] == "-" else mask | bit
+    return int(mask)
+
+
+def named_layers(trt: Any, network: Any, types: Any) -> Any:
+    """The layers that have a type, with it. As in trtexec, * matches only floating-point layers."""
+    wild = {re.escape(name).replace(r"\*", ".*"): types[name] for name in types if "*" in name}
+    for layer in map(network.get_layer, range(network.num_layers)):
+        kinds = [types[layer.name]] if layer.name in types else []
+        tensors = [*map(layer.get_output, range(layer.num_outputs))]
+        tensors += map(layer.get_input, range(min(1, layer.num_inputs)))
+        if all(each and each.dtype.name in ("FLOAT", "HALF", "BF16") for each in tensors):
+            kinds += [kind for pattern, kind in wild.items() if re.fullmatch(pattern, layer.name)]
+        if kinds:
+            yield layer, getattr(trt.DataType, kinds[0])
+
+
+@lru_cache(maxsize=1)
+def calibrator_of(trt: Any, cache: str) -> Any:
+    """It has no data, and only hands over the cache, whose first line names the algorithm."""
+    algorithm = cache.splitlines()[0].rpartition("-")[2]
+    base: Any = getattr(trt, "IInt8" + algorithm.replace("Calibration", "Calibrator"))
+
+    class Calibrator(base):
+        def get_batch_size(self) -> int:
+            return 1
+
+        def get_batch(self, names: Any) -> None:
+            return None
+
+        def read_calibration_cache(self) -> bytes:
+            return cache.encode()
+
+        def write_calibration_cache(self, cache: Any) -> None:
+            pass
+
+    return Calibrator()
+
+
+def build_plan(trt: Any, network: Any, config: Any, stage: Any) -> Any:
     with stage("build"):
-        plan = builder.build_serialized_network(network, config)
-    return require(plan, "The builder gave no reason."), config
+        plan = builder_of(trt).build_serialized_network(network, config)
+    return require(plan, "The builder gave no reason.")
 
 
-def run_plan(plan: Any, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
+def load_engine(plan: Any, settings: Any, stage: Any) -> Any:
+    runtime = runtime_of(load_tensorrt(settings))
+    if "dla_core" in settings:
+        runtime.DLA_core = settings["dla_core"]
+    with stage("load"):
+        return require(runtime.deserialize_cuda_engine(plan), "The engine could not be loaded.")
+
+
+def run_engine(engine: Any, feeds: Any, settings: Any, stage: Any) -> Any:
     trt, cu = load_tensorrt(settings), cuda_driver()
     with stage("load"):
-        engine = runtime_of(trt).deserialize_cuda_engine(plan)
-        require(engine, "The engine could not be loaded.")
         arguments = []
         if hasattr(trt, "DynamicShapesKernelSpecializationStrategy"):
             # By default TensorRT-RTX swaps kernels in the background, and no two runs need agree.
@@ -114,7 +169,7 @@ def run_plan(plan: Any, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any
     with stage("run"):
         buffers, stream = device_buffers(trt, cu), checked(cu.cuStreamCreate(0))
     try:
-        return execute(trt, engine, context, buffers, int(stream), feeds, settings), engine
+        return execute(trt, engine, context, buffers, int(stream), feeds, settings)
     finally:
         for address in buffers.allocated:
             cu.cuMemFree(address)
@@ -232,14 +287,16 @@ def installed_package() -> str | None:
 
 
 @lru_cache
-def load_plugin(trt: Any, path: str) -> None:
+def load_plugin(trt: Any, path: str) -> bool:
+    """Returns whether the library waits to be asked. The others register as they load."""
     try:
         library = ctypes.CDLL(path, mode=ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise OSError(f"The plugin library {path} cannot be loaded: {error}.") from error
-    # Such a library waits to be asked; the others register themselves as they load.
-    if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
-        trt.get_plugin_registry().load_library(path)
+    waits = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+    if waits and not trt.get_plugin_registry().load_library(path):
+        raise OSError(f"TensorRT could not register the plugins in {path}.")
+    return waits
 
 
 @lru_cache
@@ -289,110 +346,3 @@ def require(result: Any, message: str) -> Any:
 
 class ModelError(Exception):
     """TensorRT or CUDA gave up on the model."""
-
-
-def explain(message: str, log: str) -> str:
-    """TensorRT returns None or False, and leaves the reason in its log."""
-    if not message.endswith(SEE_LOG):
-        return message
-    first = re.search(r"\[TRT\] \[[EF]\] (.+)", log)
-    message = first[1].strip() if first else message[: -len(SEE_LOG)]
-    # Some types, FP8 among them, make even RTX ask which GPU it is building for.
-    if "Cuda Runtime" in message and missing_gpu():
-        raise NotImplementedError(f"building this model takes a GPU, and there is none ({message})")
-    return message
-
-
-def describe(settings: Any, log: Any) -> dict[str, Any]:
-    package = settings.get("package") or installed_package()
-    if not package or not find_spec(package):
-        raise OSError(
-            f"{package or 'TensorRT'} is not installed. In onnxreduce's folder, run pip install "
-            "'.[tensorrt]' or '.[tensorrt-rtx]'. --target onnxruntime needs neither."
-        )
-    try:
-        importlib.import_module(package)
-    except (ImportError, OSError) as error:
-        raise OSError(f"{package} cannot be imported ({error}). Reinstall it.") from error
-    trt, is_rtx = load_tensorrt(settings), package == "tensorrt_rtx"
-    name = "TensorRT-RTX" if is_rtx else "TensorRT"
-    require_features(trt, settings, f"{name} {trt.__version__}")
-    # RTX ignores the builder's TF32 flag; only the driver's override turns TF32 off there.
-    allows_tf32 = is_rtx or settings.get("flags", {}).get("TF32", True)
-    details = {
-        "runtime": name,
-        "package": package,
-        "version": trt.__version__,
-        "strongly_typed": "strongly_typed" in settings or is_always_strongly_typed(trt),
-        "tf32": allows_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0",
-    }
-    if not (settings.get("build_only") and is_rtx):
-        details.update(describe_gpu())
-    try:
-        self_test(trt, settings)
-    except Exception as error:
-        raise OSError(
-            f"{name} {trt.__version__} cannot handle even a one-layer network on "
-            f"{details.get('gpu', 'this machine')}: {explain(str(error), log())} "
-            "Install a release that supports it."
-        ) from error
-    return details
-
-
-def require_features(trt: Any, settings: Any, release: str) -> None:
-    for flag in settings.get("flags", {}):
-        is_known = hasattr(trt.BuilderFlag, flag)
-        if flag in ("FP16", "BF16", "INT8") and (is_always_strongly_typed(trt) or not is_known):
-            raise OSError(
-                f"{release} has no --{flag.lower()}: it takes precisions from the model. Convert "
-                "the model (ModelOpt's AutoCast, or its quantiser for INT8) and leave the flag out."
-            )
-        if not is_known:
-            raise OSError(f"{release} has no builder flag {flag}. Leave it out.")
-    is_known = hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
-    if "strongly_typed" in settings and not is_known:
-        raise OSError(f"{release} has no strong typing. Leave the flag out.")
-
-
-def self_test(trt: Any, settings: Any) -> None:
-    """A release that builds for a GPU may still refuse to run on it."""
-    feeds, network = {"x": np.array([[-1, 2]], np.float32)}, create_network(trt, settings)
-    source = network.add_input("x", trt.float32, (1, 2))
-    output = network.add_activation(source, trt.ActivationType.RELU).get_output(0)
-    output.name = "y"
-    network.mark_output(output)
-    # With no Q/DQ, INT8 would ask for a calibrator.
-    flags = {name: on for name, on in settings.get("flags", {}).items() if name != "INT8"}
-    plan, _ = build_plan(trt, network, feeds, {**settings, "flags": flags}, nullcontext)
-    if not settings.get("build_only"):
-        result = run_plan(plan, feeds, settings, nullcontext)[0]["y"].tolist()
-        if result != [[0, 2]]:
-            raise ModelError(f"Relu([[-1, 2]]) came out as {result}.")
-
-
-def missing_gpu() -> str:
-    """Why no GPU can be used, or an empty string."""
-    try:
-        cuda_driver()
-    except ImportError as error:
-        return f"cuda-bindings cannot be imported ({error}). Install it: pip install cuda-bindings."
-    except ModelError as error:
-        return f"There is no usable GPU ({error}). {NO_GPU_ADVICE}"
-    except (RuntimeError, OSError):
-        return f"There is no usable GPU: NVIDIA's driver cannot be loaded. {NO_GPU_ADVICE}"
-    return ""
-
-
-def describe_gpu() -> dict[str, Any]:
-    if reason := missing_gpu():
-        raise OSError(reason)
-    cu = cuda_driver()
-    device, version = checked(cu.cuDeviceGet(0)), checked(cu.cuDriverGetVersion())
-    names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
-    capability = (cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, n), device) for n in names)
-    return {
-        "gpu": checked(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode().strip(),
-        "gpu_memory": checked(cu.cuDeviceTotalMem(device)),
-        "compute_capability": ".".join(str(checked(each)) for each in capability),
-        "cuda": f"{version // 1000}.{version % 1000 // 10}",
-    }

@@ -11,6 +11,10 @@ from onnxreduce._core.trial import Trial
 from onnxreduce._search.scheduler import Scheduler
 
 T = TypeVar("T")
+# Checks that run ahead may be wasted. They may have this share of the largest model's nodes, or as
+# many as the checks before them had: the more candidates have passed, the more run at once.
+_AHEAD_SHARE = 1 / 8
+_LEAST_AHEAD_NODES = 24
 
 
 class JournalCursor:
@@ -48,15 +52,19 @@ class JournalCursor:
         """
         scheduler, remaining = self.scheduler, iter(items)
         wanted = wanted if scheduler.jobs > 1 else 1
+        allowed = max(_LEAST_AHEAD_NODES, _AHEAD_SHARE * scheduler.most_nodes)
         for first in remaining:
-            batch, missing = [first], {}
+            batch, missing, nodes = [first], {}, 0
             while True:
                 trial = batch[-1][1]
                 if scheduler.expected(trial) < wanted:
                     missing[trial.key] = trial
-                if not 0 < len(missing) < scheduler.jobs or not (item := next(remaining, None)):
+                    nodes += trial.size.nodes
+                has_room = 0 < len(missing) < scheduler.jobs and (nodes < allowed or wanted > 1)
+                if not has_room or not (item := next(remaining, None)):
                     break
                 batch.append(item)
+            allowed += nodes
             started = self._start(list(missing.values()))
             try:
                 for subject, trial in batch:

@@ -11,8 +11,9 @@ from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
 
 # Of what an observation means. Before 2, small values beside large ones were not judged, and no NaN
-# or shape was put down to rounding.
-_RULES = 2
+# or shape was put down to rounding. Before 3, TensorRT's errors had other messages and signatures.
+_RULES = 3
+_OPTIONAL = ("forgiven", "void", "is_cut_short")
 
 
 class Journal:
@@ -43,7 +44,7 @@ class Journal:
 
     def add(self, trial: Trial, observation: Observation) -> None:
         seen = {name: value for name, value in asdict(observation).items() if value is not None}
-        seen = {name: v for name, v in seen.items() if v or name not in ("forgiven", "void")}
+        seen = {name: v for name, v in seen.items() if v or name not in _OPTIONAL}
         entry = {"key": trial.key, "nodes": trial.size.nodes, "observation": seen, "rules": _RULES}
         entry |= {"experiment": True} if trial.is_experiment else {}
         with self._lock:
@@ -58,6 +59,8 @@ class Journal:
             self.nodes_built += entry["nodes"]
             self.checks += 1
         key = entry["key"]
+        if entry.get("rules", 1) < 3 and any(each.kind == "error" for each in observation.failures):
+            return
         if "rules" not in entry:
             self._outdated.add(key)
         elif key in self._outdated:

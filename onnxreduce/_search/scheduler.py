@@ -24,6 +24,8 @@ class Scheduler:
         self.journal = journal
         self.budget = budget
         self.jobs = jobs
+        self.most_nodes = 0
+        """Of any trial that it was given."""
         self._slots = threading.Semaphore(jobs)
         self._started: dict[str, list[Future[None]]] = {}
 
@@ -43,6 +45,7 @@ class Scheduler:
         tasks: list[tuple[Trial, Future[None]]] = [(trial, Future()) for trial in trials]
         for trial, future in tasks:
             self._started.setdefault(trial.key, []).append(future)
+            self.most_nodes = max(self.most_nodes, trial.size.nodes)
         if self.jobs == 1:
             for task in tasks:
                 self._run(*task)

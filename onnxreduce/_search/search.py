@@ -65,6 +65,7 @@ class Search:
         self._steps = [Step(start, trial, sought.failure, sought, self._phase, cursor.questions)]
         self._guards = list(GUARDS)
         self._patient = False
+        self._stop_after = ""
         self._neighbour: tuple[Candidate, Step] | None = None
         self._fork: Search | None = None
 
@@ -110,6 +111,23 @@ class Search:
 
     def enter(self, phase: str) -> None:
         self._phase = phase
+
+    def stop_builds_early(self) -> None:
+        """From now on, take candidates no further than the stage in which the failure comes."""
+        stage, first = self.failure.stage, self._steps[0]
+        self._stop_after = stage if stage in ("parse", "build") else ""
+        # Most of a build is timing tactics, and many errors come before that.
+        can_be_early = stage == "build" and self.failure.kind != "hang"
+        trial = first.trial.stopping_after("optimize") if can_be_early else None
+        if trial and first.sought.find(self._cursor.observe(trial)):
+            self._stop_after = "optimize"
+
+    def trial(self, candidate: Candidate) -> Trial | None:
+        """The check for a candidate. A patient one is whole: it backs the claim of 1-minimal."""
+        trial = self.space.trial(candidate)
+        if trial is None or self._patient or not self._stop_after:
+            return trial
+        return trial.stopping_after(self._stop_after) or trial
 
     def adopt_first(self, proposals: Iterable[Candidate | Proposal | None]) -> int | None:
         """Make the first candidate that fails the same way the best, and return its position."""
@@ -234,7 +252,7 @@ class Search:
             candidate = proposal.candidate
             for guard in self._guards:
                 candidate = candidate and guard.amend(self, candidate)
-            if candidate is None or (trial := self.space.trial(candidate)) is None:
+            if candidate is None or (trial := self.trial(candidate)) is None:
                 continue
             # A guard may add outputs to a candidate, but a pass may never propose a larger one.
             assert trial.size <= limit or candidate != proposal.candidate, f"{self._phase} grew it"

@@ -42,6 +42,7 @@ def shrink(search: Search, *, keep_values: bool = False) -> Status:
 
 def reach_fixed_point(search: Search, keep_values: bool) -> bool:
     """Run all passes until none helps. False if checks were too erratic to be sure of that."""
+    search.stop_builds_early()
     for _ in range(_MOST_ROLLBACKS):
         _shrink_nodes(search)
         # A fluke is better found out before shapes and values are spent on it.

@@ -1,12 +1,24 @@
 """Real TensorRT on a real GPU."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import onnxreduce
 from benchmarks.exports import segformer_network, timm_network
-from benchmarks.networks import fixture, network, splice, spliced
-from tests.helpers import cli, operators, parsed, reduce_and_recheck, report, repro, rtx_faults
+from benchmarks.networks import Network, fixture, network, splice, spliced
+from onnxreduce._api.demo import convolutions, encoder
+from tests.helpers import (
+    cli,
+    has_bfloat16,
+    operators,
+    parsed,
+    reduce_and_recheck,
+    report,
+    repro,
+    rtx_faults,
+)
 
 pytestmark = pytest.mark.gpu
 
@@ -35,7 +47,8 @@ def test_demo_uses_tensorrt(tmp_path):
     done = cli("demo", "-o", tmp_path / "out", expect=0)
     print(done.stdout)
     assert "Using TensorRT" in done.stdout
-    assert "Pow" in operators(tmp_path / "out")
+    assert {"Pow", "Conv"} & set(operators(tmp_path / "out"))
+    assert report(tmp_path / "out")["diagnosis"]["verdict"] == "precision-loss"
 
 
 @rtx_faults
@@ -57,9 +70,11 @@ def test_spliced_fault_comes_back_alone(tmp_path, host, fault, culprit, most, ki
     assert (report(out)["failure"]["kind"], report(out)["attribution"]) == (kind, "confirmed")
 
 
-@pytest.mark.parametrize("name", ["resnet50", "transformer"])
-def test_healthy_network_gets_no_repro(tmp_path, name):
-    model, inputs = network(name).save(tmp_path)
+@pytest.mark.parametrize(
+    "build", [convolutions, partial(encoder, layers=1)], ids=["cnn", "encoder"]
+)
+def test_healthy_network_gets_no_repro(tmp_path, build):
+    model, inputs = Network(*build(np.float32)).save(tmp_path)
     print(cli("reduce", model, "--inputs", inputs, "-o", tmp_path / "out", expect=1).stdout)
     assert not (tmp_path / "out" / "repro.onnx").exists()
 
@@ -90,7 +105,9 @@ def test_dynamic_model_reduces_under_its_profile(tmp_path):
         ("g (float[2,3] x, int64[2] s) => (float[A,B] y) { y = Reshape(x, s) }", {"s": [3, 2]}),
         ("g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }", {"x": np.zeros((0, 3))}),
         ("g (double[4] x) => (double[4] y) { y = Add(x, x) }", {}),
-        ("g (bfloat16[4] x) => (bfloat16[4] y) { y = Mul(x, x) }", {}),
+        pytest.param(
+            "g (bfloat16[4] x) => (bfloat16[4] y) { y = Mul(x, x) }", {}, marks=has_bfloat16
+        ),
         ("g (float[N,3] x) => (int64[2] s, float[N,3] x) { s = Shape(x) }", {}),
         ("g (float x, bool[3] m) => (float[3] y) { n = Neg(x) y = Where(m, x, n) }", {}),
     ],

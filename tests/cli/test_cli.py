@@ -229,10 +229,13 @@ def test_doctor_says_what_its_findings_come_to(working, says):
     )
 
 
-def test_demo_names_the_runtime_that_the_worker_loaded(monkeypatch):
-    details = {"runtime": "TensorRT-RTX", "version": "1.4.0.76", "gpu": "NVIDIA H100"}
-    monkeypatch.setattr(demo, "describe", lambda settings: details)
-    assert demo.choose_target() == ("tensorrt", "Using TensorRT-RTX 1.4.0.76 on NVIDIA H100.")
+@pytest.mark.parametrize(
+    ("release", "option"), [("8.6", "fp16"), ("10", "strongly_typed"), ("11", "strongly_typed")]
+)
+def test_demo_suits_the_runtime_that_the_worker_loaded(classic, release, option):
+    classic(release)
+    example = demo.on_tensorrt()
+    assert example.about.startswith(f"Using TensorRT {release}.") and example.options[option]
 
 
 @pytest.mark.parametrize(("verbose", "lines"), [(False, 2), (True, 100)])

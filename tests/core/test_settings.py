@@ -1,7 +1,5 @@
 """One row of the table makes a setting, from the command line to the runtime and the report."""
 
-import json
-import os
 import shutil
 import subprocess
 import sys
@@ -12,37 +10,28 @@ import onnxreduce
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from tests.helpers import ROOT, parsed, report
-from tests.report.reports import printed, read
+from tests.report.reports import read
 
 NEW_ROW = """
-    sparse: bool = _builder_flag("SPARSE_WEIGHTS", "--sparse-weights", "--sparsity=enable", "Yes.")
+    direct_io: bool = _builder_flag("DIRECT_IO", "--direct-io", "--directIO", "No reformatting.")
     strongly_typed: bool ="""
 
 
-def test_a_new_row_is_all_that_a_setting_takes(tmp_path):
+def test_a_new_row_is_all_that_a_setting_takes(tmp_path, classic):
+    builds = classic("10")
     shutil.copytree(ROOT / "onnxreduce", tmp_path / "onnxreduce")
     table = tmp_path / "onnxreduce" / "_core" / "settings.py"
     table.write_text(table.read_text().replace("    strongly_typed: bool =", NEW_ROW))
-    stand_in, log = ROOT / "tests" / "runners" / "classic_stand_in", tmp_path / "builds.log"
-    variables = {"STAND_IN_VERSION": "10.16.0", "STAND_IN_LOG": str(log)}
-    variables["PYTHONPATH"] = os.pathsep.join(map(str, (tmp_path, stand_in)))
-    parsed("g (float[4] x) => (float[4] y) { y = Sin(x) }").save(tmp_path)
+    parsed("g (float[4] x) => (float[4] y) { y = Abs(x) }").save(tmp_path)
 
     def run(*words):
         command = [sys.executable, "-m", "onnxreduce", *words]
-        return subprocess.run(command, cwd=tmp_path, env=os.environ | variables).returncode
+        return subprocess.run(command, cwd=tmp_path).returncode
 
-    assert run("reduce", "model.onnx", "--sparsity=enable", "-o", "out", "--no-diagnose") == 0
-    out = tmp_path / "out"
-    assert report(out)["options"]["sparse"] is True
-    assert "TF32 on, SPARSE_WEIGHTS, default optimisation" in read(out)
-    assert "--sparse-weights" in printed(out, "polygraphy") and "--sparsity=enable" in printed(
-        out, "trtexec"
-    )
-    assert "'flags': {'SPARSE_WEIGHTS': True}" in read(out, "repro.py")
-    log.unlink()
-    assert run("verify", "out") == 1
-    assert json.loads(log.read_text().splitlines()[-1])[1] == ["SPARSE_WEIGHTS", "TF32"]
+    assert run("reduce", "model.onnx", "--directIO", "-o", "out", "--no-diagnose") == 0
+    assert builds()[1]["flags"] == ["DIRECT_IO", "TF32"]
+    assert report(tmp_path / "out")["options"]["direct_io"] is True
+    assert "also had --direct-io, which the failure does not need" in read(tmp_path / "out")
 
     # A run that does not use the new setting has the fingerprint that it had before.
     assert run("reduce", "model.onnx", "--target", "onnx-reference", "-o", "new") == 1

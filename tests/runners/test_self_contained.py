@@ -23,7 +23,7 @@ def parse(name):
 @pytest.mark.parametrize("name", sorted(MODULES))
 def test_it_imports_only_numpy_and_its_runtime(name):
     nodes = list(ast.walk(parse(name)))
-    imported = [each.module or "" for each in nodes if isinstance(each, ast.ImportFrom)]
+    imported = [e.module for e in nodes if isinstance(e, ast.ImportFrom) and not e.level]
     imported += [
         alias.name for each in nodes if isinstance(each, ast.Import) for alias in each.names
     ]
@@ -34,7 +34,7 @@ def test_it_imports_only_numpy_and_its_runtime(name):
 
 def test_no_two_define_a_name_that_one_script_could_need_twice():
     kinds = ast.FunctionDef | ast.ClassDef
-    nodes = [node for name in MODULES for node in parse(name).body]
+    nodes = [node for name in MODULES if "_worker" not in name for node in parse(name).body]
     names = Counter(node.name for node in nodes if isinstance(node, kinds))
     names.update(ast.unparse(node.targets[0]) for node in nodes if isinstance(node, ast.Assign))
     assert {name for name, count in names.items() if count > 1} <= {"describe", "explain"}
@@ -43,7 +43,8 @@ def test_no_two_define_a_name_that_one_script_could_need_twice():
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_has_a_runner(target):
     name = Side(target).runner
-    functions = {node.name for node in parse(name).body if isinstance(node, ast.FunctionDef)}
+    body = parse(f"{name}_worker" if f"{name}_worker" in MODULES else name).body
+    functions = {node.name for node in body if isinstance(node, ast.FunctionDef)}
     assert functions >= {"describe", f"build_{name}", f"run_{name}"}
 
 

@@ -17,6 +17,8 @@ def run(lab: Lab) -> Answer | None:
     target = lab.sides.target
     if target.runtime not in _LEVELS or lab.failure.stage == "parse":
         return None
+    if not lab.sides.traits.get("has_levels", True):
+        return None
     settings = _LEVELS[target.runtime]
     current = _DEFAULT_LEVEL if target.settings.opt_level is None else target.settings.opt_level
     levels = [level for level in settings if level != current]

@@ -1,6 +1,7 @@
 """Build several times: how often it fails, how the engines differ, and what they fuse."""
 
 import base64
+import hashlib
 import json
 import re
 from dataclasses import replace
@@ -10,7 +11,7 @@ from onnxreduce._diagnose.lab import Answer, Lab, Question, quoted
 from onnxreduce._graph import protos
 from onnxreduce._oracle.oracle import Evidence
 
-QUESTION = Question("rebuilds", "Does each build give another engine?")
+QUESTION = Question("rebuilds", "Does it depend on the tactics that a build picks?")
 _ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=$|[\x1e\x1f\n]|\[ONNX Layer)")
 
 # The ONNX nodes that a layer covers, and the tactic that runs it.
@@ -23,7 +24,9 @@ def run(lab: Lab) -> Answer | None:
     if lab.sides.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
         return None
     attempts = range(max(lab.repeats, lab.tries))
-    builds = [lab.observe(_layers_and_cache, attempt=n, inspect=True) for n in attempts]
+    builds = [
+        lab.observe(_layers_and_cache, attempt=n, inspect=True, retime=True) for n in attempts
+    ]
     failing = [seen for effect, seen in builds if effect == "same"]
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
     inspected = (*failing, *(seen for _, seen in builds))
@@ -37,29 +40,35 @@ def run(lab: Lab) -> Answer | None:
         names = list(dict.fromkeys(name for nodes, _ in varying for name in nodes))
         where = f" at {quoted(names)}" if names else ""
         text = f"{rate}. {len(set(engines))} engines differ in their layers or tactics{where}."
+        text += " So no one tactic is to blame." * (len(failing) == len(builds))
     else:
         text = f"{rate}, and all had the same layers and tactics."
+    is_flaky, pins = len(failing) < len(builds), False
     cache = base64.b64decode(failing[0]["timing_cache"]) if failing else None
     # Where every build fails anyway, there is nothing to pin.
-    if cache and len(failing) < len(builds):
-        pinned = sum(
-            lab.observe(None, attempt=n, timing_cache=cache)[0] == "same" for n in attempts
+    if cache and is_flaky:
+        path = lab.sides.scratch.folder / f"{hashlib.sha256(cache).hexdigest()[:16]}.cache"
+        path.write_bytes(cache)
+        effects = (
+            lab.observe(None, None, n, timing_cache=str(path), retime=True) for n in attempts
         )
-        verb = "pins" if pinned == len(builds) else "does not pin"
-        text += f" With timing.cache from a failing build, {pinned} failed: it {verb} the failure."
+        pinned = sum(effect == "same" for effect, _ in effects)
+        pins = pinned == len(builds)
+        verb = "pins" if pins else "does not pin"
+        text += f" With a failing build's timing cache, {pinned} failed: it {verb} the failure."
     answer = QUESTION.answer(
-        "confirmed" if varying or len(failing) < len(builds) else "ruled-out",
+        "confirmed" if is_flaky else "ruled-out",
         text,
         failed=len(failing),
         builds=len(builds),
         varying=[{"nodes": list(nodes), "tactic": tactic} for nodes, tactic in varying],
     )
     fusions = dict.fromkeys(nodes for nodes, _ in engines[0] if len(nodes) > 1)
-    return replace(answer, fusions=list(fusions), timing_cache=cache)
+    return replace(answer, fusions=list(fusions), timing_cache=cache if pins else None)
 
 
 def _layers_and_cache(evidence: Evidence) -> dict[str, Any]:
-    text, cache = evidence.details.get("layers"), evidence.details.get("timing_cache", b"")
+    text, cache = evidence.details.get("layers"), evidence.details.get("timings", b"")
     return {
         "layers": _layers(text) if text else None,
         "timing_cache": base64.b64encode(cache).decode(),

@@ -26,7 +26,7 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
         """None if the check says nothing either way."""
         if candidate is None:
             return False
-        if (trial := search.space.trial(candidate)) is None:
+        if (trial := search.trial(candidate)) is None:
             return None
         seen = search.experiment(trial, lambda each: step.sought.find(each) is not None)
         match = step.sought.match(seen)

@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Set
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.topology import Topology
 from onnxreduce._search.search import Search
 
 _SMALL = 6
+_LARGE = 64
 _MOST_OVERLAP = 12
 _MOST_SUSPECTS = 8
 _QUOTED = re.compile(r"'([^']+)'|\"([^\"]+)\"")
@@ -43,12 +46,26 @@ def tiles(relevant: Candidate) -> Iterator[Candidate | None]:
     order = topology.main_nodes(relevant.nodes)
     if len(order) <= _SMALL:
         return
-    size = math.ceil(len(order) / (8 if len(order) >= 64 else 4))
+    size = math.ceil(len(order) / (8 if len(order) >= _LARGE else 4))
     overlap = min(_MOST_OVERLAP, max(2, size // 2))
-    for start in range(0, len(order), size):
+    parts = {start: order[start : start + size] for start in range(0, len(order), size)}
+    for start in _oddest_first(topology, parts) if len(order) >= _LARGE else parts:
         # What comes just before in the order, and what feeds the tile from further back.
-        feeders = topology.around(order[start : start + size], relevant.nodes, overlap, down=False)
+        feeders = topology.around(parts[start], relevant.nodes, overlap, down=False)
         yield _window(relevant, feeders.union(order[max(0, start - overlap) : start]))
+
+
+def _oddest_first(topology: Topology, parts: dict[int, list[int]]) -> list[int]:
+    """A fault in a repeated block shows in many tiles, and one in a rare pattern in few."""
+
+    def pattern(index: int) -> object:
+        parents = (topology.producer.get(name) for name in topology.nodes[index].inputs)
+        operators = (None if each is None else topology.nodes[each].kind[:1] for each in parents)
+        return topology.nodes[index].kind, *operators
+
+    patterns = {start: set(map(pattern, nodes)) for start, nodes in parts.items()}
+    tiles_with = Counter(each for found in patterns.values() for each in found)
+    return sorted(parts, key=lambda start: -sum(tiles_with[e] == 1 for e in patterns[start]))
 
 
 def _window(best: Candidate, nodes: Set[int]) -> Candidate | None:

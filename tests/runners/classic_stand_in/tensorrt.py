@@ -1,173 +1,352 @@
-"""Stands in for classic TensorRT and for CUDA. It is no GPU run, and proves only our own logic.
+"""Classic TensorRT's real bindings, with a builder of our own. It is no GPU run.
 
-STAND_IN_VERSION selects the features. ONNX Runtime does the sums, host memory plays the device's,
-and every third build picks a tactic that gets Sin wrong, unless a timing cache names the tactic.
-A build with a Tan fails, and logs nothing.
+ONNX Runtime does the sums. Each build adds a line to the file STAND_IN_LOG. These operators have
+faults:
+
+    Sin    one in STAND_IN_ODDS timings picks a wrong tactic, which a timing cache then keeps
+    Abs    is always wrong, and Atan with SPARSE_WEIGHTS
+    Erf    is an error before tactics are timed, and Cosh one while they are
+    Sinh   needs 2 MiB of workspace
+    Tan    fails, and logs nothing
+    Asinh  is refused by the parser
 """
 
 import ctypes
-import enum
 import json
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace as Bag
-from unittest.mock import MagicMock
 
 import numpy as np
 import onnx
 import onnxruntime
+import tensorrt_bindings as real
+from strict import Strict
+from tensorrt_bindings import *  # noqa: F403
 
-__version__ = os.environ["STAND_IN_VERSION"]
-_MAJOR = int(__version__.split(".")[0])
+__version__ = real.__version__
 _LOG = Path(os.environ["STAND_IN_LOG"])
-_KINDS = {1: "FLOAT", 6: "INT32", 7: "INT32" if _MAJOR == 8 else "INT64"}
+_KINDS = {1: "FLOAT", 6: "INT32", 7: "INT64" if hasattr(real, "int64") else "INT32", 10: "HALF"}
+_WRONG = {"Sin": "Cos", "Abs": "Neg", "Atan": "Exp"}
 
 
-def _flags(names):
-    return enum.IntEnum("Flags", names, start=0)
-
-
-NetworkDefinitionCreationFlag = _flags(
-    {8: "EXPLICIT_BATCH", 10: "EXPLICIT_BATCH STRONGLY_TYPED", 11: "STRONGLY_TYPED"}[_MAJOR]
-)
-BuilderFlag = _flags(
-    {8: "TF32 FP16 INT8", 10: "TF32 FP16 INT8 BF16 SPARSE_WEIGHTS", 11: "TF32"}[_MAJOR]
-)
-TensorIOMode, TensorLocation = _flags("INPUT OUTPUT"), _flags("DEVICE HOST")
-IOutputAllocator = type("IOutputAllocator", (), {})
-Logger = init_libnvinfer_plugins = ActivationType = MemoryPoolType = MagicMock()
-ProfilingVerbosity = LayerInformationFormat = LayerType = float32 = MagicMock()
-
-_buffers = []
-
-
-def _allocate(size):
-    _buffers.append(np.empty(size, np.uint8))
-    return 0, _buffers[-1].ctypes.data
-
-
-def _copy(to, source, size):
-    ctypes.memmove(to, source, size)
-    return (0,)
-
-
-class _Driver:
-    CUdevice_attribute = MagicMock()
-
-    def __getattr__(self, name):
-        special = {"cuMemAlloc": _allocate, "cuMemcpyHtoD": _copy, "cuMemcpyDtoH": _copy}
-        answer = {"cuDeviceGetName": b"no GPU\0", "cuDeviceTotalMem": 1 << 40}.get(name, 1)
-        if name == "cuDeviceGetAttribute":
-            answer = int(os.environ.get("STAND_IN_CAPABILITY", 8))
-        return special.get(name, lambda *_: (0, answer))
-
-
-sys.modules["cuda.bindings"] = Bag(driver=_Driver())
+def _error(text):
+    print(f"[01/01/2026-00:00:00] [TRT] [E] {text}", file=sys.stderr, flush=True)
 
 
 def _dims(value):
     return tuple(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim)
 
 
-class _Network(MagicMock):
-    def load(self, model):
-        self.model, self.num_inputs, self.num_layers = model, len(model.graph.input), 0
-        inputs = [
-            Bag(name=i.name, shape=_dims(i), is_shape_tensor=False) for i in model.graph.input
-        ]
-        self.get_input = inputs.__getitem__
+def _type(value):
+    return getattr(real.DataType, _KINDS[value.type.tensor_type.elem_type])
+
+
+class ITensor(Strict): ...
+
+
+class ILayer(Strict):
+    num_inputs = num_outputs = 1
+
+    def get_input(self, index):
+        return ITensor(dtype=real.DataType.FLOAT)
+
+    get_output = get_input
+
+    def set_output_type(self, index, kind):
+        self._output_type = kind
+
+
+class IShuffleLayer(Strict):
+    def get_output(self, index):
+        return ITensor()
+
+
+class INetworkDefinition(Strict):
+    def _load(self, model):
+        self._model, nodes = model, model.graph.node
+        self._shape_inputs = {node.input[1] for node in nodes if node.op_type == "Reshape"}
+        self._layers = {node.name: ILayer(name=node.name) for node in nodes}
+        vars(self).update(num_inputs=len(model.graph.input), num_layers=len(self._layers))
+
+    def get_input(self, index):
+        each = self._model.graph.input[index]
+        is_shape = each.name in self._shape_inputs
+        return ITensor(name=each.name, shape=_dims(each), is_shape_tensor=is_shape)
+
+    def get_layer(self, index):
+        return list(self._layers.values())[index]
+
+    def add_input(self, name, kind, shape):
+        return ITensor()
+
+    def add_shuffle(self, tensor):
+        return IShuffleLayer()
+
+    def mark_output(self, tensor):
+        header = '<ir_version: 8, opset_import: ["" : 17]> g (float[2,2] x) => (float[2,2] y)'
+        self._load(onnx.parser.parse_model(header + "{ y = Transpose(x) }"))
+
+
+class ParserError(Strict):
+    def __getattr__(self, name):
+        getattr(self._real, name)
+        answers = {"code": real.ErrorCode.UNSUPPORTED_NODE, "func": "importAsinh", "node": 0}
+        answers |= {"desc": "No Asinh.", "node_operator": "Asinh", "node_name": self._node.name}
+        return lambda: answers[name]
+
+
+class OnnxParser(Strict):
+    def __init__(self, network, logger):
+        self._network = network
+
+    def parse_from_file(self, path):
+        self._network._load(model := onnx.load(path))
+        self._refused = [node for node in model.graph.node if node.op_type == "Asinh"]
+        vars(self).update(num_errors=len(self._refused))
+        return not self._refused
+
+    def get_error(self, index):
+        return ParserError(_node=self._refused[index])
+
+
+class IOptimizationProfile(Strict):
+    def set_shape(self, name, *shapes):
+        self._shapes[name] = shapes
+
+    def set_shape_input(self, name, *values):
+        self._values[name] = values
+
+
+class ITimingCache(Strict):
+    def serialize(self):
+        return json.dumps(self._tactics).encode()
+
+
+class IBuilderConfig(Strict):
+    def set_flag(self, flag):
+        self._flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self._flags.remove(flag.name)
+
+    def set_memory_pool_limit(self, pool, size):
+        self._workspace = size
+
+    def get_tactic_sources(self):
+        return self._sources
+
+    def set_tactic_sources(self, mask):
+        self._sources = mask
+
+    def create_timing_cache(self, data):
+        return ITimingCache(_tactics=json.loads(data or "{}")) if data[:1] in b"{" else None
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self._tactics = cache._tactics
         return True
 
+    def add_optimization_profile(self, profile):
+        self._profile = profile
 
-def OnnxParser(network, logger):
-    return Bag(parse_from_file=lambda path: network.load(onnx.load(path)))
+
+# Tests for a feature look at the class, which has to be the real one.
+_Config, IBuilderConfig = IBuilderConfig, real.IBuilderConfig
 
 
-class Builder:
+class Builder(Strict):
+    num_DLA_cores = 1
+
     def __init__(self, logger):
-        self.create_optimization_profile = MagicMock()
+        if "STAND_IN_OLD_DRIVER" in os.environ:
+            real.Builder(logger)  # Its library returns a null pointer, as with such a driver.
 
     def create_network(self, flags):
-        network = _Network(creation_flags=flags)
-        header = '<ir_version: 8, opset_import: ["" : 17]> g (float[1,2] x) => (float[1,2] y)'
-        network.load(onnx.parser.parse_model(header + "{ y = Relu(x) }"))
-        return network
+        return INetworkDefinition(_creation_flags=flags)
+
+    def create_optimization_profile(self):
+        return IOptimizationProfile(_shapes={}, _values={})
 
     def create_builder_config(self):
-        config = MagicMock(flags={"TF32"}, tactic="", create_timing_cache=bytes.decode)
-        config.set_flag = lambda flag: config.flags.add(flag.name)
-        config.clear_flag = lambda flag: config.flags.remove(flag.name)
-        config.set_timing_cache = lambda cache, _: setattr(config, "tactic", cache)
-        config.get_timing_cache = lambda: Bag(serialize=config.tactic.encode)
-        return config
+        sources = 1 << int(real.TacticSource.JIT_CONVOLUTIONS)
+        sources |= 1 << int(real.TacticSource.EDGE_MASK_CONVOLUTIONS)
+        state = {"_flags": {"TF32"}, "_tactics": {}, "_workspace": 1 << 40, "_profile": None}
+        return _Config(_sources=sources, **state)
 
     def build_serialized_network(self, network, config):
-        with _LOG.open("a") as log:
-            print(json.dumps([network.creation_flags, sorted(config.flags)]), file=log)
-        if any(node.op_type == "Tan" for node in network.model.graph.node):
-            return None
-        outputs = network.model.graph.output
-        is_half = any(
-            each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in outputs
+        record = {"network": network._creation_flags, "flags": sorted(config._flags), "timed": []}
+        record |= {"nodes": [node.op_type for node in network._model.graph.node]}
+        record |= {"sources": config._sources, "dla": vars(config).get("DLA_core")}
+        try:
+            return _build(network, config, record)
+        finally:
+            with _LOG.open("a") as log:
+                print(json.dumps(record), file=log)
+
+
+def _build(network, config, record):
+    graph, operators, profile = network._model.graph, record["nodes"], config._profile
+    covered = {*profile._shapes, *profile._values} if profile else set()
+    dynamic = {e.name for e in graph.input if -1 in _dims(e) or e.name in network._shape_inputs}
+    if dynamic - covered or ("NonZero" in operators and not profile):
+        return _error("4: Network has dynamic or shape inputs, but no profile for them.")
+    if "Erf" in operators:
+        return _error("2: [scale.cpp::check::29] Error Code 2: Internal Error (Assertion failed)")
+    is_half = any(_type(each) == real.DataType.HALF for each in graph.output)
+    if "Tan" in operators or (is_half and "FP16" not in config._flags):
+        return None
+    if _is_cancelled(vars(config)):
+        return _error("Error Code 7: BuildCanceled")
+    _error("9: Skipping tactic 0x01 due to exception Assertion vol == 1 failed.")
+    for node in graph.node:
+        reasons = {"Cosh": "exception No cosh kernel"}
+        reasons |= (
+            {"Sinh": "insufficient memory on requested size"} if config._workspace < 2 << 20 else {}
         )
-        if is_half and "FP16" not in config.flags:
-            return None
-        unlucky = len(_LOG.read_text().splitlines()) % 3 == 0
-        config.tactic = config.tactic or ("wrong" if unlucky else "right")
-        return _Engine(network.model, config.tactic)
+        if node.op_type in reasons:
+            _error(f"9: Skipping tactic 0x00 due to {reasons[node.op_type]}")
+            where = f"node {{ForeignNode[{node.name}]}}"
+            return _error(f"10: Internal Error (Could not find any implementation for {where}.)")
+        if node.op_type not in config._tactics:
+            timings = _LOG.read_text().count('"Sin timed"') + 1 if _LOG.exists() else 1
+            is_unlucky = node.op_type == "Sin" and timings % int(os.getenv("STAND_IN_ODDS", 3)) == 2
+            config._tactics[node.op_type] = "wrong" if is_unlucky else "right"
+            record["timed"].append(f"{node.op_type} timed")
+    return IHostMemory(_network=network, _config=config, _tactics=dict(config._tactics))
 
 
-def Runtime(logger):
-    return Bag(deserialize_cuda_engine=lambda plan: plan)
+def _is_cancelled(config):
+    if monitor := config.get("progress_monitor"):
+        monitor.phase_start("Timing tactics", "Computing profile costs", 3)
+        return not monitor.step_complete("Timing tactics", 0)
+    selector = config.get("algorithm_selector")
+    return selector and selector.select_algorithms(None, ["only"]) != [0]
 
 
-class _Engine:
-    """Its own execution context too."""
+class IHostMemory(Strict): ...
 
-    def __init__(self, model, tactic):
-        self.model, self.tactic, graph = model, tactic, model.graph
-        self.tensors = {each.name: each for each in (*graph.input, *graph.output)}
-        self.inputs = [each.name for each in graph.input]
-        self.shapes = {name: _dims(each) for name, each in self.tensors.items()}
-        self.addresses, self.allocators = {}, {}
-        self.num_io_tensors = len(self.tensors)
-        self.get_tensor_name = list(self.tensors).__getitem__
-        self.get_tensor_shape = self.shapes.get
-        self.set_tensor_address = self.addresses.__setitem__
-        self.set_output_allocator = self.allocators.__setitem__
-        self.get_tensor_location = lambda name: TensorLocation.DEVICE
-        self.get_tensor_mode = lambda name: TensorIOMode(name not in self.inputs)
-        self.create_execution_context = self.create_engine_inspector = lambda: self
-        self.set_input_shape = lambda name, shape: not self.shapes.update({name: shape})
+
+class Runtime(Strict):
+    def __init__(self, logger):
+        pass
+
+    def deserialize_cuda_engine(self, plan):
+        graph = plan._network._model.graph
+        tensors = {each.name: each for each in (*graph.input, *graph.output)}
+        return ICudaEngine(_plan=plan, _tensors=tensors, num_io_tensors=len(tensors))
+
+
+class EngineInspector(Strict):
+    def get_engine_information(self, _):
+        layers = [
+            {
+                "Metadata": f"[ONNX Layer: {node.name}]",
+                "TacticName": self._plan._tactics[node.op_type],
+            }
+            for node in self._plan._network._model.graph.node
+        ]
+        return json.dumps({"Layers": layers})
+
+
+class ICudaEngine(Strict):
+    def get_tensor_name(self, index):
+        return list(self._tensors)[index]
+
+    def get_tensor_shape(self, name):
+        return _dims(self._tensors[name])
 
     def get_tensor_dtype(self, name):
-        return Bag(name=_KINDS[self.tensors[name].type.tensor_type.elem_type])
+        return _type(self._tensors[name])
 
-    def get_engine_information(self, _):
-        metadata = "\x1f".join(f"[ONNX Layer: {node.name}]" for node in self.model.graph.node)
-        return json.dumps({"Layers": [{"Metadata": metadata, "TacticName": self.tactic}]})
+    def get_tensor_location(self, name):
+        is_shape = name in self._plan._network._shape_inputs
+        return real.TensorLocation.HOST if is_shape else real.TensorLocation.DEVICE
 
-    def _dtype(self, name):
-        return self.get_tensor_dtype(name).name.lower().replace("float", "float32")
+    def get_tensor_mode(self, name):
+        is_input = any(each.name == name for each in self._plan._network._model.graph.input)
+        return real.TensorIOMode.INPUT if is_input else real.TensorIOMode.OUTPUT
+
+    def create_engine_inspector(self):
+        return EngineInspector(_plan=self._plan)
+
+    def create_execution_context(self):
+        shapes = {name: _dims(each) for name, each in self._tensors.items()}
+        return IExecutionContext(_plan=self._plan, _shapes=shapes, _addresses={}, _allocators={})
+
+
+class IExecutionContext(Strict):
+    def get_tensor_shape(self, name):
+        return self._shapes[name]
+
+    def set_input_shape(self, name, shape):
+        low, _, high = self._plan._config._profile._shapes[name]
+        self._shapes[name] = shape
+        return all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True))
+
+    def set_tensor_address(self, name, address):
+        self._addresses[name] = address
+
+    def set_output_allocator(self, name, allocator):
+        self._allocators[name] = allocator
 
     def execute_async_v3(self, stream):
-        feeds = {}
-        for name in self.inputs:
-            value = np.empty(self.shapes[name], self._dtype(name))
-            _copy(value.ctypes.data, self.addresses[name], value.nbytes)
-            element = self.tensors[name].type.tensor_type.elem_type
-            feeds[name] = value.astype(onnx.helper.tensor_dtype_to_np_dtype(element))
-        for node in self.model.graph.node:
-            if (node.op_type, self.tactic) == ("Sin", "wrong"):
-                node.op_type = "Cos"
-        session = onnxruntime.InferenceSession(
-            self.model.SerializeToString(), None, ["CPUExecutionProvider"]
-        )
-        for output, value in zip(self.model.graph.output, session.run(None, feeds), strict=True):
-            name, value = output.name, value.astype(self._dtype(output.name), order="C")
-            if allocator := self.allocators.get(name):
-                self.addresses[name] = allocator.reallocate_output(name, 0, value.nbytes, 256)
+        graph, values = self._plan._network._model.graph, {}
+        for each in graph.input:
+            value = np.empty(self._shapes[each.name], _numpy_type(each))
+            ctypes.memmove(value.ctypes.data, self._addresses[each.name], value.nbytes)
+            allowed = self._plan._config._profile._values.get(each.name, [value.tolist()])
+            if value.tolist() not in allowed:
+                return _error("3: The values of a shape input are outside its profile.") or False
+            element = each.type.tensor_type.elem_type
+            values[each.name] = value.astype(onnx.helper.tensor_dtype_to_np_dtype(element))
+        values |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
+        for node in graph.node:
+            values[node.output[0]] = _compute(self._plan, node, values)
+        for each in graph.output:
+            name, value = each.name, np.array(values[each.name], _numpy_type(each), order="C")
+            if allocator := self._allocators.get(name):
+                self._addresses[name] = allocator.reallocate_output(name, 0, value.nbytes, 256)
                 allocator.notify_shape(name, value.shape)
-            _copy(self.addresses[name], value.ctypes.data, value.nbytes)
+            ctypes.memmove(self._addresses[name], value.ctypes.data, value.nbytes)
         return True
+
+
+def _numpy_type(value):
+    return _type(value).name.lower().replace("float", "float32").replace("half", "float16")
+
+
+@np.errstate(over="ignore")
+def _compute(plan, node, values):
+    flags, layer = plan._config._flags, vars(plan._network._layers[node.name])
+    operands = {name: values[name] for name in filter(None, node.input)}
+    operands = {k: v.astype(np.float32) if v.dtype.kind == "f" else v for k, v in operands.items()}
+    is_wrong = plan._tactics[node.op_type] == "wrong" or node.op_type == "Abs"
+    is_wrong |= node.op_type == "Atan" and "SPARSE_WEIGHTS" in flags
+    own = onnx.NodeProto.FromString(node.SerializeToString())
+    own.op_type = _WRONG[node.op_type] if is_wrong else node.op_type
+    inputs = [
+        onnx.helper.make_tensor_value_info(
+            name, onnx.helper.np_dtype_to_tensor_dtype(v.dtype), None
+        )
+        for name, v in operands.items()
+    ]
+    graph = onnx.helper.make_graph([own], "g", inputs, [onnx.ValueInfoProto(name=node.output[0])])
+    opsets = plan._network._model.opset_import
+    model = onnx.helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    (value,) = session.run(None, {name: np.asarray(each) for name, each in operands.items()})
+    if any(each.name == node.output[0] for each in plan._network._model.graph.output):
+        layer = {"_output_type": real.DataType.FLOAT, **layer}
+    is_pinned = "OBEY_PRECISION_CONSTRAINTS" in flags and all(
+        layer.get(key) == real.DataType.FLOAT for key in ("precision", "_output_type")
+    )
+    if "FP16" in flags and value.dtype.kind == "f" and not is_pinned:
+        value = value.astype(np.float16)
+    if "INT8" in flags and (calibrator := vars(plan._config).get("int8_calibrator")):
+        lines = calibrator.read_calibration_cache().decode().splitlines()[1:]
+        if scale := dict(line.split(": ") for line in lines).get(node.output[0]):
+            scale = np.frombuffer(bytes.fromhex(scale), ">f4")[0]
+            value = np.clip(np.round(value / scale), -128, 127) * scale
+    return np.asarray(value)

@@ -1,0 +1,103 @@
+"""Settings that name the model's layers or tensors, kept in step with its cuts and new names."""
+
+import difflib
+import re
+from collections.abc import Mapping, Set
+from dataclasses import replace
+
+from onnxreduce._core.calibration import Calibration
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
+from onnxreduce._core.side import Side
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+
+LAYER_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_layers]
+
+
+def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
+    """The side with its calibration read, and any notes. Raises if a setting misses the model."""
+    settings, names = side.settings, protos.all_names(case.model)
+    layers = (
+        layer_names(case) if settings.layer_precisions or settings.layer_output_types else set()
+    )
+    for setting in LAYER_SETTINGS:
+        for pattern in getattr(settings, setting) or ():
+            if not matching(pattern, layers):
+                close = difflib.get_close_matches(pattern, sorted(layers), n=1)
+                raise InputError(
+                    f"{flag_of(setting)} names {pattern!r}, but no node or weight is called that. "
+                    + (f"Did you mean {close[0]!r}? " if close else "")
+                    + "Layers that the parser numbers cannot be followed through cuts."
+                )
+    if settings.int8 and _has_qdq(case) == bool(settings.calibration_cache):
+        raise InputError(
+            "A model with Q/DQ nodes holds its own scales. Leave --calibration-cache out."
+            if settings.calibration_cache
+            else "--int8 needs a model with Q/DQ nodes, or the --calibration-cache of your build."
+        )
+    if settings.calibration_cache:
+        side = side.having(calibration=Calibration.read(str(settings.calibration_cache), names))
+    is_ignored = bool(layers) and settings.precision_constraints == "none"
+    note = "Without --precision-constraints, TensorRT need not follow the layers' precisions."
+    return side, [note] * is_ignored
+
+
+def suited_to(case: Case, side: Side) -> Side:
+    """The side with only those layers, scales and flags that the case has a use for."""
+    settings = side.settings
+    for setting in LAYER_SETTINGS:
+        if types := getattr(settings, setting):
+            side = side.having(**{setting: within(types, layer_names(case)) or None})
+    if settings.calibration:
+        calibration = settings.calibration.within(protos.all_names(case.model))
+        if calibration.scales and settings.calibration_cache:
+            return side.having(calibration=calibration)
+        side = side.having(calibration=None, calibration_cache=None)
+    # With neither Q/DQ nor scales, INT8 would ask for a calibrator.
+    return side.having(int8=False) if settings.int8 and not _has_qdq(case) else side
+
+
+def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
+    """The side for a model with other names. A pattern gives way to the names that it matched."""
+    for setting in LAYER_SETTINGS:
+        if types := getattr(side.settings, setting):
+            found = {
+                new_names[old]: each for old, each in spelled_out(types, new_names.keys()).items()
+            }
+            side = side.having(**{setting: found or None})
+    if calibration := side.settings.calibration:
+        scales = {new_names[old]: s for old, s in calibration.scales.items() if old in new_names}
+        side = side.having(calibration=replace(calibration, scales=scales, inner={}))
+    return side
+
+
+def layer_names(case: Case) -> set[str]:
+    """The parser names a layer after its node, and a constant after its weight."""
+    weights = (protos.constant_names(graph) for graph in protos.all_graphs(case.model))
+    return {node.name for node in protos.all_nodes(case.model)}.union(*weights)
+
+
+def within(types: Mapping[str, str], layers: Set[str]) -> dict[str, str]:
+    return {pattern: kind for pattern, kind in types.items() if matching(pattern, layers)}
+
+
+def spelled_out(types: Mapping[str, str], layers: Set[str]) -> dict[str, str]:
+    """With names in place of patterns. A name of its own comes first, then the earliest pattern."""
+    found = {
+        name: kind
+        for each, kind in reversed(list(types.items()))
+        for name in matching(each, layers)
+    }
+    return found | {name: kind for name, kind in types.items() if name in layers}
+
+
+def matching(pattern: str, layers: Set[str]) -> list[str]:
+    if pattern in layers or "*" not in pattern:
+        return [pattern] * (pattern in layers)
+    return sorted(filter(re.compile(re.escape(pattern).replace(r"\*", ".*")).fullmatch, layers))
+
+
+def _has_qdq(case: Case) -> bool:
+    operators = (node.op_type for node in protos.all_nodes(case.model))
+    return any(each in ops.QDQ or each.endswith("DequantizeLinear") for each in operators)
