@@ -87,12 +87,13 @@ def _planted(label, host, kind, nodes):
 
 
 def with_bad_clip(net, where):
-    """One Relu becomes a Clip with its minimum above its maximum, which TensorRT gets wrong."""
-    node = pick(net, "Relu", where)
-    node.op_type = "Clip"
+    """After one Relu comes a Clip whose minimum is above its maximum. TensorRT gets that wrong."""
+    graph, relu = net.model.graph, pick(net, "Relu", where)
+    clip = onnx.helper.make_node("Clip", ["unclipped", "clip_min", "clip_max"], relu.output, "Clip")
+    relu.output[0] = "unclipped"
+    graph.node.insert(list(graph.node).index(relu) + 1, clip)
     for name, value in (("clip_min", 2), ("clip_max", 1)):
-        node.input.append(name)
-        net.model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
+        graph.initializer.append(onnx.numpy_helper.from_array(np.float32(value), name))
     return net
 
 
@@ -127,7 +128,7 @@ GPU = [
     Case("stock pvt_v2_b0", lambda: exports.timm_network("pvt_v2_b0", batch=2), "tensorrt"),
 ]
 CLASSIC = [
-    Case("a Clip midway in resnet18", lambda: with_bad_clip(_resnet18(), 0.55), "tensorrt"),
+    Case("a Clip midway in resnet18", lambda: with_bad_clip(_resnet18(), 0.5), "tensorrt"),
     Case(
         "builder error in QDQ resnet18",
         lambda: exports.quantized(_resnet18()),

@@ -50,17 +50,19 @@ def without_tensorrt() -> Demo:
 
 
 def convolutions(
-    dtype: Any, layers: int = 24, channels: int = 64, side: int = 32
+    dtype: Any, layers: int = 48, channels: int = 64, side: int = 32
 ) -> tuple[ModelProto, Tensors]:
-    """A plain CNN. Two thirds along, one layer's results are huge, and the next undoes that."""
+    """Two thirds along, one layer's results are huge, and the next undoes that.
+
+    There is no activation: for one that stands alone, TensorRT 8.5 compiles for most of a minute.
+    """
     builder, outlier = _Builder(dtype, channels, 0), 2 * layers // 3
     gains = {outlier: 4e4, outlier + 1: 1e-4}
     hidden, shape = "image", [1, channels, side, side]
     for layer in range(layers):
-        kernel = builder.random.normal(size=(channels, channels, 3, 3)) * (2 / 9 / channels) ** 0.5
+        kernel = builder.random.normal(size=(channels, channels, 3, 3)) * (9 * channels) ** -0.5
         weight = builder.weight(f"layer{layer}/weight", kernel * gains.get(layer, 1))
         hidden = builder.add(f"layer{layer}", "Conv", hidden, weight, pads=[1] * 4)
-        hidden = builder.add(f"layer{layer}", "Relu", hidden)
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     image, result = (helper.make_tensor_value_info(n, element, shape) for n in ("image", hidden))
     graph = helper.make_graph(builder.nodes, "cnn", [image], [result], builder.weights)

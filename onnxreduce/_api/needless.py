@@ -37,7 +37,8 @@ def needless_settings(session: Session, search: Search) -> dict[str, Any]:
         )
 
     def fails_without(names: list[str]) -> bool:
-        trial = session.trials.experiment(case, _defaults(names), has_the_same_values)
+        settings = {**_defaults(names), "stop_after": search.stop_after}
+        trial = session.trials.experiment(case, settings, has_the_same_values)
         seen = search.experiment(trial, lambda each: search.sought.find(each) is not None)
         return bool(seen.reading and search.sought.find(seen))
 

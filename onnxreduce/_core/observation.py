@@ -89,6 +89,8 @@ class Observation:
     """Why no value could be compared, though both sides ran."""
     is_cut_short: bool = False
     """The build was stopped on purpose, having got past where the sought error comes."""
+    fused: Sequence[Sequence[str]] = ()
+    """For a whole model that fails: the names of the nodes in each layer that has several."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 

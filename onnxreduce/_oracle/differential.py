@@ -59,6 +59,8 @@ class DifferentialOracle(Oracle):
             baseline = pending.result()
         found = self.judge(case, baseline, target, compares=not side.settings.stop_after)
         seen = replace(found.observation, is_cut_short=bool(side.settings.stop_after))
+        if seen.failures:
+            seen = replace(seen, fused=_fused(case, target.details.get("layer_names", ())))
         return replace(found, observation=seen)
 
     def judge(self, case: Case, baseline: Run, target: Run, *, compares: bool = True) -> Evidence:
@@ -150,6 +152,14 @@ class DifferentialOracle(Oracle):
         return Observation(
             tuple(found.values()), forgiven=tuple(e for e in suspected if e not in found)
         )
+
+
+def _fused(case: Case, layer_names: Iterable[str]) -> list[list[str]]:
+    """TensorRT names a fused layer after its nodes: `conv + relu`, `PWN(PWN(a), b)`."""
+    nodes = {node.name for node in case.model.graph.node}
+    words = (re.split(r"[\s(),]+", each) for each in layer_names)
+    layers = dict.fromkeys(tuple(filter(nodes.__contains__, each)) for each in words)
+    return [list(each) for each in layers if len(each) > 1]
 
 
 def _parts(expected: Any, actual: Any, whole: Criterion, is_suspected: bool) -> Iterator[Part]:

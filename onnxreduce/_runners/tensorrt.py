@@ -41,7 +41,7 @@ def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any,
         if hasattr(error, "node_name") and error.node() >= 0:
             where = f"{error.node_operator()} node '{error.node_name()}': "
         code = error.code().name
-        code = code() if callable(code) else code  # Before 10 it is a method.
+        code = code().split(".")[-1] if callable(code) else code  # Before 10 it is a method.
         raise ModelError(f"{where}{code} in {error.func()}: {error.desc()}")
     return network, parser
 

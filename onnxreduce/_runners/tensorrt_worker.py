@@ -6,11 +6,12 @@ None of it goes into repro.py, which builds from nothing.
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import re
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,9 +31,11 @@ class _Kept:
     """What this process holds on to between requests."""
 
     engine: tuple[str, Any] | None = None
-    timings: tuple[bytes, Any] | None = None
-    """A timing cache with its bytes. Read back from those, it would lack 8.5's Myelin part."""
-    latest_timings: Any = None
+    timings: ClassVar[dict[bool, tuple[bytes, Any]]] = {}
+    """The latest timing cache that began empty, and the latest that did not, with their bytes.
+    Read back from those, one would lack 8.5's Myelin part."""
+    in_use: tuple[bool, Any] | None = None
+    layer_names: Any = None
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> None:
@@ -42,26 +45,36 @@ def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> None:
 
 
 def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
-    return runner.run_engine(_engine(model, feeds, settings, stage), feeds, settings, stage)
+    engine = _engine(model, feeds, settings, stage)
+    outputs = runner.run_engine(engine, feeds, settings, stage)
+    if "engine" in settings and "timings" in settings:
+        # A name with a quote in it spoils the JSON, and this is only a hint.
+        with suppress(ValueError):
+            _Kept.layer_names = json.loads(_layers(engine, settings), strict=False)["Layers"]
+    return outputs
 
 
 def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple[Any, Any]:
     trt = runner.load_tensorrt(settings)
     detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
     engine = _engine(model, feeds, {**settings, "config": detailed}, stage)
-    layers = engine.create_engine_inspector().get_engine_information(
-        trt.LayerInformationFormat.JSON
-    )
-    return runner.run_engine(engine, feeds, settings, stage), {"layers": layers}
+    return runner.run_engine(engine, feeds, settings, stage), {"layers": _layers(engine, settings)}
 
 
 def handover() -> dict[str, Any]:
-    """The timing cache of the request that has just ended, even if its build failed."""
-    cache, _Kept.latest_timings = _Kept.latest_timings, None
-    if cache is None:
-        return {}
-    _Kept.timings = bytes(cache.serialize()), cache
-    return {"timings": _Kept.timings[0]}
+    """What was learnt from the request that has just ended, even if its build failed."""
+    found = {"layer_names": _Kept.layer_names} if _Kept.layer_names else {}
+    if _Kept.in_use:
+        began_empty, cache = _Kept.in_use
+        found["timings"] = bytes(cache.serialize())
+        _Kept.timings[began_empty] = found["timings"], cache
+    _Kept.in_use = _Kept.layer_names = None
+    return found
+
+
+def _layers(engine: Any, settings: Any) -> str:
+    as_json = runner.load_tensorrt(settings).LayerInformationFormat.JSON
+    return str(engine.create_engine_inspector().get_engine_information(as_json))
 
 
 def _engine(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
@@ -99,24 +112,28 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 
 
 def _use_timings(config: Any, timings: bytes) -> None:
-    known, cache = _Kept.timings or (None, None)
-    if timings != known or not timings:
-        cache = config.create_timing_cache(timings)
+    known = (slot for slot, (data, _) in _Kept.timings.items() if timings and data == timings)
+    slot = next(known, None)
+    cache = config.create_timing_cache(timings) if slot is None else _Kept.timings.pop(slot)[1]
     if cache is not None and config.set_timing_cache(cache, False):
-        _Kept.latest_timings = cache
+        _Kept.in_use = not timings, cache
 
 
 def _plan_up_to_timing(trt: Any, network: Any, config: Any, stage: Any) -> Any:
     """Optimise the graph, and cancel the build once it starts to time tactics."""
-    if hasattr(trt, "IProgressMonitor"):
+    builder, has_monitor = runner.builder_of(trt), hasattr(trt, "IProgressMonitor")
+    if has_monitor:
         hook = config.progress_monitor = _cancelling_monitor(trt)
     else:
-        hook = config.algorithm_selector = _cancelling_selector(trt)
+        hook = builder.gpu_allocator = _cancelling_allocator(trt)
     try:
         return runner.build_plan(trt, network, config, stage)
     except ModelError:
         if not hook.has_cancelled:
             raise
+    finally:
+        if not has_monitor:
+            builder.gpu_allocator = None
     return None
 
 
@@ -136,19 +153,20 @@ def _cancelling_monitor(trt: Any) -> Any:
     return Monitor()
 
 
-def _cancelling_selector(trt: Any) -> Any:
-    class Selector(trt.IAlgorithmSelector):
+def _cancelling_allocator(trt: Any) -> Any:
+    """TensorRT 8 cannot cancel a build, but it cannot time anything without GPU memory either."""
+
+    class Allocator(trt.IGpuAllocator):
         has_cancelled = False
 
-        def select_algorithms(self, context: Any, choices: Any) -> list[int]:
-            # A choice that does not exist is the only way to cancel before TensorRT 10.
+        def allocate(self, size: int, alignment: int, flags: int) -> int:
             self.has_cancelled = True
-            return [len(choices)]
+            return 0
 
-        def report_algorithms(self, contexts: Any, choices: Any) -> None:
-            pass
+        def deallocate(self, memory: int) -> bool:
+            return True
 
-    return Selector()
+    return Allocator()
 
 
 def explain(message: str, log: str) -> str:

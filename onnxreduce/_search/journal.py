@@ -13,7 +13,7 @@ from onnxreduce._core.trial import Trial
 # Of what an observation means. Before 2, small values beside large ones were not judged, and no NaN
 # or shape was put down to rounding. Before 3, TensorRT's errors had other messages and signatures.
 _RULES = 3
-_OPTIONAL = ("forgiven", "void", "is_cut_short")
+_OPTIONAL = ("forgiven", "void", "is_cut_short", "fused")
 
 
 class Journal:

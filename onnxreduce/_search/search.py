@@ -55,6 +55,7 @@ class Search:
         trial, sought = space.trial(start), Sought.leading(first)
         assert trial is not None
         self.space = space
+        self.fused = [tuple(each) for each in first.fused]
         # Forks share these, so that what one learns, all know.
         self._cursor = cursor
         self._flakiness = Flakiness(cursor, repeats)
@@ -122,10 +123,17 @@ class Search:
         if trial and first.sought.find(self._cursor.observe(trial)):
             self._stop_after = "optimize"
 
-    def trial(self, candidate: Candidate) -> Trial | None:
-        """The check for a candidate. A patient one is whole: it backs the claim of 1-minimal."""
+    @property
+    def stop_after(self) -> str:
+        return self._stop_after
+
+    def trial(self, candidate: Candidate, *, is_final: bool = False) -> Trial | None:
+        """The check for a candidate. Final ones are whole, for a neighbour that is known to pass.
+
+        But where builds stop before tactics are timed, a whole one could outlast the search.
+        """
         trial = self.space.trial(candidate)
-        if trial is None or self._patient or not self._stop_after:
+        if trial is None or not self._stop_after or (is_final and self._stop_after != "optimize"):
             return trial
         return trial.stopping_after(self._stop_after) or trial
 
@@ -146,7 +154,7 @@ class Search:
 
     def match(self, candidate: Candidate, outputs: Container[str] | None = None) -> Match:
         """For guards: check a candidate without adopting it, repeating the check if need be."""
-        if (trial := self.space.trial(candidate)) is None:
+        if (trial := self.trial(candidate)) is None:
             return Match.UNKNOWN
         cursor = self._cursor
         first = self.sought.match(cursor.observe(trial), outputs)
@@ -169,7 +177,7 @@ class Search:
 
     def got_no_answer(self, candidate: Candidate) -> bool:
         """Whether the candidate cannot be built, or each of its checks so far said nothing."""
-        if (trial := self.space.trial(candidate)) is None:
+        if (trial := self.trial(candidate, is_final=True)) is None:
             return True
         history = self._cursor.history(trial)
         return bool(history) and not any(map(self.sought.is_answered_by, history))
@@ -252,7 +260,10 @@ class Search:
             candidate = proposal.candidate
             for guard in self._guards:
                 candidate = candidate and guard.amend(self, candidate)
-            if candidate is None or (trial := self.trial(candidate)) is None:
+            if (
+                candidate is None
+                or (trial := self.trial(candidate, is_final=self._patient)) is None
+            ):
                 continue
             # A guard may add outputs to a candidate, but a pass may never propose a larger one.
             assert trial.size <= limit or candidate != proposal.candidate, f"{self._phase} grew it"

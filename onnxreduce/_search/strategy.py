@@ -6,7 +6,7 @@ from functools import partial
 
 from onnxreduce._core.results import Status
 from onnxreduce._search.guards.data import shrink_data
-from onnxreduce._search.passes import delete, probe
+from onnxreduce._search.passes import delete, layers, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
 from onnxreduce._search.search import Search
@@ -22,6 +22,7 @@ _COARSE: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
     ("constants", delete.fold_support),
 ]
+_BETWEEN_LAYERS: _Passes = [*_COARSE[:-1], ("layers", layers.delete_layers)]
 # Thorough passes, which run until none helps. Each label is a phase that reports show.
 _DELETIONS: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.all_nodes)),
@@ -43,6 +44,9 @@ def shrink(search: Search, *, keep_values: bool = False) -> Status:
 def reach_fixed_point(search: Search, keep_values: bool) -> bool:
     """Run all passes until none helps. False if checks were too erratic to be sure of that."""
     search.stop_builds_early()
+    if search.fused:
+        with search.guarded(layers.WholeLayers()):
+            _run(search, _BETWEEN_LAYERS)
     for _ in range(_MOST_ROLLBACKS):
         _shrink_nodes(search)
         # A fluke is better found out before shapes and values are spent on it.
@@ -71,11 +75,12 @@ def _find_culprit_despite_rounding(search: Search) -> bool:
     """Rounding could explain the whole model's error. See whether a part has one that it cannot."""
     sought = replace(search.sought, failure=replace(search.failure, rounding=False))
     search.enter("tiles")
-    with search.fork(sought) as fork:
-        found = probe.adopt_tile(fork)
-        search.take_over(fork)
-    if found:
-        probe.probe_tiles(search)
+    with search.guarded(layers.WholeLayers()):
+        with search.fork(sought) as fork:
+            found = probe.adopt_tile(fork)
+            search.take_over(fork)
+        if found:
+            probe.probe_tiles(search)
     return found
 
 

@@ -23,8 +23,8 @@ def cnn(layers=3, **more):
 
 def healthy_cnn():
     net = cnn(6)
-    del net.model.graph.node[4:]
-    del net.model.graph.initializer[2:]
+    del net.model.graph.node[3:]
+    del net.model.graph.initializer[3:]
     net.model.graph.output[0].name = net.model.graph.node[-1].output[0]
     return net
 
@@ -37,7 +37,9 @@ def reduce(net, folder, **options):
 
 @classic_faults
 def test_a_wrong_clip_is_reduced_with_its_settings_and_its_bundle_replays(tmp_path):
-    net = with_bad_clip(healthy_cnn(), 0)
+    text = """g (float[8,8] x) => (float[8,8] y) {
+        t = Transpose(x) r = Relu(t) y = Transpose(r) }"""
+    net = with_bad_clip(parsed(text, 16), 0)
     settings = {"sparse_weights": True, "tactic_sources": ["-EDGE_MASK_CONVOLUTIONS"]}
     result = reduce(net, tmp_path, workspace=256, **settings)
     assert [node.op_type for node in result.nodes] == ["Clip"]
@@ -52,8 +54,9 @@ def test_a_wrong_clip_is_reduced_with_its_settings_and_its_bundle_replays(tmp_pa
 @classic_faults
 def test_a_parser_error_reads_well(tmp_path):
     result = reduce(fixture("scatter_add"), tmp_path, diagnose=False)
-    print(result.failure.message)
-    assert result.failure.stage == "parse" and "PyCapsule" not in result.failure.message
+    assert result.failure.message.startswith(
+        "ScatterElements node with the output 'y': UNSUPPORTED_NODE in addScatterLayer"
+    )
 
 
 def test_an_overflow_inside_an_fp32_graph_is_named_and_pinned(tmp_path):

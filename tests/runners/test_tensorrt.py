@@ -140,6 +140,13 @@ def test_the_search_times_each_tactic_once_and_the_repro_needs_no_cache(classic,
     assert experiment(result, "rebuilds").outcome == "ruled-out"
 
 
+def test_cuts_leave_fused_layers_whole_until_one_is_left(classic, tmp_path):
+    builds = classic("10")
+    net = chain(*["Tanh", "Relu"] * 9, "Abs", *["Tanh", "Relu"] * 2)
+    assert [node.op_type for node in reduce(net, tmp_path, **QUICK).nodes] == ["Abs"]
+    assert all(each["nodes"].count("Tanh") == each["nodes"].count("Relu") for each in builds())
+
+
 def test_a_healthy_model_is_built_anew_for_each_repeat_but_not_for_each_sample(classic):
     builds = classic("10")
     samples = [{"t0": np.full(4, value, np.float32)} for value in range(3)]

@@ -21,8 +21,8 @@ def _fits(value, kind):
         return isinstance(value, plain)
     if plain := {"str": str, "bool": bool}.get(name):
         return isinstance(value, plain)
-    if not hasattr(real, name):
-        return False
+    if value is None or not hasattr(real, name):
+        return name == "IGpuAllocator"  # None brings back the default one.
     return issubclass(getattr(value, "_real", type(value)), getattr(real, name))
 
 

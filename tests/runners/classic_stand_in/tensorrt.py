@@ -178,13 +178,13 @@ class Builder(Strict):
         record |= {"nodes": [node.op_type for node in network._model.graph.node]}
         record |= {"sources": config._sources, "dla": vars(config).get("DLA_core")}
         try:
-            return _build(network, config, record)
+            return _build(network, config, vars(self).get("gpu_allocator"), record)
         finally:
             with _LOG.open("a") as log:
                 print(json.dumps(record), file=log)
 
 
-def _build(network, config, record):
+def _build(network, config, allocator, record):
     graph, operators, profile = network._model.graph, record["nodes"], config._profile
     covered = {*profile._shapes, *profile._values} if profile else set()
     dynamic = {e.name for e in graph.input if -1 in _dims(e) or e.name in network._shape_inputs}
@@ -195,7 +195,7 @@ def _build(network, config, record):
     is_half = any(_type(each) == real.DataType.HALF for each in graph.output)
     if "Tan" in operators or (is_half and "FP16" not in config._flags):
         return None
-    if _is_cancelled(vars(config)):
+    if _is_cancelled(vars(config).get("progress_monitor"), allocator):
         return _error("Error Code 7: BuildCanceled")
     _error("9: Skipping tactic 0x01 due to exception Assertion vol == 1 failed.")
     for node in graph.node:
@@ -215,12 +215,11 @@ def _build(network, config, record):
     return IHostMemory(_network=network, _config=config, _tactics=dict(config._tactics))
 
 
-def _is_cancelled(config):
-    if monitor := config.get("progress_monitor"):
+def _is_cancelled(monitor, allocator):
+    if monitor:
         monitor.phase_start("Timing tactics", "Computing profile costs", 3)
         return not monitor.step_complete("Timing tactics", 0)
-    selector = config.get("algorithm_selector")
-    return selector and selector.select_algorithms(None, ["only"]) != [0]
+    return allocator and not allocator.allocate(256, 256, 0)
 
 
 class IHostMemory(Strict): ...
@@ -238,6 +237,10 @@ class Runtime(Strict):
 
 class EngineInspector(Strict):
     def get_engine_information(self, _):
+        if "profiling_verbosity" not in vars(self._plan._config):
+            nodes = self._plan._network._model.graph.node
+            joined = "".join((" + " if e.op_type == "Relu" else "\n") + e.name for e in nodes)
+            return json.dumps({"Layers": joined.strip(" +\n").split("\n")})
         layers = [
             {
                 "Metadata": f"[ONNX Layer: {node.name}]",
