@@ -50,7 +50,7 @@ def without_tensorrt() -> Demo:
 
 
 def convolutions(
-    dtype: Any, layers: int = 48, channels: int = 64, side: int = 32
+    dtype: Any, layers: int = 18, channels: int = 64, side: int = 32
 ) -> tuple[ModelProto, Tensors]:
     """Two thirds along, one layer's results are huge, and the next undoes that.
 

@@ -28,6 +28,7 @@ from onnxreduce._core.results import (
 )
 from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.diagnose import diagnose
+from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
 from onnxreduce._graph import protos, provenance, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
@@ -107,6 +108,10 @@ class Reduction:
     def _repro(self) -> Candidate:
         return self._renamed or self._search.best
 
+    @property
+    def _is_diagnosed(self) -> bool:
+        return self._session.options.diagnose and self._session.oracle.has_settings
+
     def search_and_verify(self) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
         with self._cursor.announcing(self._checkpoint):
@@ -138,8 +143,7 @@ class Reduction:
         if session.options.anonymize:
             (self._directory / TIMING_CACHE).unlink(missing_ok=True)
         latest = base_result(session, self._scheduler, self._directory)
-        is_wanted = session.options.diagnose and session.oracle.has_settings
-        is_cut_short = bool(is_wanted and self._scheduler.budget.spent)
+        is_cut_short = bool(self._is_diagnosed and self._scheduler.budget.spent)
         unfinished = self.result.unfinished + ("diagnosis",) * is_cut_short
         self.result = replace(
             self.result,
@@ -183,8 +187,7 @@ class Reduction:
 
     def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
         session, result = self._session, self.result
-        wanted = session.options.diagnose and session.oracle.has_settings
-        if not wanted or result.failure is None or self._scheduler.budget.spent:
+        if not self._is_diagnosed or result.failure is None or self._scheduler.budget.spent:
             return None
         self._report_progress("diagnose")
         lab = session.lab(
@@ -342,6 +345,8 @@ class Reduction:
         if step.nodes <= _NEARLY_DONE or self._session.sides.times_tactics:
             for side in self._session.oracle.sides_in_use:
                 self._session.sides.workers.reserve(side)
+            if self._is_diagnosed and self._search.failure.output is not None:
+                self._session.sides.workers.warm(EVALUATOR)
         if self._saved is None or step.checks != self._saved.checks:
             run_folder.remove_results(self._directory, keep=_REPRO_FILES)
             scratch = self._session.sides.scratch.folder

@@ -30,7 +30,8 @@ class Suspect:
     def __init__(self, failure: Failure, expected: Any, actual: Any, criterion: Criterion) -> None:
         self.failure = failure
         self._expected, self._actual, self._criterion = expected, actual, criterion
-        self._rest: Failure | None = failure
+        is_excused = failure.kind == "nonfinite" and _overflows(expected)
+        self._rest: Failure | None = None if is_excused else failure
         """The mismatch without the values that a probe gave too."""
         self._is_copied = False
         self._is_probed = False
@@ -147,6 +148,17 @@ def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
         del outputs
         if not any(open_suspects()):
             break
+
+
+def _overflows(values: Any) -> bool:
+    """Whether an FP16 result runs past its type's range, and is not just masked with Inf.
+
+    Rounding and the order of a sum then decide which of its values are lost.
+    """
+    if not isinstance(values, np.ndarray) or values.dtype != np.float16:
+        return False
+    sizes = np.abs(values)
+    return bool(np.isinf(sizes).any() and ((sizes > 2**15) & (sizes < 65504)).any())
 
 
 @np.errstate(all="ignore")

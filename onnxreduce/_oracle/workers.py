@@ -14,6 +14,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.child import Child
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.request import Request, Run
+from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
 
 # Asked again while a request runs: the limit tightens once the first check has shown the pace.
@@ -30,6 +31,9 @@ class Worker:
     def __init__(self, side: Side, folder: Path, gpu: str | None) -> None:
         self._runtime = side.runtime
         variables = dict(side.settings.environment)
+        if side.runtime in (TRT, ORT):
+            # These never use NumPy's BLAS, whose idle threads would spin.
+            variables["OPENBLAS_NUM_THREADS"] = "1"
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpu
         handle, name = tempfile.mkstemp(".log", "worker-", folder)

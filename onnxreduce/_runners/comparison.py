@@ -42,9 +42,6 @@ def compare_numbers(expected: Any, actual: Any, limits: Any) -> Any:
     appeared = lost = 0
     for want, got in pieces(expected, actual, limits):
         differ = (want != got) & ~(np.isnan(want) & np.isnan(got))
-        if want.dtype == np.float16 and np.isinf(want).any():
-            # The reference overflows too, and rounding decides it for values near the limit.
-            differ &= np.clip(want, -(2**15), 2**15) != np.clip(got, -(2**15), 2**15)
         appeared += (differ & np.isfinite(want) & ~np.isfinite(got)).sum()
         lost += (differ & ~np.isfinite(want)).sum()
     if appeared:

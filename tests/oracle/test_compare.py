@@ -83,18 +83,3 @@ def test_cosine_replaces_the_default():
     assert verdict(VALUES, 2 * VALUES, min_cosine=0.999) is None
     assert verdict(VALUES, VALUES + 0.5, min_cosine=0.999) == "wrong values"
     assert verdict(VALUES, 2 * VALUES, min_cosine=0.999, atol=0.1) == "wrong values"
-
-
-@pytest.mark.parametrize(
-    ("expected", "actual", "is_wrong"),
-    [
-        ([np.inf, 65400, -np.inf, 1], [65400, np.inf, -65000, 1], False),
-        ([np.inf, 3], [np.inf, np.inf], True),
-        ([np.inf, 65400], [np.inf, -np.inf], True),
-        ([np.inf, 1], [1, 1], True),
-        ([65400, 1], [np.inf, 1], True),
-    ],
-)
-def test_the_edge_of_fp16_is_rounding_where_the_reference_overflows_too(expected, actual, is_wrong):
-    found = compare("y", np.float16(expected), np.float16(actual), Criterion(0.005, 0.02))
-    assert bool(found) == is_wrong

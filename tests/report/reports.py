@@ -81,6 +81,7 @@ def publish(
     criterion=LIMITS,
     profile=None,
     log="",
+    traits=None,
     **fields,
 ):
     """Unless told otherwise, the target has returned x where -x was due."""
@@ -123,6 +124,7 @@ def publish(
         ),
         target_side=None if "check" in fields.get("options", ()) else side,
         baseline=Side("onnxruntime", Settings(opt_level=0), role="reference"),
+        traits=traits or {},
     )
     Path(folder).mkdir(exist_ok=True)
     write.repro(Path(folder), case, finding.scratch)

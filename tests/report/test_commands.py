@@ -127,3 +127,45 @@ def test_other_outputs_and_infinities_do_not_keep_polygraphy_failing(tmp_path):
     network = parsed(text, x=[1, np.inf])
     publish(tmp_path, network, expected=expected, actual=outputs(y=[5, -np.inf]))
     assert run_polygraphy(unzip(tmp_path, tmp_path / "bundle")).returncode == 0
+
+
+def test_commands_carry_the_builders_other_settings(tmp_path):
+    settings = {
+        "fp16": True,
+        "tactic_sources": ("-CUDNN",),
+        "precision_constraints": "obey",
+        "layer_precisions": {"n*": "float32", "gone": "fp16"},
+        "dla_core": 1,
+        "allow_gpu_fallback": True,
+    }
+    traits = {"tactic_sources": ["+CUBLAS", "-CUDNN"]}
+    publish(tmp_path, target=tensorrt("10.16.0"), settings=settings, traits=traits)
+    assert (
+        "--tacticSources=+CUBLAS,-CUDNN --precisionConstraints=obey '--layerPrecisions=n*:fp32' "
+        "--useDLACore=1 --allowGPUFallback"
+    ) in printed(tmp_path, "trtexec")
+    command = printed(tmp_path, "polygraphy")
+    (tmp_path / "report.md").write_text(f"```sh\n{command} --gen -\n```")
+    script = run_polygraphy(tmp_path).stdout
+    assert "tactic_sources=[trt.TacticSource.CUBLAS]" in script and "use_dla=True" in script
+    assert "{'neg': trt.float32}" in script
+
+
+@pytest.mark.parametrize(
+    ("version", "dynamic", "flags"),
+    [
+        ("10.16.0", ["b.so"], "--staticPlugins=./a.so --dynamicPlugins=./b.so"),
+        ("8.5.2.2", [], "--plugins=./a.so --plugins=./b.so"),
+    ],
+)
+def test_plugins_are_loaded_as_each_library_and_release_needs(tmp_path, version, dynamic, flags):
+    settings, traits = {"plugins": ("/x/a.so", "/y/b.so")}, {"dynamic_plugins": dynamic}
+    publish(tmp_path, target=tensorrt(version), settings=settings, traits=traits)
+    assert flags in printed(tmp_path, "trtexec")
+    assert (printed(tmp_path, "polygraphy") is None) == bool(dynamic)
+
+
+def test_an_int8_input_keeps_its_type(tmp_path):
+    text = "g (float[2] x, int8[2] q, int64[2] i) => (float[2] y) { y = Neg(x) }"
+    publish(tmp_path, parsed(text), target=tensorrt("8.6.1"))
+    assert "--inputIOFormats=fp32:chw,int8:chw,int32:chw" in printed(tmp_path, "trtexec")

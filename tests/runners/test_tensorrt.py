@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnxreduce
+from onnxreduce._oracle.workers import Workers
 from tests.helpers import cli, parsed
 from tests.report.reports import printed, read, run_script, unzip
 from tests.runners.bindings import RELEASES
@@ -115,6 +116,15 @@ def test_a_failing_tactic_is_the_reason_and_a_skipped_one_is_not(classic, tmp_pa
     result = reduce(chain("Neg", "Cosh", "Exp"), tmp_path, **QUICK)
     assert result.failure.signature.endswith("implementation for node {#}.) No cosh kernel")
     assert len(result.nodes) == 1 and run_script(tmp_path / "out").returncode == 1
+
+
+def test_a_quick_error_sets_no_time_limit_for_good_builds(classic, tmp_path, monkeypatch):
+    classic("10")
+    monkeypatch.setattr("onnxreduce._oracle.sides._LEAST_TIMEOUT", 0)
+    monkeypatch.setattr("onnxreduce._oracle.sides._TIMEOUT_FACTOR", 0)
+    seconds, run = [], Workers.run
+    monkeypatch.setattr(Workers, "run", lambda *given: seconds.append(given[3]()) or run(*given))
+    assert reduce(chain("Neg", "Cosh"), tmp_path, **QUICK).minimal and min(seconds) >= 300
 
 
 def test_too_little_workspace_is_no_bug(classic, tmp_path):
