@@ -8,7 +8,7 @@ _BRACKETED = re.compile(
 )
 # The number is all that tells these errors apart. TensorRT's own "Error Code" is spelled out.
 _ERROR_NUMBER = re.compile(r"\b(error|failure|status|errno)(?: code(?! \d+:))?[ :=#]+(\d+)\b", re.I)
-_POINTWISE = re.compile(r"PWN\([#,+ ]*\)")
+_POINTWISE = re.compile(r"PWN\([#,+ ]*\)[.:]?")
 _QUOTED = re.compile(r"(?<!\w)'([^']*)'|\"([^\"]*)\"")
 _WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|-?\d+(\.\d+)?(e[-+]?\d+)?")
