@@ -28,6 +28,8 @@ def why_not_to_share(result: Result) -> str:
         return f"Anonymising did not finish, {withheld}"
     if result.status != "reduced" and len(result.nodes) >= result.original_nodes:
         return f"The model stays whole, {withheld}"
+    if result.needs_timing_cache:
+        return f"The repro needs a timing cache, which tells of your whole model, {withheld}"
     return ""
 
 

@@ -65,7 +65,7 @@ def check_session(session: Session) -> CheckResult:
     attempts = 0
     for case in session.cases * session.repeats:
         attempts += 1
-        evidence = session.trials.examine_original(case)
+        evidence = session.trials.examine_whole(case)
         session.require_verdict(case, evidence.observation)
         if evidence.observation.failures:
             break

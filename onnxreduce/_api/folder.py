@@ -19,6 +19,7 @@ _FORMAT = "onnxreduce-run"
 FORMAT_VERSION = 1
 MARKER = "run.json"
 JOURNAL = "journal.jsonl"
+TIMINGS = "timings"
 LOCK = ".lock"
 _SCRATCH = ".scratch"
 _PREVIOUS = "previous"
@@ -59,7 +60,11 @@ class RunFolder:
         """
         stored = read_marker(self.path / MARKER, _FORMAT).get("fingerprint")
         moved = None
-        old = [self.path / name for name in (*RESULT_FILES, JOURNAL) if (self.path / name).exists()]
+        old = [
+            self.path / name
+            for name in (*RESULT_FILES, JOURNAL, TIMINGS)
+            if (self.path / name).exists()
+        ]
         if stored != fingerprint and old:
             numbered = (self.path / _PREVIOUS / str(number) for number in itertools.count(1))
             archive = next(each for each in numbered if not each.exists())

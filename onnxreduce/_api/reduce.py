@@ -81,10 +81,8 @@ def _reduce(
         return result
 
     case, first = found
-    # A build that ended in an error says nothing about how long a good one takes.
-    if first.failures[0].output is not None:
-        checked = (cursor.history(session.trials.of(each)) for each in session.cases)
-        session.sides.pace(max(seen.seconds for history in checked for seen in history))
+    checked = (cursor.history(session.trials.of(each)) for each in session.cases)
+    session.sides.pace(first.failures[0], max(seen.seconds for each in checked for seen in each))
     source = source if case is source.case else session.source(case)
     reduction = Reduction(
         session, cursor, probe.space(source), source.whole, first, directory, progress

@@ -114,6 +114,7 @@ class Reduction:
 
     def search_and_verify(self) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
+        self._use_own_timings()
         with self._cursor.announcing(self._checkpoint):
             status, notes = self._shrink()
             self._scheduler.abandon()
@@ -139,8 +140,10 @@ class Reduction:
             write.summary(self.result)
             return self.result
         run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, TIMING_CACHE, "faults"))
+        self._use_own_timings()
+        is_pinned = (self._directory / TIMING_CACHE).exists()
         diagnosis = self._diagnose(self._evidence)
-        if session.options.anonymize:
+        if session.options.anonymize and not is_pinned:
             (self._directory / TIMING_CACHE).unlink(missing_ok=True)
         latest = base_result(session, self._scheduler, self._directory)
         is_cut_short = bool(self._is_diagnosed and self._scheduler.budget.spent)
@@ -184,6 +187,13 @@ class Reduction:
         # The search for further faults goes on in the model, with its own names.
         session.oracle.follow_renaming({})
         return published
+
+    def _use_own_timings(self) -> None:
+        sides, failure = self._session.sides, self._first.failures[0]
+        # A worker that died with the failing engine took its tactics along.
+        sides.timings.is_off = failure.kind in ("crash", "hang") and failure.stage != "build"
+        folder = sides.scratch.folder.parent / run_folder.TIMINGS
+        sides.timings.keep_in(folder / f"{self._search.steps[0].trial.key}.cache")
 
     def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
         session, result = self._session, self.result
@@ -333,6 +343,7 @@ class Reduction:
         # One failure may be a fluke, so a candidate that was never confirmed has to show more.
         wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
         self._saved = search.steps[-1]
+        found.may_pin = not self._renamed
         found.run(case_of(self._repro), wanted, 0 if status == "reduced" else 1 / 4)
         self._evidence = found.evidence or self._evidence
         return found

@@ -111,12 +111,14 @@ class Session:
         self, cursor: JournalCursor, cases: list[Case]
     ) -> tuple[Case, Observation] | None:
         """The first case that fails. One that passes is tried again, as builds can differ."""
+        self.trials.judge_anew(cases)
         for attempt in range(self.repeats):
             for case in cases:
                 ahead = self.repeats - attempt if attempt and not self.trials.reuses_engine else 1
                 observation = cursor.observe_again(self.trials.of(case), ahead)
                 self.require_verdict(case, observation)
                 if observation.failures:
+                    self.trials.judge_anew([])
                     return case, observation
         return None
 

@@ -25,6 +25,7 @@ class Verification:
     sought: Sought
     settings: dict[str, Any]
     """Those in which the repro differs from the run."""
+    may_pin: bool = True
     failed: int = 0
     builds: int = 0
     failure: Failure | None = None
@@ -39,17 +40,15 @@ class Verification:
         write.repro(self.directory, case, session.sides.scratch.folder)
         (self.directory / TIMING_CACHE).unlink(missing_ok=True)
         case = Case(case.model, write.read_inputs(self.directory, case), case.profile)
-        for builds in (session.repeats, 3 * session.repeats * (session.repeats > 1)):
+        later = 3 * session.repeats * (session.repeats > 1)
+        for builds, is_last in ((session.repeats, False), (later, True)):
             self._build(case, builds, wanted, least_share)
-            if self.failed < self.builds and self._may_pin:
+            # The cache tells of the whole model, so with --anonymize it is the last resort.
+            is_wanted = is_last and not self.failure if session.options.anonymize else True
+            if self.failed < self.builds and self.may_pin and is_wanted:
                 self._pin(case)
             if self.failure:
                 return
-
-    @property
-    def _may_pin(self) -> bool:
-        # The cache tells of the whole model's layers.
-        return self.session.sides.times_tactics and not self.session.options.anonymize
 
     def _build(self, case: Case, most: int, wanted: int, least_share: float) -> None:
         # A stopped run verifies too: an unverified repro may be a false one.
@@ -64,9 +63,11 @@ class Verification:
 
     def _pin(self, case: Case) -> None:
         """See whether the tactics that the search has used make it fail every time."""
-        path = self.directory / TIMING_CACHE
+        path, sides = self.directory / TIMING_CACHE, self.session.sides
+        if not (timings := sides.timings_for(sides.target)):
+            return
         with files.atomic(path) as temporary:
-            temporary.write_bytes(self.session.sides.timings)
+            temporary.write_bytes(timings)
         with self.session.sides.workers.fresh():
             for _ in range(_PINNED_BUILDS):
                 evidence = self._examine(case, str(path))

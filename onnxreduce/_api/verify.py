@@ -66,7 +66,7 @@ def verify(
         found = replay(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
     notes = [_comparison(found, failure, runtime), *found.notes]
     if report.get("needs_timing_cache") and not (found.fails or options.get("timing_cache")):
-        notes.append(_without_timing_cache(found, runtime))
+        notes.append(_without_timing_cache(found, runtime, source))
     if not report.get("verified"):
         notes.append("The run had not finished, so it never verified this repro itself.")
     return replace(found, notes=tuple(notes))
@@ -129,12 +129,12 @@ def _pass_again(option: str, recorded: dict[str, Any]) -> InputError:
     )
 
 
-def _without_timing_cache(found: CheckResult, recorded_runtime: str) -> str:
+def _without_timing_cache(found: CheckResult, recorded_runtime: str, source: Path) -> str:
+    where = source / TIMING_CACHE if source.is_dir() else f"with the unzipped {TIMING_CACHE}"
     if wording.runtime_and_gpu(found.environment["target"]) == recorded_runtime:
         raise InputError(
             f"This repro needs its {TIMING_CACHE}, and passed without it. Such a file can hold "
-            f"compiled kernels, so it is not loaded unasked: pass --timing-cache {TIMING_CACHE} "
-            "from the run's folder or the unzipped bundle."
+            f"compiled kernels, so it is not loaded unasked: pass --timing-cache {where}"
         )
     return (
         f"It depended on the tactics in its {TIMING_CACHE}, which is of no use on another GPU or "

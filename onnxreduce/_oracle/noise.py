@@ -30,14 +30,19 @@ class Suspect:
     def __init__(self, failure: Failure, expected: Any, actual: Any, criterion: Criterion) -> None:
         self.failure = failure
         self._expected, self._actual, self._criterion = expected, actual, criterion
-        is_excused = failure.kind == "nonfinite" and _overflows(expected)
-        self._rest: Failure | None = None if is_excused else failure
+        self._rest: Failure | None = failure
         """The mismatch without the values that a probe gave too."""
         self._is_copied = False
         self._is_probed = False
         self._is_residue = False
         self._shapes = [np.shape(each) for each in arrays_in(expected)[:1]]
         self._noise = np.zeros(2)
+        if (
+            failure.kind == "nonfinite"
+            and (lost := _lost_to_overflow(expected, actual)) is not None
+        ):
+            self._actual, self._is_copied = np.where(lost, expected, actual), True
+            self._rest = compare(failure.output or "", expected, self._actual, criterion)
 
     @property
     def can_be_rounding(self) -> bool:
@@ -150,15 +155,17 @@ def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
             break
 
 
-def _overflows(values: Any) -> bool:
-    """Whether an FP16 result runs past its type's range, and is not just masked with Inf.
+def _lost_to_overflow(expected: Any, actual: Any) -> np.ndarray | None:
+    """Where only one side has a number, if the FP16 reference overflows in as many places or more.
 
-    Rounding and the order of a sum then decide which of its values are lost.
+    Rounding and the order of a sum then decide which values are lost. A mask of Inf is no overflow.
     """
-    if not isinstance(values, np.ndarray) or values.dtype != np.float16:
-        return False
-    sizes = np.abs(values)
-    return bool(np.isinf(sizes).any() and ((sizes > 2**15) & (sizes < 65504)).any())
+    if not isinstance(expected, np.ndarray) or expected.dtype != np.float16:
+        return None
+    sizes = np.abs(expected)
+    lost = (expected != actual) & ~(np.isfinite(expected) & np.isfinite(actual))
+    is_near_the_limit = ((sizes > 2**15) & (sizes < 65504)).any()
+    return lost if is_near_the_limit and lost.sum() <= np.isinf(sizes).sum() else None
 
 
 @np.errstate(all="ignore")

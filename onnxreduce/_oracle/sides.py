@@ -11,6 +11,7 @@ from typing import Any
 from onnx import TensorProto
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.observation import Failure
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import (
@@ -31,11 +32,14 @@ from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen
 from onnxreduce._graph.workspace import Scratch
 from onnxreduce._oracle import named
+from onnxreduce._oracle.timings import SharedTimings
 from onnxreduce._oracle.workers import Workers
 
 # With no --timeout, the first check may take this long; later ones a multiple of what it took.
 FIRST_TIMEOUT = 3600.0
 _LEAST_TIMEOUT = 60.0
+# Nothing says whether a check of the user's failed early, as trtexec does on a parser error.
+_LEAST_CHECK_TIMEOUT = 900.0
 _TIMEOUT_FACTOR = 10
 # Ampere's compute capability.
 _FIRST_WITH_TF32 = 8.0
@@ -77,8 +81,7 @@ class Sides:
             # That provider has no option for it.
             self.target = self.target.having(environment=(("NVIDIA_TF32_OVERRIDE", "0"),))
         self._as_given = self.target
-        self.timings = b""
-        """The timing cache that the target's builds share. It spares them most of their time."""
+        self.timings = SharedTimings()
         unoptimised = Settings(
             opt_level=0,
             tf32=False,
@@ -139,14 +142,15 @@ class Sides:
         if self.target.settings.calibration:
             vars(self).pop("precision", None)  # It holds the scales by name.
 
-    def pace(self, first_seconds: float) -> None:
-        """Set the time-out by the whole model's time to build and run, unless the user gave one.
+    def pace(self, failure: Failure, seconds: float) -> None:
+        """Set the time-out by how long the whole model took, unless the user gave one.
 
-        The user's timing cache makes that far quicker than a cut may be.
+        A build that ended in an error, or had the user's timing cache, is no measure of others.
         """
-        if not self._has_own_timeout and not self.target.settings.timing_cache:
-            limit = max(_LEAST_TIMEOUT, _TIMEOUT_FACTOR * first_seconds)
-            self.timeout = min(limit, FIRST_TIMEOUT)
+        is_no_measure = failure.kind == "hang" or failure.stage in ("parse", "build")
+        if not (self._has_own_timeout or is_no_measure or self.target.settings.timing_cache):
+            least = _LEAST_CHECK_TIMEOUT if self._has_users_check else _LEAST_TIMEOUT
+            self.timeout = min(max(least, _TIMEOUT_FACTOR * seconds), FIRST_TIMEOUT)
 
     def run(
         self,
@@ -163,16 +167,19 @@ class Sides:
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
             settings = runner_settings(case, side)
             if side.runtime == TRT and self.times_tactics:
-                own, shared = settings.pop("timing_cache", None), self.timings
-                is_anew = side.settings.retime or not shared
-                settings["timings"] = (
-                    (Path(own).read_bytes() if own else b"") if is_anew else shared
-                )
+                settings.pop("timing_cache", None)
+                settings["timings"] = self.timings_for(side)
             request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
             run = self.workers.run(side, request, lambda: timeout or max(self.timeout, least))
         if "timings" in run.details and not side.settings.retime:
-            self.timings = run.details["timings"]
+            self.timings.update(run.details["timings"])
         return run
+
+    def timings_for(self, side: Side) -> bytes:
+        """The timing cache that its build starts from."""
+        if self.timings.data and not (side.settings.retime or self.timings.is_off):
+            return self.timings.data
+        return Path(side.settings.timing_cache).read_bytes() if side.settings.timing_cache else b""
 
     def source(self, case: Case) -> Source:
         return Source(case, self.scratch, self.record, finite_cuts=self._finite_cuts(case))

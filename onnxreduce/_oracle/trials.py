@@ -30,14 +30,20 @@ class Trials:
         self._sides = sides
         self._rebuilds = rebuilds
         self._attempts: Counter[str] = Counter()
+        self._timings: dict[str, bytes] = {}
         self._turns = threading.Condition()
         self._running = 0
         self._originals: list[Case] = []
+        self._unjudged: list[Case] = []
         self._failing: dict[str, Evidence] = {}
 
     def keep_evidence_of(self, cases: list[Case]) -> None:
         """Hold on to the outputs when one of these fails, which saves attribution a whole build."""
-        self._originals = cases
+        self._originals = self._unjudged = cases
+
+    def judge_anew(self, cases: list[Case]) -> None:
+        """Until one of these fails, each is built as the user would build it."""
+        self._unjudged = cases
 
     def failing_evidence(self, case: Case) -> Evidence:
         """What was kept of the case, or else a new run of it."""
@@ -53,18 +59,21 @@ class Trials:
         """Whether repeats of the user's model only run its one engine again."""
         return self._is_tensorrt and not (self._rebuilds or self._sides.times_tactics)
 
-    def examine_original(self, case: Case) -> Evidence:
-        """Build as the user would, with no shared timing cache, but once for all like samples."""
-        if self._failing or not self._is_tensorrt:
-            evidence = self._oracle.examine(case)
-        else:
+    def examine_whole(self, case: Case) -> Evidence:
+        """With no shared timing cache, and with one engine for all samples that it fits."""
+        settings: dict[str, Any] = {}
+        if self._is_tensorrt:
             self._attempts[case.key] += not self.reuses_engine
             engine = f"{_what_is_built(case)}-{self._attempts[case.key]}"
-            evidence = self._oracle.examine(case, retime=True, engine=engine)
-            # The search starts from the tactics that fail.
-            self._sides.timings = evidence.details.get("timings", self._sides.timings)
-        if evidence.observation.failures:
-            self._failing = {case.key: evidence}
+            settings = {"retime": True, "engine": engine}
+        evidence = self._oracle.examine(case, **settings)
+        with self._turns:
+            if "timings" in evidence.details:
+                self._timings[settings["engine"]] = evidence.details["timings"]
+            if evidence.observation.failures and case in self._unjudged:
+                # The search starts from the tactics that fail.
+                self._sides.timings.begin(self._timings.get(settings.get("engine", ""), b""))
+                self._unjudged, self._timings = [], {}
         return evidence
 
     def experiment(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Trial:
@@ -86,8 +95,8 @@ class Trials:
         return replace(self.experiment(case, {"stop_after": stage}, None), is_experiment=False)
 
     def _observe(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Observation:
-        is_original = not settings and case in self._originals
-        examine = partial(self.examine_original if is_original else self._oracle.examine, case)
+        is_whole = not settings and case in self._unjudged
+        examine = partial(self.examine_whole if is_whole else self._oracle.examine, case)
         with self._turns:
             self._running += 1
         try:
@@ -101,6 +110,8 @@ class Trials:
                 self._turns.wait_for(lambda: not self._running)
                 self._sides.workers.close_idle()
                 evidence = examine(**settings)
+        if evidence.observation.failures and not settings and case in self._originals:
+            self._failing = {case.key: evidence}
         # Through JSON, so that it is the same whether it is new or comes from the journal.
         return replace(
             evidence.observation, reading=read and json.loads(json.dumps(read(evidence)))
@@ -108,10 +119,10 @@ class Trials:
 
 
 def _what_is_built(case: Case) -> str:
-    """Equal for two samples of one model if one engine serves both."""
+    """Equal for two cases if one engine serves both."""
     parts = [
         (name, case.profile.get(name, value.shape), value.tolist() if is_small_integer else None)
         for name, value in sorted(case.feeds.items())
         for is_small_integer in [value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE]
     ]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(case.serialized + repr(parts).encode()).hexdigest()[:32]

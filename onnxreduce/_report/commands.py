@@ -14,7 +14,7 @@ from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.named import layer_names, spelled_out
+from onnxreduce._oracle.named import LAYER_SETTINGS, layer_names, spelled_out
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._runners.comparison import least_error
 
@@ -217,6 +217,11 @@ def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
     words = [tool, "--onnx=repro.onnx"]
     # TensorRT-RTX has a flag for neither.
     side = side.having(tf32=True, strongly_typed=False) if finding.is_rtx else side
+    for setting in LAYER_SETTINGS:
+        if types := getattr(side.settings, setting):
+            # Before 10, it knows no pattern but a lone *.
+            named = spelled_out({k: v for k, v in types.items() if k != "*"}, layer_names(case))
+            side = side.having(**{setting: named | {k: types[k] for k in types if k == "*"}})
     for flag, values in _spelled(side, lambda row: row.trtexec):
         flags = ("--dynamicPlugins" if _is_dynamic_plugin(finding, e) else flag for e in values)
         words += [f"{own}={each}" for own, each in zip(flags, values, strict=True)] or [flag]

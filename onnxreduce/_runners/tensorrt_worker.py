@@ -19,9 +19,10 @@ from . import tensorrt as runner
 from .tensorrt import SEE_LOG, ModelError, checked, cuda_driver, is_always_strongly_typed
 
 _ERROR = re.compile(r"\[TRT\] \[[EF]\] (.+)")
-_SKIPPED = re.compile(r"Skipping tactic \S+ due to (?:exception )?(.*)")
+_SKIPPED = re.compile(r"\[[EW]\] .*Skipping tactic \S+ due to (?:exception )?(.*)")
 # TensorRT logs these as errors, and goes on.
 _HARMLESS = re.compile(r"timing cache|myelinCache", re.I)
+_TIME = re.compile(r"\[\d+/\d+/\d+-(\d+):(\d+):(\d+)\]")
 _NO_TACTIC = "Could not find any implementation"
 _SHORTAGE = re.compile(r"insuff?icient (\w+ )?(memory|workspace)|out.?of.?memory", re.I)
 _PARSED_NODE = re.compile(r'While parsing node number \d+ \[(\w+) -> "(.*)"\]')
@@ -185,20 +186,27 @@ def explain(message: str, log: str) -> str:
 def _cause(log: str) -> str:
     """The first error that TensorRT did not get over by skipping a tactic."""
     errors: list[str] = []
-    skipped = ""
+    skipped, skipped_at = "", 0
     for line in log.splitlines():
         if found := _SKIPPED.search(line):
-            errors, skipped = [], found[1].strip()
+            errors, skipped, skipped_at = [], found[1].strip(), _seconds(line)
         elif (found := _ERROR.search(line)) and not _HARMLESS.search(line):
+            # Nothing else says that a tactic was skipped for an earlier layer, and not this one.
+            skipped = skipped if errors or (_seconds(line) - skipped_at) % 86400 <= 1 else ""
             errors.append(found[1].strip())
     cause = next((each for each in errors if _NO_TACTIC in each), "")
     if not cause:
-        return errors[0] if errors else skipped
+        return errors[0] if errors else ""
     # That line is the same whatever went wrong. The reason is why the last tactic was skipped.
     reason = skipped or (errors[0] if errors[0] != cause else "")
     if _SHORTAGE.search(f"{cause} {reason}"):
         raise MemoryError(f"TensorRT had too little memory or workspace for any tactic ({cause})")
     return f"{cause} {reason}".strip()
+
+
+def _seconds(line: str) -> int:
+    found = _TIME.search(line)
+    return 3600 * int(found[1]) + 60 * int(found[2]) + int(found[3]) if found else 0
 
 
 def describe(settings: Any, log: Any) -> dict[str, Any]:
@@ -278,9 +286,9 @@ def _require_features(trt: Any, settings: Any, release: str) -> None:
         require(hasattr(trt.IBuilderConfig, attribute), attribute.replace("_", " "))
     if "timing_cache" in settings:
         require(trt.__name__ == "tensorrt", "working timing cache")
-    known = ["NONE", *trt.TacticSource.__members__]
-    for source in (each.lstrip("+-") for each in settings.get("tactic_sources", ())):
-        require(source in known, f"tactic source {source}", f"It has {', '.join(known[1:])}.")
+    known = trt.TacticSource.__members__
+    for source in (e.lstrip("+-") for e in settings.get("tactic_sources", ()) if e != "NONE"):
+        require(source in known, f"tactic source {source}", f"It has {', '.join(known)}.")
 
 
 def _try_settings(trt: Any, settings: Any, release: str) -> dict[str, Any]:

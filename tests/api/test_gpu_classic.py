@@ -100,7 +100,7 @@ def test_a_bundled_plugin_runs_and_the_timing_cache_of_one_process_serves_anothe
     with open_session(net.model, net.inputs, Options(), tmp_path, None) as session:
         run = session.sides.run(session.cases[0], session.sides.target)
         assert np.allclose(run.outputs["best"], [[0.9, 0.7]], atol=1e-3), run.message
-        (cache := tmp_path / "timing.cache").write_bytes(session.sides.timings)
+        (cache := tmp_path / "timing.cache").write_bytes(session.sides.timings.data)
     onnx.save(net.model, tmp_path / "model.onnx")
     assert not onnxreduce.check(tmp_path / "model.onnx", build_only=True, timing_cache=cache).fails
 

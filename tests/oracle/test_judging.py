@@ -221,10 +221,12 @@ def test_a_pass_under_older_rules_is_checked_again_once(tmp_path):
     assert journal.get("whole", 0).seconds == 5
 
 
-@pytest.mark.parametrize(("large", "is_rounding"), [(6e4, True), (2, False)])
+@pytest.mark.parametrize(
+    ("large", "lost", "is_rounding"), [(6e4, 2, True), (6e4, slice(1, 3), False), (2, 2, False)]
+)
 def test_nan_beside_an_overflow_of_the_reference_is_rounding_but_not_beside_a_mask(
-    judged, large, is_rounding
+    judged, large, lost, is_rounding
 ):
     net = parsed("g (float16[3] x) => (float16[3] y) { y = Neg(x) }", x=[np.inf, large, 1])
-    (failure,) = judged(net, scaled("y", 2, np.nan)).failures
+    (failure,) = judged(net, scaled("y", lost, np.nan)).failures
     assert (failure.kind, failure.rounding) == ("nonfinite", is_rounding)

@@ -141,7 +141,7 @@ def test_commands_carry_the_builders_other_settings(tmp_path):
     traits = {"tactic_sources": ["+CUBLAS", "-CUDNN"]}
     publish(tmp_path, target=tensorrt("10.16.0"), settings=settings, traits=traits)
     assert (
-        "--tacticSources=+CUBLAS,-CUDNN --precisionConstraints=obey '--layerPrecisions=n*:fp32' "
+        "--tacticSources=+CUBLAS,-CUDNN --precisionConstraints=obey --layerPrecisions=neg:fp32 "
         "--useDLACore=1 --allowGPUFallback"
     ) in printed(tmp_path, "trtexec")
     command = printed(tmp_path, "polygraphy")

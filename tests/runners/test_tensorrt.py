@@ -60,6 +60,7 @@ def test_static_inputs_get_a_profile_too(classic):
         ("11", {"fp16": True}, "AutoCast"),
         ("11", {"layer_precisions": {"*": "fp32"}}, "no --layer-precisions"),
         ("10", {"tactic_sources": ["-CUDDN"]}, "no tactic source CUDDN. It has CUBLAS"),
+        ("10", {"tactic_sources": ["+none"]}, "no tactic source NONE"),
         ("10", {"dla_core": 1, "fp16": True}, "no DLA core 1"),
         ("10", {"timing_cache": __file__}, "is no timing cache"),
     ],
@@ -183,6 +184,28 @@ def test_a_wrong_tactic_is_pinned_by_a_cache_that_the_bundle_loads(classic, tmp_
         assert onnxreduce.verify(folder, timing_cache=folder / "timing.cache").fails
 
 
+@pytest.mark.parametrize("jobs", [1, 3])
+def test_the_failing_builds_tactics_outlast_other_builds_and_the_run(classic, tmp_path, jobs):
+    classic("10", ODDS="1000")
+    options = {"keep_values": True, "diagnose": False, "jobs": jobs}
+    for _ in range(2):
+        result = reduce(chain("Exp", "Sin", "Neg"), tmp_path, **options)
+        assert (result.status, len(result.nodes), result.needs_timing_cache) == ("reduced", 1, True)
+
+
+def test_a_further_fault_of_one_tactic_is_found(classic, tmp_path):
+    classic("10")
+    net = chain("Neg", "Neg", "Abs", "Neg", "Sin", "Neg")
+    result = reduce(net, tmp_path, all_faults=True, keep_values=True, diagnose=False)
+    assert [each.nodes[0].op_type for each in (result, *result.further)] == ["Abs", "Sin"]
+
+
+def test_a_repro_that_needs_a_cache_is_not_anonymous(classic, tmp_path):
+    classic("10", ODDS="1000")
+    result = reduce(chain("Exp", "Sin"), tmp_path, anonymize=True, diagnose=False)
+    assert result.verified and not (tmp_path / "out" / "bundle.zip").exists()
+
+
 def test_the_users_timing_cache_is_used_and_left_alone(classic, tmp_path):
     classic("10", ODDS="1")
     (cache := tmp_path / "own.cache").write_text('{"Sin": "wrong"}')
@@ -241,6 +264,10 @@ def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path):
     assert "--calib=calibration.cache" in printed(folder, "trtexec")
     assert run_script(folder).returncode == 1
     assert onnxreduce.verify(result.directory / "bundle.zip").fails
+
+    hiding = calibration(path, t1=1, t2=1, t3=0.2)
+    result = reduce(chain("Relu", "Abs", "Neg"), tmp_path / "hidden", repeats=1, **hiding)
+    assert result.diagnosis.verdict == "unknown" and "may hide a fault" in result.diagnosis.summary
 
     options = calibration(path, t1=3, t2=3, t3=3) | {"layer_precisions": {"n*": "int8"}}
     result = reduce(chain("Exp", "Abs", "Neg"), tmp_path, anonymize=True, repeats=1, **options)

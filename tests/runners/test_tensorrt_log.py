@@ -48,6 +48,11 @@ def test_a_shortage_at_an_earlier_layer_hides_no_fault():
     assert cause(SHORT, SKIPPED % "No kernel", NO_TACTIC % "a").endswith("a.) No kernel")
 
 
+def test_a_tactic_that_was_skipped_a_while_ago_was_another_layers():
+    log = f"[01/01/2026-23:59:58] [TRT] {SHORT}\n[01/02/2026-00:00:09] [TRT] {NO_TACTIC % 'a'}"
+    assert explain(SEE_LOG, log).endswith("for node a.)")
+
+
 def foreign(nodes, reason):
     return cause(SKIPPED % reason, NO_TACTIC % f"{{ForeignNode[{nodes}]}}")
 

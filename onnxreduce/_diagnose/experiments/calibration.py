@@ -14,6 +14,12 @@ def run(lab: Lab) -> Answer | None:
     if calibration is None or not lab.is_mismatch:
         return None
     effect = lab.effect(**_NO_INT8.settings)
+    if effect == "same" and lab.failure.rounding:
+        evidence = (
+            "The cache's scales could explain an error of this size, but it fails without INT8 "
+            "too. They may hide a fault: run it again without --int8 and the cache."
+        )
+        return QUESTION.answer("untested", evidence, "unknown")
     if effect != "gone":
         how = "too" if effect == "same" else "in another way"
         return QUESTION.answer(OUTCOMES[effect], f"Without INT8 it fails {how}.")

@@ -1,5 +1,6 @@
 """The first tensor too large for FP16, and whether FP32 there mends the model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import TensorProto
@@ -45,9 +46,7 @@ def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Ans
     can_pin = lab.sides.target.runtime == "tensorrt"
     if can_pin and lab.effect(**_pinned(lab, lab.source).settings) == "gone":
         remedy = _pinned(lab, *lab.originals())
-        data |= {
-            key: list(remedy.settings[key]) for key in ("layer_precisions", "layer_output_types")
-        }
+        data["layer_precisions"], data["layer_output_types"] = _layers(lab.originals())
         evidence = f"{found}. With the layers there pinned to FP32, the failure is gone."
         return QUESTION.answer("confirmed", evidence, "precision-loss", [remedy, _NO_FP16], **data)
     effect = lab.effect(**_NO_FP16.settings)
@@ -61,7 +60,8 @@ def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Ans
     return QUESTION.answer("untested", f"{found}, but FP32 fails otherwise.", **data)
 
 
-def _pinned(lab: Lab, *samples: Source) -> Remedy:
+def _layers(samples: Sequence[Source]) -> tuple[list[str], list[str]]:
+    """The layers to compute in FP32, and those of them whose results have to stay so."""
     tensors, topology = _too_large(samples, fp32_as_fp16=True), samples[0].topology
     # A weight is a layer of its own name. The type of an input or an output is the model's to say.
     makers = [
@@ -70,11 +70,16 @@ def _pinned(lab: Lab, *samples: Source) -> Remedy:
         if name not in samples[0].case.feeds and name not in samples[0].whole.outputs
     ]
     around = (topology.nodes[index].name for index in sorted(_around(samples[0], tensors)))
-    layers, own = list(dict.fromkeys([*around, *makers])), lab.sides.target.settings
+    return list(dict.fromkeys([*around, *makers])), makers
+
+
+def _pinned(lab: Lab, *samples: Source) -> Remedy:
+    (layers, makers), own = _layers(samples), lab.sides.target.settings
     return Remedy(
         f"Obey precision constraints, with FP32 as the precision of {quoted(layers)}"
         + f", and as the output type of {quoted(makers)}" * bool(makers)
-        + ". trtexec has --precisionConstraints=obey, --layerPrecisions and --layerOutputTypes.",
+        + ". trtexec has --precisionConstraints=obey, --layerPrecisions and --layerOutputTypes."
+        " Where your nodes have no names, give them these first.",
         {
             "precision_constraints": "obey",
             "layer_precisions": {**(own.layer_precisions or {}), **dict.fromkeys(layers, "fp32")},
@@ -90,7 +95,7 @@ def _mended(*samples: Source) -> Case:
     return widen_nodes(samples[0].case, _around(samples[0], _too_large(samples, False)))
 
 
-def _too_large(samples: tuple[Source, ...], fp32_as_fp16: bool) -> list[str]:
+def _too_large(samples: Sequence[Source], fp32_as_fp16: bool) -> list[str]:
     found = (beyond(each, FP16_MAX / _HEADROOM, fp32_as_fp16) for each in samples)
     return list(dict.fromkeys(name for each in found for name, _, _ in each))
 

@@ -1,0 +1,44 @@
+"""The timing cache that the builds of one search share."""
+
+import threading
+from pathlib import Path
+
+from onnxreduce._core import files
+
+
+class SharedTimings:
+    """Spares classic TensorRT most of each build, and keeps the tactics that failed in the first.
+
+    The journal's answers hold only with those tactics, so it is stored for a later run too.
+    """
+
+    def __init__(self) -> None:
+        self.data = b""
+        self.is_off = False
+        self._path: Path | None = None
+        self._lock = threading.Lock()
+
+    def begin(self, data: bytes) -> None:
+        """Start again, from the cache of a whole model's build that has just failed."""
+        with self._lock:
+            self.data, self._path = data, None
+
+    def keep_in(self, path: Path) -> None:
+        """Store it there from now on. Unless it has just begun, it goes on from that file."""
+        with self._lock:
+            if self._path is not None or not self.data:
+                self.data = path.read_bytes() if path.exists() else b""
+            self._path = path
+            self._store()
+
+    def update(self, data: bytes) -> None:
+        with self._lock:
+            if data != self.data:
+                self.data = data
+                self._store()
+
+    def _store(self) -> None:
+        if self._path and self.data:
+            self._path.parent.mkdir(exist_ok=True)
+            with files.atomic(self._path) as temporary:
+                temporary.write_bytes(self.data)
