@@ -39,7 +39,10 @@ weak_typing = pytest.mark.skipif(
 classic_faults = pytest.mark.skipif(
     _CLASSIC != "8.5.1.7", reason=f"uses a fault of TensorRT 8.5.1.7, and this is {_CLASSIC}"
 )
-has_bfloat16 = pytest.mark.skipif(str(_CLASSIC).startswith("8."), reason="TensorRT 8 has no BF16")
+
+
+def not_on_tensorrt_8(reason):
+    return pytest.mark.skipif(str(_CLASSIC).startswith("8."), reason=f"TensorRT 8 {reason}")
 
 
 def cli(*arguments, expect=None, cwd=None, env=None):

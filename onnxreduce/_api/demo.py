@@ -36,8 +36,10 @@ def on_tensorrt() -> Demo:
         return Demo(*encoder(np.float16, layers=12, outlier_layer=7), {}, f"{about}.")
     # Classic TensorRT takes minutes over a transformer, and seconds over each new shape.
     typing = "strongly_typed" if found["traits"]["has_strong_typing"] else "fp16"
-    about += f", with --{typing.replace('_', '-')} and --keep-values."
-    return Demo(*convolutions(np.float16), {typing: True, "keep_values": True}, about)
+    about += f", with --{typing.replace('_', '-')} --keep-values --repeats 2."
+    # Large enough that FP16 always wins the timing.
+    model, inputs = convolutions(np.float16, layers=12, channels=128, side=56)
+    return Demo(model, inputs, {typing: True, "keep_values": True, "repeats": 2}, about)
 
 
 def without_tensorrt() -> Demo:
@@ -62,7 +64,9 @@ def convolutions(
     for layer in range(layers):
         kernel = builder.random.normal(size=(channels, channels, 3, 3)) * (9 * channels) ** -0.5
         weight = builder.weight(f"layer{layer}/weight", kernel * gains.get(layer, 1))
-        hidden = builder.add(f"layer{layer}", "Conv", hidden, weight, pads=[1] * 4)
+        hidden = builder.add(
+            f"layer{layer}", "Conv", hidden, weight, kernel_shape=[3, 3], pads=[1] * 4
+        )
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     image, result = (helper.make_tensor_value_info(n, element, shape) for n in ("image", hidden))
     graph = helper.make_graph(builder.nodes, "cnn", [image], [result], builder.weights)

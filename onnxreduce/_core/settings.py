@@ -323,6 +323,8 @@ ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Setti
 DEFAULTS: dict[str, Any] = {each.name: each.default for each in fields(BuilderSettings)}
 """Of the settings that a user can give."""
 PATH_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_paths]
+WITHOUT_FP16 = {"fp16": False, "layer_precisions": None, "layer_output_types": None}
+"""A layer that is pinned to FP16 would not build without the flag."""
 
 
 def flag_of(name: str) -> str:

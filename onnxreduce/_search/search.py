@@ -162,6 +162,11 @@ class Search:
             return Match.ABSENT if first is Match.SAME else first
         return min(self.sought.match(each, outputs) for each in cursor.history(trial))
 
+    def failure_of(self, candidate: Candidate) -> Failure | None:
+        """For guards: what the checks of a candidate so far have shown of the sought failure."""
+        history = self._cursor.history(trial) if (trial := self.trial(candidate)) else []
+        return next(filter(None, map(self.sought.find, history)), None)
+
     def spares(self, candidate: Candidate, outputs: Container[str]) -> bool:
         """For guards: whether a check shows that these outputs do not have the failure."""
         return self.match(candidate, outputs) not in (Match.SAME, Match.UNKNOWN)

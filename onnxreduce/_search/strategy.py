@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxreduce._core.results import Status
-from onnxreduce._search.guards.data import shrink_data
+from onnxreduce._search.guards.data import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
@@ -118,8 +118,9 @@ def _shrink_data(search: Search) -> bool:
 
 
 def _edit_data(search: Search) -> bool:
-    changed = _until_stuck(search, _rewrites("shapes"))
-    return _run(search, _rewrites("values")) or changed
+    with search.guarded(KeepsTheError(search)):
+        changed = _until_stuck(search, _rewrites("shapes"))
+        return _run(search, _rewrites("values")) or changed
 
 
 def _rewrites(*kinds: str) -> _Passes:

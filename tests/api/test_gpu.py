@@ -11,7 +11,7 @@ from benchmarks.networks import Network, fixture, network, splice, spliced
 from onnxreduce._api.demo import convolutions, encoder
 from tests.helpers import (
     cli,
-    has_bfloat16,
+    not_on_tensorrt_8,
     operators,
     parsed,
     reduce_and_recheck,
@@ -106,7 +106,9 @@ def test_dynamic_model_reduces_under_its_profile(tmp_path):
         ("g (float[N,3] x) => (float[N,3] y) { y = Relu(x) }", {"x": np.zeros((0, 3))}),
         ("g (double[4] x) => (double[4] y) { y = Add(x, x) }", {}),
         pytest.param(
-            "g (bfloat16[4] x) => (bfloat16[4] y) { y = Mul(x, x) }", {}, marks=has_bfloat16
+            "g (bfloat16[4] x) => (bfloat16[4] y) { y = Mul(x, x) }",
+            {},
+            marks=not_on_tensorrt_8("has no BF16"),
         ),
         ("g (float[N,3] x) => (int64[2] s, float[N,3] x) { s = Shape(x) }", {}),
         ("g (float x, bool[3] m) => (float[3] y) { n = Neg(x) y = Where(m, x, n) }", {}),

@@ -13,7 +13,7 @@ from onnxreduce._api.demo import encoder
 from onnxreduce._diagnose.experiments import drift, undefined
 from onnxreduce._diagnose.lab import fewest
 from onnxreduce._oracle.sides import Sides
-from tests.helpers import cli, ort_faults, parsed, rtx_faults
+from tests.helpers import cli, not_on_tensorrt_8, ort_faults, parsed, rtx_faults
 
 
 def reduced(net, folder, **options):
@@ -241,6 +241,7 @@ def cancelling_convolution():
 
 
 @pytest.mark.gpu
+@not_on_tensorrt_8("picks tactics that get this convolution right")
 def test_tf32_is_found_out_and_is_no_bug(tmp_path):
     result = reduced(cancelling_convolution(), tmp_path)
     print(result.diagnosis)

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from onnxreduce import Stopped
+from onnxreduce._core.observation import Difference, Failure, Observation
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Hunt
 from onnxreduce._search.journal import Journal
@@ -142,3 +143,15 @@ def test_a_resumed_search_retraces_its_steps_with_no_check(tmp_path):
     first = shrunk(network(50), flaky, repeats=4, journal=Journal(path))
     again = shrunk(network(50), pytest.fail, repeats=4, journal=Journal(path))
     assert [step.trial.key for step in again.steps] == [step.trial.key for step in first.steps]
+
+
+def test_smaller_data_keeps_a_tenth_of_the_error_that_the_few_nodes_had():
+    def check(model):
+        error = 0.1 if len(model.nodes) > 1 else {1: 0.02, 4: 0.5}.get(model.values, 1)
+        difference = Difference(error, error, error, error, 0, 1)
+        failure = Failure("values", "wrong values", "", difference=difference)
+        return model.has("b") and Observation((failure,))
+
+    with searching(graph("a:x b:a c:b"), check) as search:
+        strategy.shrink(search)
+    assert (kept(search), model_of(search.best).values) == ({"b"}, 4)

@@ -1,5 +1,6 @@
 """Whether the failure needs FP16 or BF16."""
 
+from onnxreduce._core.settings import WITHOUT_FP16
 from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Remedy
 from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
@@ -19,7 +20,7 @@ def run(lab: Lab) -> Answer | None:
         return None
     remedy = Remedy(
         "Run the model in FP32." if in_model else "Build without the FP16 and BF16 flags.",
-        {"fp16": False, "bf16": False},
+        {**WITHOUT_FP16, "bf16": False},
         (lambda source, *_: widen(source.case)) if in_model else None,
     )
     effect = lab.effect(widen(lab.case), **remedy.settings)

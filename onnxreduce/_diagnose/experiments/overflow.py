@@ -5,6 +5,7 @@ from typing import Any
 
 from onnx import TensorProto
 
+from onnxreduce._core.settings import WITHOUT_FP16
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy, quoted
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, beyond
@@ -14,7 +15,7 @@ from onnxreduce._graph.widen import widen_nodes
 QUESTION = Question("fp16-overflow", "Does a tensor overflow FP16?")
 # Other inputs will give other values, so the workaround also covers tensors that come close.
 _HEADROOM = 4
-_NO_FP16 = Remedy("Build without FP16.", {"fp16": False})
+_NO_FP16 = Remedy("Build without FP16.", WITHOUT_FP16)
 
 
 def run(lab: Lab) -> Answer | None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.sameness import Match
+from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._search.guards.guard import Guard, Proposal
 from onnxreduce._search.search import Search
 
@@ -26,6 +26,18 @@ class _DataGuard(Guard):
         assert proposal.candidate is not None
         cuts = (_with_data_of(proposal.candidate, each) for each in self.other_faults)
         return any(search.match(cut) is Match.SAME for cut in cuts)
+
+
+class KeepsTheError(Guard):
+    """Refuses data with which most of the error is gone. Triagers dismiss a small one."""
+
+    def __init__(self, search: Search) -> None:
+        self._sought = Sought(search.failure)
+
+    def vetoes(self, search: Search, proposal: Proposal) -> bool:
+        assert proposal.candidate is not None
+        failure = search.failure_of(proposal.candidate)
+        return failure is not None and self._sought.grade(failure) is Match.FAINT
 
 
 def shrink_data(search: Search, edit: _Passes, delete: _Passes) -> bool:
