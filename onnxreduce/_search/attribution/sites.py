@@ -53,12 +53,11 @@ def recurrences(host: Candidate, site: Site) -> list[Site]:
         if topology.nodes[index].kind == topology.nodes[core[-1]].kind
     ]
     found: list[Site] = []
+    both_ways = alike.to_undirected(as_view=True)
     for anchor in itertools.takewhile(lambda _: len(found) < _MOST_SITES, anchors):
         if anchor not in alike:
             continue
-        near = nx.single_source_shortest_path_length(
-            alike.to_undirected(as_view=True), anchor, reach
-        )
+        near = nx.single_source_shortest_path_length(both_ways, anchor, reach)
         matcher = nx.isomorphism.DiGraphMatcher(
             nx.DiGraph(alike.subgraph(sorted(near))), pattern, same_kind
         )
