@@ -11,7 +11,8 @@ import onnx
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fingerprint import fingerprint
 from onnxreduce._api.further import FurtherFaults
-from onnxreduce._api.reduction import Reduction, base_result
+from onnxreduce._api.outcome import base_result
+from onnxreduce._api.reduction import Reduction
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped

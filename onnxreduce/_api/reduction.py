@@ -1,35 +1,31 @@
 """The reduction of one fault: search, verify the written files, then explain and report."""
 
 import contextlib
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._api import folder as run_folder
+from onnxreduce._api import side_files
 from onnxreduce._api.anonymize import anonymized, why_not_to_share
 from onnxreduce._api.needless import needless_settings
+from onnxreduce._api.outcome import base_result, with_attribution, with_repro
 from onnxreduce._api.session import Session
 from onnxreduce._api.verification import Verification
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.results import (
-    AttributionEvidence,
     Diagnosis,
-    HistoryStep,
-    OtherFailure,
-    OtherSite,
     Progress,
-    ReproNode,
     Result,
     Status,
 )
 from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
-from onnxreduce._graph import protos, provenance, weights
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
 from onnxreduce._graph.space import case_of, source_of
@@ -40,32 +36,11 @@ from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.passes.delete import unchecked_removals
-from onnxreduce._search.scheduler import Scheduler
 from onnxreduce._search.search import Search, Step
 from onnxreduce._search.space import Space
 
-# Side files are a convenience, and not worth a large copy of the weights.
-_SIDE_FILE_BYTES = 16 << 20
-_MOST_OTHER_FAILURES = 10
 _NEARLY_DONE = 16
 _REPRO_FILES = ("repro.onnx", "repro.onnx.data", "inputs.npz", "report.json")
-
-
-def base_result(session: Session, scheduler: Scheduler, directory: Path) -> Result:
-    journal = scheduler.journal
-    return Result(
-        status="passes",
-        directory=directory,
-        model=session.name,
-        original_nodes=session.nodes,
-        environment=session.environment,
-        options=session.options.portable(),
-        checks=journal.checks,
-        resumed_checks=journal.resumed,
-        work=round(journal.nodes_built / max(1, session.nodes), 3),
-        seconds=round(scheduler.budget.elapsed, 2),
-        notes=tuple(session.notes),
-    )
 
 
 class Reduction:
@@ -168,8 +143,8 @@ class Reduction:
         if session.options.anonymize:
             self._anonymize()
         else:
-            self._save_neighbour()
-            self.result = replace(self.result, other_failures=self._save_other_failures())
+            others = side_files.save(self._search, self._directory)
+            self.result = replace(self.result, other_failures=others)
         result = replace(self.result, seconds=round(self._scheduler.budget.elapsed, 2))
         original = None if session.options.anonymize else self.source.case
         sides, has_settings = session.sides, session.oracle.has_settings
@@ -295,7 +270,7 @@ class Reduction:
                 return
             search.rewind(len(search.steps) - 1)
             status, notes = "partial", ["A smaller model failed, but not again in a fresh process."]
-        result = self._attributed(self._describe(status))
+        result = with_attribution(self._describe(status), self._attribution)
         if unchecked := unchecked_removals(search) if status == "reduced" else 0:
             notes = [
                 *notes,
@@ -313,25 +288,6 @@ class Reduction:
             failed_builds=failed,
             builds=total,
             notes=(*result.notes, *self._hunt.notes, *notes, *filter(None, [found.note])),
-        )
-
-    def _attributed(self, result: Result) -> Result:
-        if (found := self._attribution) is None:
-            return result
-        assessment, nodes = found.assessment, found.host.topology.nodes
-        wrong = assessment.wrong_sites
-        sites = (
-            OtherSite(
-                tuple(nodes[i].name for i in sorted(site)), wrong[n] if n < len(wrong) else None
-            )
-            for n, site in enumerate(found.others)
-        )
-        return replace(
-            result,
-            attribution="confirmed" if assessment.standing == "confirmed" else "inconclusive",
-            attribution_evidence=AttributionEvidence(
-                assessment.evidence, assessment.share, tuple(sites)
-            ),
         )
 
     def _check_written_files(self, status: Status) -> Verification:
@@ -362,7 +318,7 @@ class Reduction:
             run_folder.remove_results(self._directory, keep=_REPRO_FILES)
             scratch = self._session.sides.scratch.folder
             case = case_of(step.candidate)
-            is_large = weights.external_bytes(case.model) > _SIDE_FILE_BYTES
+            is_large = side_files.is_large(case)
             if not is_large or scratch.parent == self._directory:
                 write.repro(self._directory, case, scratch, linked=is_large)
                 write.json_report(self._describe("running"))
@@ -377,42 +333,6 @@ class Reduction:
         )
 
     def _describe(self, status: Status) -> Result:
-        search = self._search
-        case = case_of(self._repro)
-        nodes = list(protos.all_nodes(case.model))
-        # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
-        operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
-        fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
-        steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
-        return replace(
-            base_result(self._session, self._scheduler, self._directory),
-            status=status,
-            original_failure=self._first.failures[0],
-            failure=search.failure,
-            fault=fault.hexdigest()[:12],
-            nodes=tuple(ReproNode(n.name, n.op_type, provenance.position_of(n)) for n in nodes),
-            profile={
-                name: [list(each) for each in shapes] for name, shapes in case.profile.items()
-            },
-            history=tuple(steps),
-        )
-
-    def _save_neighbour(self) -> None:
-        if self._search.neighbour is not None:
-            self._save_side_file(self._search.neighbour, "passing")
-
-    def _save_other_failures(self) -> tuple[OtherFailure, ...]:
-        others = self._search.others[:_MOST_OTHER_FAILURES]
-        return tuple(
-            OtherFailure(failure, len(each.nodes), self._save_side_file(each, f"other/{number}"))
-            for number, (failure, each) in enumerate(others, 1)
-        )
-
-    def _save_side_file(self, candidate: Candidate, stem: str) -> str | None:
-        case = case_of(candidate)
-        if weights.external_bytes(case.model) > _SIDE_FILE_BYTES:
-            return None
-        path = self._directory / f"{stem}.onnx"
-        path.parent.mkdir(exist_ok=True)
-        write.model_and_inputs(path, path.with_suffix(".npz"), case, self.source.scratch.folder)
-        return f"{stem}.onnx"
+        base = base_result(self._session, self._scheduler, self._directory)
+        base = replace(base, status=status, original_failure=self._first.failures[0])
+        return with_repro(base, self._search, case_of(self._repro))

@@ -1,0 +1,70 @@
+"""Turns the state of a run into its public `Result`."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from onnxreduce._api.session import Session
+from onnxreduce._core.results import (
+    AttributionEvidence,
+    HistoryStep,
+    OtherSite,
+    ReproNode,
+    Result,
+)
+from onnxreduce._graph import protos, provenance
+from onnxreduce._graph.case import Case
+from onnxreduce._search.attribution.hunt import Attribution
+from onnxreduce._search.scheduler import Scheduler
+from onnxreduce._search.search import Search
+
+
+def base_result(session: Session, scheduler: Scheduler, directory: Path) -> Result:
+    journal = scheduler.journal
+    return Result(
+        status="passes",
+        directory=directory,
+        model=session.name,
+        original_nodes=session.nodes,
+        environment=session.environment,
+        options=session.options.portable(),
+        checks=journal.checks,
+        resumed_checks=journal.resumed,
+        work=round(journal.nodes_built / max(1, session.nodes), 3),
+        seconds=round(scheduler.budget.elapsed, 2),
+        notes=tuple(session.notes),
+    )
+
+
+def with_repro(result: Result, search: Search, case: Case) -> Result:
+    nodes = list(protos.all_nodes(case.model))
+    # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
+    operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
+    fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
+    steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+    return replace(
+        result,
+        failure=search.failure,
+        fault=fault.hexdigest()[:12],
+        nodes=tuple(ReproNode(n.name, n.op_type, provenance.position_of(n)) for n in nodes),
+        profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
+        history=tuple(steps),
+    )
+
+
+def with_attribution(result: Result, found: Attribution | None) -> Result:
+    if found is None:
+        return result
+    assessment, nodes = found.assessment, found.host.topology.nodes
+    wrong = assessment.wrong_sites
+    sites = (
+        OtherSite(tuple(nodes[i].name for i in sorted(site)), wrong[n] if n < len(wrong) else None)
+        for n, site in enumerate(found.others)
+    )
+    return replace(
+        result,
+        attribution="confirmed" if assessment.standing == "confirmed" else "inconclusive",
+        attribution_evidence=AttributionEvidence(
+            assessment.evidence, assessment.share, tuple(sites)
+        ),
+    )
