@@ -66,8 +66,7 @@ class Verification:
         path, sides = self.directory / TIMING_CACHE, self.session.sides
         if not (timings := sides.timings_for(sides.target)):
             return
-        with files.atomic(path) as temporary:
-            temporary.write_bytes(timings)
+        files.write_bytes(path, timings)
         with self.session.sides.workers.fresh():
             for _ in range(_PINNED_BUILDS):
                 evidence = self._examine(case, str(path))

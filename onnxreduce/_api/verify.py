@@ -23,6 +23,7 @@ from onnxreduce._core.settings import (
     TENSORRT_PACKAGES,
     TIMING_CACHE,
     flag_of,
+    short_provider,
 )
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
@@ -117,7 +118,7 @@ def _stored_options(
 def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:
     if recorded.get("plugins") and "plugins" not in given:
         raise _pass_again("plugins", recorded)
-    provider = recorded.get("provider", "cpu").lower().removesuffix("executionprovider")
+    provider = short_provider(recorded.get("provider", "cpu"))
     if provider not in _PLAIN_PROVIDERS and "provider" not in given:
         raise _pass_again("provider", recorded)
 

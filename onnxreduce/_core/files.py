@@ -31,6 +31,11 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8", errors="replace", newline="\n")
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    with atomic(path) as temporary:
+        temporary.write_bytes(data)
+
+
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
     """Like `np.savez`, but for any name (`file` too), with no pickle and no timestamps."""
     with zipfile.ZipFile(path, "w") as archive:

@@ -331,6 +331,11 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def short_provider(name: str) -> str:
+    """`cuda`, for CUDAExecutionProvider too."""
+    return name.lower().removesuffix("executionprovider")
+
+
 def with_paths(value: Any, change: Callable[[Any], str]) -> Any:
     """The value of a setting that holds one path, several or none, with each of them changed."""
     if isinstance(value, tuple | list):

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from onnxreduce._core.settings import ROWS, TRT_PROVIDER, Settings
+from onnxreduce._core.settings import ROWS, TRT_PROVIDER, Settings, short_provider
 
 # Each has the module of its name, with underscores, in `_runners`. The first is the default.
 TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
@@ -34,7 +34,7 @@ class Side:
     @property
     def kinds(self) -> tuple[str, ...]:
         """The keys of `Row.applied` that concern it."""
-        is_provided = self.settings.provider.lower().removesuffix("executionprovider") == "tensorrt"
+        is_provided = short_provider(self.settings.provider) == "tensorrt"
         return (self.runtime, TRT_PROVIDER) if is_provided else (self.runtime,)
 
     @property

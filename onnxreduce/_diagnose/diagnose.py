@@ -41,8 +41,7 @@ def diagnose(lab: Lab, directory: Path | None) -> Diagnosis:
     answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
     for answer in answers:
         if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():
-            with files.atomic(directory / TIMING_CACHE) as path:
-                path.write_bytes(answer.timing_cache)
+            files.write_bytes(directory / TIMING_CACHE, answer.timing_cache)
     verdict, summary = _conclude(lab, answers)
     remedies = [remedy for answer in answers for remedy in answer.remedies]
     return Diagnosis(

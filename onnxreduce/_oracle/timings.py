@@ -40,5 +40,4 @@ class SharedTimings:
     def _store(self) -> None:
         if self._path and self.data:
             self._path.parent.mkdir(exist_ok=True)
-            with files.atomic(self._path) as temporary:
-                temporary.write_bytes(self.data)
+            files.write_bytes(self._path, self.data)

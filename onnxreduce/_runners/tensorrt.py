@@ -80,9 +80,7 @@ def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
     if "calibration" in settings:
         config.int8_calibrator = calibrator_of(trt, settings["calibration"])
     if "timing_cache" in settings:
-        with open(settings["timing_cache"], "rb") as file:
-            cache = config.create_timing_cache(file.read())
-        if cache is None or not config.set_timing_cache(cache, False):
+        if not load_timing_cache(config, settings["timing_cache"]):
             print("The timing cache is from another GPU or release, and is not used.")
     # Even with static inputs, an output whose size depends on the data needs a profile.
     profile = builder.create_optimization_profile()
@@ -95,6 +93,12 @@ def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
             profile.set_shape_input(tensor.name, *[value.astype(int).reshape(-1).tolist()] * 3)
     config.add_optimization_profile(profile)
     return config
+
+
+def load_timing_cache(config: Any, path: str) -> bool:
+    with open(path, "rb") as file:
+        cache = config.create_timing_cache(file.read())
+    return cache is not None and bool(config.set_timing_cache(cache, False))
 
 
 def tactic_mask(trt: Any, config: Any, sources: Any) -> int:

@@ -307,9 +307,7 @@ def _try_settings(trt: Any, settings: Any, release: str) -> dict[str, Any]:
             f"{builder.num_DLA_cores} here."
         )
     if "timing_cache" in settings:
-        with open(settings["timing_cache"], "rb") as file:
-            cache = config.create_timing_cache(file.read())
-        if cache is None or not config.set_timing_cache(cache, False):
+        if not runner.load_timing_cache(config, settings["timing_cache"]):
             raise OSError(
                 f"{settings['timing_cache']} is no timing cache of {release} on this GPU. Name "
                 "one that was made here, or leave it out."

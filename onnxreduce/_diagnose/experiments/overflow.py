@@ -45,9 +45,10 @@ def run(lab: Lab) -> Answer | None:
 
 def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Answer:
     can_pin = lab.sides.target.runtime == "tensorrt"
-    if can_pin and lab.effect(**_pinned(lab, lab.source).settings) == "gone":
-        remedy = _pinned(lab, *lab.originals())
-        data["layer_precisions"], data["layer_output_types"] = _layers(lab.originals())
+    if can_pin and lab.effect(**_pinned(lab, *_layers([lab.source])).settings) == "gone":
+        layers, makers = _layers(lab.originals())
+        remedy = _pinned(lab, layers, makers)
+        data["layer_precisions"], data["layer_output_types"] = layers, makers
         evidence = f"{found}. With the layers there pinned to FP32, the failure is gone."
         return QUESTION.answer("confirmed", evidence, "precision-loss", [remedy, _NO_FP16], **data)
     effect = lab.effect(**_NO_FP16.settings)
@@ -74,8 +75,8 @@ def _layers(samples: Sequence[Source]) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys([*around, *makers])), makers
 
 
-def _pinned(lab: Lab, *samples: Source) -> Remedy:
-    (layers, makers), own = _layers(samples), lab.sides.target.settings
+def _pinned(lab: Lab, layers: list[str], makers: list[str]) -> Remedy:
+    own = lab.sides.target.settings
     return Remedy(
         f"Obey precision constraints, with FP32 as the precision of {quoted(layers)}"
         + f", and as the output type of {quoted(makers)}" * bool(makers)
