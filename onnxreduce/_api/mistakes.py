@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.sameness import Sought
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.trials import Trials
@@ -52,7 +52,7 @@ def _missing_flags(sides: Sides, trials: Trials, case: Case, failure: Failure) -
     used = {
         "fp16": TensorProto.FLOAT16 in case.element_types,
         "bf16": TensorProto.BFLOAT16 in case.element_types,
-        "int8": any(node.op_type in ops.QDQ for node in protos.all_nodes(case.model)),
+        "int8": ops.has_qdq(case.model),
     }
     missing = [name for name in used if used[name] and not getattr(sides.target.settings, name)]
     named = {each.lower() for each in _NOT_CONFIGURED.findall(failure.message)}

@@ -25,7 +25,7 @@ from onnxreduce._core.settings import (
     flag_of,
     short_provider,
 )
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle import named
 from onnxreduce._report import record, unpack, wording
@@ -90,8 +90,7 @@ def _stored_options(
     elif not callable(given["check"]):
         names += _CHECK_OPTIONS
     stored = {name: recorded[name] for name in names if name in recorded}
-    has_qdq = any(node.op_type in ops.QDQ for node in protos.all_nodes(model))
-    if not has_qdq and "calibration_cache" not in stored:
+    if not ops.has_qdq(model) and "calibration_cache" not in stored:
         stored.pop("int8", None)
     for name in stored.keys() & named.LAYER_SETTINGS:
         stored[name] = named.within(stored[name], named.layer_names(Case(model, {}))) or None

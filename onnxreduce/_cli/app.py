@@ -121,8 +121,13 @@ def demo(
             raise
 
     try:
-        run(on_tensorrt())
+        example = on_tensorrt()
     except SetupError:
+        return run(without_tensorrt())
+    try:
+        run(example)
+    except SetupError as error:
+        show.say(str(error), err=True)
         run(without_tensorrt())
 
 

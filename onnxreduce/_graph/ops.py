@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from onnxreduce._graph import protos
 
@@ -54,6 +54,12 @@ def is_discontinuous(node: NodeProto) -> bool:
     if node.op_type == "Cast":
         return protos.attribute(node, "to") not in SIGNIFICANT_BITS
     return node.op_type in DISCONTINUOUS or (node.op_type == "MaxPool" and len(node.output) > 1)
+
+
+def has_qdq(model: ModelProto) -> bool:
+    """TensorRT's own operators, such as TRT_FP8DequantizeLinear, count too."""
+    operators = (node.op_type for node in protos.all_nodes(model))
+    return any(each in QDQ or each.endswith("DequantizeLinear") for each in operators)
 
 
 def kind_of(node: NodeProto) -> tuple[object, ...]:

@@ -30,7 +30,7 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
                     + (f"Did you mean {close[0]!r}? " if close else "")
                     + "Layers that the parser numbers cannot be followed through cuts."
                 )
-    if settings.int8 and _has_qdq(case) == bool(settings.calibration_cache):
+    if settings.int8 and ops.has_qdq(case.model) == bool(settings.calibration_cache):
         raise InputError(
             "A model with Q/DQ nodes holds its own scales. Leave --calibration-cache out."
             if settings.calibration_cache
@@ -55,7 +55,7 @@ def suited_to(case: Case, side: Side) -> Side:
             return side.having(calibration=calibration)
         side = side.having(calibration=None, calibration_cache=None)
     # With neither Q/DQ nor scales, INT8 would ask for a calibrator.
-    return side.having(int8=False) if settings.int8 and not _has_qdq(case) else side
+    return side.having(int8=False) if settings.int8 and not ops.has_qdq(case.model) else side
 
 
 def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
@@ -96,8 +96,3 @@ def matching(pattern: str, layers: Set[str]) -> list[str]:
     if pattern in layers or "*" not in pattern:
         return [pattern] * (pattern in layers)
     return sorted(filter(re.compile(re.escape(pattern).replace(r"\*", ".*")).fullmatch, layers))
-
-
-def _has_qdq(case: Case) -> bool:
-    operators = (node.op_type for node in protos.all_nodes(case.model))
-    return any(each in ops.QDQ or each.endswith("DequantizeLinear") for each in operators)

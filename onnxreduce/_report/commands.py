@@ -113,8 +113,7 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
     flags += ["--load-inputs", INPUTS_JSON] if reads else []
     if finding.limits is not None:
         # Polygraphy's ONNX Runtime optimises, which moves Q/DQ results, and it lacks BF16.
-        quantised = any(node.op_type in ops.QDQ for node in protos.all_nodes(case.model))
-        if is_tensorrt and not quantised and not finding.has_bfloat16:
+        if is_tensorrt and not ops.has_qdq(case.model) and not finding.has_bfloat16:
             words.append("--onnxrt")
         else:
             flags += ["--load-outputs", EXPECTED_JSON]

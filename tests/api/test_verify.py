@@ -111,6 +111,15 @@ def test_target_tolerances_profile_and_flakiness_are_replayed(tmp_path, replayed
     assert "fp16" not in replayed(tmp_path, target="onnxruntime")
 
 
+@pytest.mark.parametrize("operator", ["DequantizeLinear", "TRT_FP8DequantizeLinear"])
+def test_int8_is_replayed_for_a_quantised_repro(tmp_path, replayed, operator):
+    publish(tmp_path, target=tensorrt("10.16.0"), options={"int8": True})
+    model = onnx.load(tmp_path / "repro.onnx")
+    model.graph.node[0].op_type = operator
+    onnx.save(model, tmp_path / "repro.onnx")
+    assert replayed(tmp_path)["int8"]
+
+
 @pytest.mark.parametrize(
     ("option", "stored", "given"),
     [

@@ -238,6 +238,16 @@ def test_demo_suits_the_runtime_that_the_worker_loaded(classic, release, option)
     assert example.about.startswith(f"Using TensorRT {release}.") and example.options[option]
 
 
+def test_demo_says_why_it_left_tensorrt(classic, run, monkeypatch, tmp_path):
+    def reduce(_model, *, target="tensorrt", **_):
+        raise onnxreduce.SetupError(f"{target} failed its self-test.")
+
+    classic("10")
+    monkeypatch.setattr(onnxreduce, "reduce", reduce)
+    _, _, errors = run("demo", "-o", tmp_path)
+    assert re.findall(r"(\S+) failed its self-test", errors) == ["tensorrt", "onnx-reference"]
+
+
 @pytest.mark.parametrize(("verbose", "lines"), [(False, 2), (True, 100)])
 def test_plain_progress_is_sparing(monkeypatch, capsys, verbose, lines):
     monkeypatch.setattr(show, "style", show.Style(verbose=verbose))
