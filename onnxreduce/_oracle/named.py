@@ -17,7 +17,7 @@ LAYER_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_layers]
 
 def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
     """The side with its calibration read, and any notes. Raises if a setting misses the model."""
-    settings, names = side.settings, protos.all_names(case.model)
+    settings = side.settings
     layers = (
         layer_names(case) if settings.layer_precisions or settings.layer_output_types else set()
     )
@@ -37,6 +37,7 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
             else "--int8 needs a model with Q/DQ nodes, or the --calibration-cache of your build."
         )
     if settings.calibration_cache:
+        names = protos.all_names(case.model)
         side = side.having(calibration=Calibration.read(str(settings.calibration_cache), names))
     is_ignored = bool(layers) and settings.precision_constraints == "none"
     note = "Without --precision-constraints, TensorRT need not follow the layers' precisions."
