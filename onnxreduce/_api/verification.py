@@ -40,8 +40,9 @@ class Verification:
         write.repro(self.directory, case, session.sides.scratch.folder)
         (self.directory / TIMING_CACHE).unlink(missing_ok=True)
         case = Case(case.model, write.read_inputs(self.directory, case), case.profile)
-        later = 3 * session.repeats * (session.repeats > 1)
-        for builds, is_last in ((session.repeats, False), (later, True)):
+        # Each round starts a process, which takes classic TensorRT as long as several builds.
+        first, later = max(session.repeats, wanted), 3 * session.repeats * (session.repeats > 1)
+        for builds, is_last in ((first, False), (later, True)):
             self._build(case, builds, wanted, least_share)
             # The cache tells of the whole model, so with --anonymize it is the last resort.
             is_wanted = is_last and not self.failure if session.options.anonymize else True

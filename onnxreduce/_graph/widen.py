@@ -82,8 +82,11 @@ def _widen_type(kind: TypeProto, narrow: Set[int], wide: int) -> None:
         kind.tensor_type.elem_type = wide
 
 
-def widen_nodes(case: Case, indices: Set[int]) -> Case:
-    """Only these nodes of the main graph compute in FP32. The model's interface stays as it is."""
+def widen_nodes(case: Case, indices: Set[int], *, rounds_each: bool = False) -> Case:
+    """Only these nodes of the main graph compute in FP32. The model's interface stays as it is.
+
+    What passes between two of them stays FP32 too, unless it `rounds_each` result to its own type.
+    """
     model = protos.copy(case.model)
     taken = protos.all_names(model)
     surgery = Surgery(model.graph)
@@ -106,9 +109,10 @@ def widen_nodes(case: Case, indices: Set[int]) -> Case:
                 surgery.insert(cast(name, wide[name], TensorProto.FLOAT), node)
             node.inputs[position] = surgery.tensor(wide[name])
         for position, name in halves(node.outputs):
-            wide[name] = protos.unused_name(f"{name}_fp32", taken)
-            node.outputs[position] = surgery.tensor(wide[name])
-            surgery.insert(cast(wide[name], name, case.element_type(name)), node, after=True)
+            result = protos.unused_name(f"{name}_fp32", taken)
+            node.outputs[position] = surgery.tensor(result)
+            surgery.insert(cast(result, name, case.element_type(name)), node, after=True)
+            wide |= {} if rounds_each else {name: result}
             for each in (each for each in message.attribute if each.name in TYPE_ATTRIBUTES):
                 each.i = TensorProto.FLOAT
     surgery.close()

@@ -6,7 +6,8 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.side import Side
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
-from onnxreduce._graph.widen import widen
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.widen import widen, widen_nodes
 from onnxreduce._oracle.compare import Criterion, compare
 
 QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
@@ -45,7 +46,7 @@ def run(lab: Lab) -> Answer | None:
             return answer
         # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
         if lab.sides.target.runtime != "onnx-reference":
-            rounded = lab.sides.run(case, EVALUATOR, timeout=_SECONDS).outputs
+            rounded = lab.sides.run(_with_quick_products(case), EVALUATOR, timeout=_SECONDS).outputs
             if not agree(rounded, lab.evidence.actual):
                 return answer
         evidence += " Rounding every node to the model's own types gives the target's result."
@@ -61,3 +62,10 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     sides = "within the default tolerance of both" if with_reference else "different from both"
     return QUESTION.answer("untested", f"{judge} gives a result {sides}.")
+
+
+def _with_quick_products(case: Case) -> Case:
+    """NumPy sums an FP16 product in FP32 anyway, but with no BLAS, and so 20 times as slowly."""
+    nodes = enumerate(case.model.graph.node)
+    products = {index for index, node in nodes if node.op_type in ("Conv", "MatMul", "Gemm")}
+    return widen_nodes(case, products, rounds_each=True)
