@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	$(BIN)/onnxreduce demo
 
 # The tests start many processes, which should neither compile our source nor spin BLAS threads.
-test: $(VENV)/installed $(VENV)/bindings
+test: $(VENV)/installed $(VENV)/bindings $(VENV)/other/installed
 	$(BIN)/python -m compileall -q onnxreduce
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
@@ -16,7 +16,7 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/vermin --no-tips --violations --target=3.8- onnxreduce/_runners
+	$(BIN)/vermin --no-tips --violations --target=3.8- onnxreduce/_hosted onnxreduce/_runners
 	$(BIN)/lint-imports --no-logo
 
 benchmark: $(VENV)/installed
@@ -30,3 +30,7 @@ $(VENV)/installed: pyproject.toml
 # The tests that hold our calls to classic TensorRT's real bindings skip where this fails.
 $(VENV)/bindings: $(VENV)/installed tests/runners/bindings.py
 	-$(BIN)/python -m tests.runners.bindings && touch $@
+
+# A Python with nothing of ours, and 3.8 if there is one. The tests that it hosts skip without it.
+$(VENV)/other/installed: $(VENV)/installed tests/other_python.py
+	-$(BIN)/python -m tests.other_python && touch $@

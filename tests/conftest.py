@@ -6,8 +6,9 @@ import os
 import pytest
 
 from benchmarks.networks import fixture
-from onnxreduce._api.doctor import probe
+from onnxreduce._api.doctor import describe
 from onnxreduce._api.session import open_session
+from onnxreduce._core.errors import SetupError
 from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, provenance
@@ -19,11 +20,12 @@ from tests.warm_workers import WarmWorkers
 
 @functools.cache
 def _tensorrt():
-    return probe("TensorRT", Side("tensorrt"))
+    with contextlib.suppress(SetupError):
+        return describe(Side("tensorrt"))
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _tensorrt().works:
+    if item.get_closest_marker("gpu") and not _tensorrt():
         pytest.skip("needs TensorRT and a GPU")
 
 

@@ -15,10 +15,10 @@ class WarmWorkers:
         self._folder = folder
         self._idle = defaultdict(list)
 
-    def start(self, side, folder, gpu):
+    def start(self, side, folder, gpu, link):
         """Takes the place of `Worker`."""
-        if side.runtime not in ("onnxruntime", "onnx-reference") or side.uses_gpu:
-            return Worker(side, folder, gpu)
+        if side.runtime not in ("onnxruntime", "onnx-reference") or side.uses_gpu or link:
+            return Worker(side, folder, gpu, link)
         variables = {k: v for k, v in os.environ.items() if k != "PYTEST_CURRENT_TEST"}
         idle = self._idle[repr((side.pool, side.runner_settings(), variables))]
         return idle.pop() if idle else _Returnable(side, self._folder, idle)

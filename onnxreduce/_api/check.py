@@ -2,17 +2,20 @@
 
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxreduce._api.conversion import harmful_loss
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
+from onnxreduce._graph.case import Case
 from onnxreduce._inputs.samples import Inputs
 from onnxreduce._oracle.compare import measure
 from onnxreduce._oracle.oracle import Evidence
@@ -65,19 +68,45 @@ def check_session(session: Session) -> CheckResult:
     attempts = 0
     for case in session.cases * session.repeats:
         attempts += 1
-        evidence = session.trials.examine_whole(case)
+        evidence = _examine(session, case)
         session.require_verdict(case, evidence.observation)
-        if evidence.observation.failures:
+        if fails := session.counts(evidence.observation):
             break
-    if evidence.observation.failures and len(session.cases) > 1:
-        session.note(f"Sample {session.cases.index(case) + 1} of {len(session.cases)} fails.")
+    seen = evidence.observation
+    if session.sizes and fails:
+        session.notes += session.sizes.when_failing(
+            case, seen, lambda each: session.trials.examine_whole(each).observation
+        )
+    elif session.sizes:
+        session.notes += session.sizes.when_passing()
+    failures, differences = seen.failures * fails, _differences(evidence)
+    if loss := harmful_loss(session, [case] if fails else session.cases):
+        case, failures = loss.comparison.case, tuple(each for each, _ in loss.failures)
+        differences = {e.output or "": e.difference for e in failures if e.difference}
+    if failures and (sample := session.sample_label(case)):
+        session.note(f"{sample} fails.")
     return CheckResult(
-        failures=evidence.observation.failures,
-        differences=_differences(evidence),
+        failures=failures,
+        differences=differences,
         attempts=attempts,
         environment=environment,
         notes=tuple(session.notes),
+        conversion=session.conversion,
     )
+
+
+def _examine(session: Session, case: Case) -> Evidence:
+    evidence = session.trials.examine_whole(case)
+    if session.saved is None:
+        return evidence
+    evidence, remark = session.saved.judged(case, evidence)
+    if session.is_replay:
+        # They are a repro's expected.npz, and the run that wrote it has weighed rounding.
+        weighed = (replace(e, rounding_untested=False) for e in evidence.observation.failures)
+        return replace(evidence, observation=replace(evidence.observation, failures=tuple(weighed)))
+    if remark:
+        session.note(remark)
+    return evidence
 
 
 def _differences(evidence: Evidence) -> dict[str, Difference]:

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from onnxreduce._api import conversion
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
@@ -45,9 +46,15 @@ def diagnose(
 
 
 def _diagnose(session: Session, cursor: JournalCursor, directory: Path | None) -> Diagnosis:
+    if session.saved:
+        session.saved.require_agreement()
     found = session.first_failure(cursor, session.cases)
     cursor.scheduler.abandon()
+    if loss := conversion.harmful_loss(session, found[:1] if found else session.cases):
+        return conversion.diagnosis_of(loss)
     if found is None:
+        if session.saved:
+            session.saved.require_passing(session.trials.evidence_of_whole)
         return Diagnosis(verdict="passes", summary=" ".join(session.notes))
     case, first = found
     missed = len(cursor.history(session.trials.of(case))) > 1

@@ -30,7 +30,8 @@ def fingerprint(session: Session) -> str:
     names = _ALWAYS_COUNTED.union(options.portable()) - EFFORT_OPTIONS
     settings = {name: getattr(options, name) for name in names} | {"check": session.oracle.identity}
     parts = {
-        "cases": [case.key for case in session.cases],
+        # The samples at other sizes follow from the first.
+        "cases": [case.key for case in session.cases[: len(session.samples.feeds)]],
         "weights": session.weights_digest,
         "settings": settings,
         "programs": [file_digest(path) for path in programs(options)],

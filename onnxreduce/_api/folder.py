@@ -12,8 +12,7 @@ from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
-from onnxreduce._graph import weights
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE, TWIN, WEIGHTS
 
 _FORMAT = "onnxreduce-run"
 FORMAT_VERSION = 1
@@ -31,6 +30,8 @@ RESULT_FILES = (
     "actual.npz",
     "passing.onnx",
     "passing.npz",
+    TWIN,
+    f"{TWIN}.data",
     "workaround.onnx",
     "workaround.onnx.data",
     TIMING_CACHE,
@@ -127,7 +128,7 @@ def _clear_scratch(folder: RunFolder) -> None:
     for leftover in folder.path.glob(f".*{files.PARTIAL_SUFFIX}"):
         leftover.unlink()
     for each in folder.scratch.glob("*"):
-        if each.name != weights.FILE_NAME or not _links_to_scratch(folder.path / "repro.onnx"):
+        if each.name != WEIGHTS or not _links_to_scratch(folder.path / "repro.onnx"):
             shutil.rmtree(each, ignore_errors=True)
             with contextlib.suppress(OSError):
                 each.unlink()
@@ -139,7 +140,7 @@ def _links_to_scratch(repro: Path) -> bool:
     """Whether this is an unfinished run's repro, which points at the weights in scratch."""
     if not repro.is_file() or repro.stat().st_size > 256 << 20:
         return False
-    return f"{_SCRATCH}/{weights.FILE_NAME}".encode() in repro.read_bytes()
+    return f"{_SCRATCH}/{WEIGHTS}".encode() in repro.read_bytes()
 
 
 def _require_ours(path: Path, sources: Sequence[object]) -> None:

@@ -1,4 +1,4 @@
-"""Settings that do not suit the model. TensorRT reports these as internal errors of its own."""
+"""Settings that do not suit the model. TensorRT reports most as internal errors of its own."""
 
 import re
 
@@ -7,13 +7,39 @@ from onnx import TensorProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.sameness import Sought
+from onnxreduce._core.settings import ORT
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.sides import Sides
+from onnxreduce._oracle.sides import Sides, runner_settings
 from onnxreduce._oracle.trials import Trials
 from onnxreduce._oracle.validity import refused_corner
 
 _NOT_CONFIGURED = re.compile(r"\b(fp16|bf16|int8) is not configured", re.I)
+
+
+def require_two_sides(sides: Sides, case: Case) -> list[str]:
+    """Raise if the reference is the target itself, which any model would pass. Returns any note."""
+    target, baseline = sides.target, sides.baseline
+    if target.runtime != baseline.runtime or baseline.runtime == ORT:
+        return []
+    own, other = sides.target_details, sides.baseline_details
+    if any(own.get(key) != other.get(key) for key in ("runtime", "version", "gpu")):
+        return []
+    is_alike = (
+        target.python == baseline.python
+        and own["tf32"] == other["tf32"]
+        and runner_settings(case, target.having(tf32=False)) == runner_settings(case, baseline)
+    )
+    if is_alike and case.element_types.isdisjoint(ops.HALF_TYPES):
+        raise InputError(
+            f"The target and the reference would both be {own['runtime']} {own['version']} in "
+            "FP32, so any model would pass. Give the flags of your build, such as --fp16, or "
+            "another release with --reference-python."
+        )
+    return [
+        f"The reference is the same {own['runtime']} in FP32, so a fault that FP32 has too is not "
+        "seen."
+    ]
 
 
 def require_suitable_settings(sides: Sides, trials: Trials, case: Case, seen: Observation) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxreduce._api.session import Session
+from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import (
     AttributionEvidence,
     HistoryStep,
@@ -33,22 +34,26 @@ def base_result(session: Session, scheduler: Scheduler, directory: Path) -> Resu
         work=round(journal.nodes_built / max(1, session.nodes), 3),
         seconds=round(scheduler.budget.elapsed, 2),
         notes=tuple(session.notes),
+        conversion=session.conversion,
     )
 
 
 def with_repro(result: Result, search: Search, case: Case) -> Result:
+    steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+    return replace(with_nodes(result, case, search.failure), history=tuple(steps))
+
+
+def with_nodes(result: Result, case: Case, failure: Failure) -> Result:
     nodes = list(protos.all_nodes(case.model))
     # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
-    operators = [] if search.failure.kind == "error" else sorted(n.op_type for n in nodes)
-    fault = hashlib.sha256(repr((search.failure.signature, operators)).encode())
-    steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+    operators = [] if failure.kind == "error" else sorted(n.op_type for n in nodes)
+    fault = hashlib.sha256(repr((failure.signature, operators)).encode())
     return replace(
         result,
-        failure=search.failure,
+        failure=failure,
         fault=fault.hexdigest()[:12],
         nodes=tuple(ReproNode(n.name, n.op_type, provenance.position_of(n)) for n in nodes),
         profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
-        history=tuple(steps),
     )
 
 

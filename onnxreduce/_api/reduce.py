@@ -3,11 +3,13 @@
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from onnxreduce._api import conversion
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fingerprint import fingerprint
 from onnxreduce._api.further import FurtherFaults
@@ -18,7 +20,7 @@ from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._inputs.samples import Inputs, input_paths
+from onnxreduce._inputs.samples import Inputs, input_paths, words_in
 from onnxreduce._report import write
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.scout import scout
@@ -42,6 +44,7 @@ def reduce(
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     path = Path(f"{stem}-repro" if output_dir is None else output_dir)
     sources = [model, *input_paths(inputs), parsed.timing_cache, parsed.calibration_cache]
+    sources += [parsed.reference_model, *filter(os.path.exists, words_in(parsed.expected))]
     with (
         disk_errors(),
         run_folder.claim(path, sources) as folder,
@@ -69,13 +72,24 @@ def _reduce(
         session.sides.workers.warm(side, session.jobs)
     probe = CheckProbe(session, cursor.scheduler.journal)
     probe.require_sound()
+    if session.saved:
+        session.saved.require_agreement()
     source = session.source(session.cases[0])
     # A scout's builds would change which tactics the whole model's build picks.
     if session.oracle.runs_beside_itself and not session.sides.times_tactics:
         keep_values = session.options.keep_values
         scout(cursor.scheduler, session.space(), source.whole, session.repeats, keep_values)
     found = session.first_failure(cursor, session.cases)
+    if loss := conversion.harmful_loss(session, found[:1] if found else session.cases):
+        cursor.scheduler.abandon()
+        elapsed, failure = cursor.scheduler.budget.elapsed, loss.failures[0][0]
+        progress(Progress("rank", session.nodes, session.nodes, cursor.questions, elapsed, failure))
+        return conversion.publish(
+            session, loss, partial(base_result, session, cursor.scheduler, directory)
+        )
     if found is None:
+        if session.saved:
+            session.saved.require_passing(session.trials.evidence_of_whole)
         result = base_result(session, cursor.scheduler, directory)
         run_folder.remove_results(directory)
         write.summary(result)

@@ -103,9 +103,8 @@ class Reduction:
         return self.result.verified and not is_refuted
 
     def note_sample(self, case: Case) -> None:
-        if len(cases := self._session.cases) > 1 and self.result.verified:
-            note = f"Sample {cases.index(case) + 1} of {len(cases)} was used."
-            self.result = replace(self.result, notes=(note, *self.result.notes))
+        if (sample := self._session.sample_label(case)) and self.result.verified:
+            self.result = replace(self.result, notes=(f"{sample} was used.", *self.result.notes))
 
     def publish(self, further: Sequence[Result]) -> Result:
         """Diagnose the verified repro and write its reports; or say that there is none."""

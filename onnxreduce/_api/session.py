@@ -9,14 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+import psutil
 
 import onnxreduce
-from onnxreduce._api.mistakes import require_suitable_settings
-from onnxreduce._core import machine
+from onnxreduce._api.mistakes import require_suitable_settings, require_two_sides
+from onnxreduce._api.saved import SavedOutputs
+from onnxreduce._api.sizes import Sizes
+from onnxreduce._conversion.float_model import FloatModel
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
+from onnxreduce._core.results import Conversion
+from onnxreduce._core.settings import TRT
 from onnxreduce._diagnose.lab import Lab, quoted
 from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
@@ -24,6 +29,8 @@ from onnxreduce._graph.load import load
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._graph.workspace import Scratch
+from onnxreduce._hosted import system
+from onnxreduce._inputs.expected import load_expected
 from onnxreduce._inputs.profile import check_shape_options, profile_for
 from onnxreduce._inputs.samples import Inputs, load_samples
 from onnxreduce._oracle.choose import oracle_for
@@ -57,7 +64,7 @@ class Session:
         """A repro whose right output is all NaN, or empty, is fixed once it gives that."""
         self._void: set[Case] = set()
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
-        self.sides = Sides(options, workers, Scratch(folder), min(machine.cores(), 8))
+        self.sides = Sides(options, workers, Scratch(folder), min(system.cores(), 8))
         self.oracle = oracle_for(options)(options, self.sides)
         self.trials = Trials(self.oracle, self.sides, rebuilds=options.repeats is not None)
         for side in (*self.oracle.sides_in_use, self.sides.recorder):
@@ -68,8 +75,44 @@ class Session:
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
         self.nodes = self.cases[0].size.nodes
-        self.trials.keep_evidence_of(self.cases)
         self.notes = [*self.samples.notes, *self.oracle.admit(self.cases[0])]
+        self.notes += require_two_sides(self.sides, self.cases[0])
+        self.sizes: Sizes | None = None
+        self.saved: SavedOutputs | None = None
+        self.float_model: FloatModel | None = None
+        self.conversion: Conversion | None = None
+        if isinstance(self.oracle, DifferentialOracle) and not options.build_only:
+            self._prepare_comparisons(self.oracle)
+        self.trials.keep_evidence_of(self.cases)
+
+    def _prepare_comparisons(self, oracle: DifferentialOracle) -> None:
+        options, first = self.options, self.cases[0]
+        if options.expected is not None:
+            values, notes = load_expected(first.model, self.samples, options)
+            self.saved = SavedOutputs(
+                dict(zip(self.cases, values, strict=True)), oracle, self.sides
+            )
+            self.notes += notes
+        if options.reference_model is not None:
+            self.float_model = FloatModel(options.reference_model, oracle, self.sides)
+            self.float_model.on_inputs_of(first)
+        self.trials.keeps_every_sample = bool(self.saved or self.float_model)
+        if self.samples.generated:
+            self.sizes = Sizes(first, options, self.sides)
+            self.cases += self.sizes.others
+            self.notes += self.sizes.notes
+
+    def sample_label(self, case: Case) -> str:
+        """Empty if it is the only one at its size."""
+        number, given = self.cases.index(case) + 1, len(self.samples.feeds)
+        return f"Sample {number} of {given}" if 1 < given >= number else ""
+
+    def counts(self, observation: Observation) -> bool:
+        """Whether it is a failure. Beside a float model, rounding is judged by what it costs."""
+        return any(
+            not (self.float_model and each.rounding and each.kind == "values")
+            for each in observation.failures
+        )
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -80,8 +123,14 @@ class Session:
             "onnx": onnx.__version__,
             "target": target,
             "reference": self.sides.baseline_details,
-            **machine.describe(with_gpu="gpu" in target),
+            **self._targets_system("gpu" in target),
         }
+
+    def _targets_system(self, with_gpu: bool) -> dict[str, Any]:
+        if not self.sides.target.python:
+            return system.describe(with_gpu=with_gpu)
+        found = self.sides.workers.links.to(self.sides.target).facts["system"]
+        return {**found, "driver": found["driver"] if with_gpu else None}
 
     @property
     def repeats(self) -> int:
@@ -94,11 +143,17 @@ class Session:
             return self.oracle.jobs
         gpus = max(1, len(self.options.gpus))
         per_job = _WORKER_BYTES + 3 * weights.external_bytes(self.cases[0].model)
+        links = self.sides.workers.links
+        hosts = [links.to(side).facts for side in self.oracle.sides_in_use if side.python]
         memory = min(
-            machine.free_memory(), gpus * self.environment["target"].get("gpu_memory", 1 << 60)
+            psutil.virtual_memory().available,
+            gpus * self.environment["target"].get("gpu_memory", 1 << 60),
+            *(each["memory"] for each in hosts),
         )
-        per_gpu = _TIMING_JOBS_PER_GPU if self.sides.times_tactics else _MOST_JOBS_PER_GPU
-        return max(1, min(machine.cores() // 2, per_gpu * gpus, memory // per_job))
+        cores = min([system.cores(), *(each["cores"] for each in hosts)])
+        is_timed = self.sides.times_tactics or self.sides.baseline_times_tactics
+        per_gpu = _TIMING_JOBS_PER_GPU if is_timed else _MOST_JOBS_PER_GPU
+        return max(1, min(cores // 2, per_gpu * gpus, memory // per_job))
 
     @contextmanager
     def cursor(self, journal: Path | None = None) -> Iterator[JournalCursor]:
@@ -117,9 +172,17 @@ class Session:
                 ahead = self.repeats - attempt if attempt and not self.trials.reuses_engine else 1
                 observation = cursor.observe_again(self.trials.of(case), ahead)
                 self.require_verdict(case, observation)
-                if observation.failures:
+                if self.counts(observation):
                     self.trials.judge_anew([])
+                    if self.sizes and cases is self.cases:
+                        self.notes += self.sizes.when_failing(
+                            case,
+                            observation,
+                            lambda each: cursor.observe(self.trials.of_whole(each)),
+                        )
                     return case, observation
+        if self.sizes and cases is self.cases:
+            self.notes += self.sizes.when_passing()
         return None
 
     def require_verdict(self, case: Case, observation: Observation) -> None:
@@ -132,13 +195,16 @@ class Session:
             raise SetupError(f"The model could not be checked: {detail}.{advice}")
         if rejection := observation.reference_error:
             on_tensorrt = observation.failures and self.options.target == "tensorrt"
-            if not (on_tensorrt and is_unsupported(rejection)):
+            name = self.sides.baseline_details["runtime"]
+            if not (on_tensorrt and (is_unsupported(rejection) or self.options.reference == TRT)):
                 raise InputError(
-                    "The reference, ONNX Runtime, cannot run this model on these inputs: "
-                    f"{rejection}\nMend the model or the inputs. --build-only and --check need no "
-                    "reference."
+                    f"The reference, {name}, cannot run this model on these inputs: {rejection}\n"
+                    "Mend the model or the inputs, or choose another --reference: tensorrt takes "
+                    "plugins. --build-only and --check need none."
                 )
-            self.note("ONNX Runtime cannot run this model, so cuts rest on inferred shapes.")
+            self.note(
+                f"The reference, {name}, cannot run this model, so cuts rest on inferred shapes."
+            )
         if observation.void and case in self.cases and not self.is_replay:
             self._refuse_if_all_void(case, observation.void)
         if observation.forgiven:

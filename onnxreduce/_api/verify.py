@@ -33,6 +33,7 @@ from onnxreduce._report import record, unpack, wording
 # Only these are taken from a report. None of them names a file or a program.
 _COMMON_OPTIONS = ("target", "reference_provider", "tf32", "min_cosine", "timeout")
 _TARGET_OPTIONS = DEFAULTS.keys() - {*PATH_SETTINGS, "build_only", "tensorrt_package"}
+_REFERENCE_OPTIONS = ("reference", "reference_python", "reference_model", "expected")
 _CHECK_OPTIONS = ("fail_regex", "fail_code", "ignore_fail_code")
 _TOLERANCES = {"atol": "atol", "rtol": "rtol", "check_error_stat": "stat"}
 # Other providers can load a compiled engine, which is code, from inside a model.
@@ -53,16 +54,15 @@ def verify(
         folder = unpack.folder_of(source, Path(temporary))
         report = unpack.read_report(folder, source)
         model = unpack.read_repro(folder, source)
-        try:
+        with unpack.undamaged(source):
             failure = Failure.from_json(report["failure"])
             failure.repeats(failure)  # Trips over figures that are no numbers.
             runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
             if "calibration_cache" in stored:
                 stored["calibration_cache"] = unpack.calibration_cache(folder, source)
+            stored |= _stored_reference(report, stored | options, folder, source)
             Options.from_keywords(stored | {"check": options.get("check")})
-        except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-            raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
         del model
         found = replay(folder / "repro.onnx", folder / "inputs.npz", stop=stop, **stored | options)
     notes = [_comparison(found, failure, runtime), *found.notes]
@@ -102,7 +102,11 @@ def _stored_options(
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:
         stored["ignore_padding"] = padding
     package = report["environment"]["target"].get("package")
-    if package in TENSORRT_PACKAGES and importlib.util.find_spec(package):
+    if (
+        package in TENSORRT_PACKAGES
+        and not given.get("target_python")
+        and importlib.util.find_spec(package)
+    ):
         stored["tensorrt_package"] = package
     if (tries := record.tries(report["failed_builds"], report["builds"])) > 1:
         stored["repeats"] = tries
@@ -112,6 +116,26 @@ def _stored_options(
             for tensor, shapes in report["profile"].items()
         }
     return stored | _tolerances(report, model)
+
+
+def _stored_reference(
+    report: dict[str, Any], options: dict[str, Any], folder: Path, source: Path
+) -> dict[str, Any]:
+    """What to compare with. For another Python or the float model, expected.npz stands in."""
+    recorded, is_chosen = report["options"], not options.keys().isdisjoint(_REFERENCE_OPTIONS)
+    if options.get("build_only") or options.get("check") or report["failure"]["output"] is None:
+        return {}
+    if _blames_conversion(report) and not is_chosen:
+        usual = {"min_cosine": None, **dict.fromkeys(_TOLERANCES)}
+        is_whole = report["status"] != "reduced"
+        return {"expected": unpack.expected(folder, source), **({} if is_whole else usual)}
+    if "reference_python" in recorded and not is_chosen:
+        return {"expected": unpack.expected(folder, source), "reference_provider": "cpu"}
+    return {"reference": recorded["reference"]} if "reference" in recorded else {}
+
+
+def _blames_conversion(report: dict[str, Any]) -> bool:
+    return bool((report.get("conversion") or {}).get("is_harmful"))
 
 
 def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:

@@ -75,13 +75,15 @@ def attempt(
 
 
 def _files_read(job: Job) -> list[str]:
-    paths = {job.model, *programs(job.options)}
-    for path in input_paths(job.inputs):
+    paths = set(programs(job.options))
+    for path in (*input_paths(job.inputs), *input_paths(job.options.expected)):
         paths.update([path, *path.rglob("*")])
     if script := job.keywords.get("data_loader_script"):
         paths.add(Path(script_and_function(script)[0]))
-    with contextlib.suppress(OnnxReduceError):
-        paths.update(job.model.parent / each for each in weights.locations(load.parse(job.model)))
+    for model in map(Path, filter(None, (job.model, job.options.reference_model))):
+        paths.add(model)
+        with contextlib.suppress(OnnxReduceError):
+            paths.update(model.parent / each for each in weights.locations(load.parse(model)))
     return sorted(str(path.absolute()) for path in paths)
 
 

@@ -14,8 +14,8 @@ from importlib import metadata
 
 import onnxreduce
 from onnxreduce._batch.plan import Job
-from onnxreduce._core import machine
 from onnxreduce._core.side import TARGETS
+from onnxreduce._hosted import system
 
 _DISTRIBUTIONS = ("onnx", *TARGETS)
 _HOW_FAST = ("jobs", "max_time")
@@ -29,7 +29,7 @@ def environment() -> list[str]:
         name = (each.metadata["Name"] or "").lower()
         if name.startswith(_DISTRIBUTIONS):
             versions.add(f"{name} {each.version}")
-    return sorted(versions.union(machine.query_gpus("name,driver_version")))
+    return sorted(versions.union(system.query_gpus("name,driver_version")))
 
 
 def fingerprint(job: Job, files: Sequence[str], environment: Sequence[str]) -> str:

@@ -6,14 +6,15 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import psutil
 from joblib import Parallel, delayed
 
 from onnxreduce._batch.plan import Job
 from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
-from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.side import Side
+from onnxreduce._core.settings import TRT
+from onnxreduce._hosted import system
 from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._oracle.workers import visible_gpus
 
@@ -36,16 +37,19 @@ class Local:
     def __init__(self, plan: Sequence[Job], jobs: int | None, gpus: Sequence[int]) -> None:
         options = [job.options for job in plan]
         uses_gpu = any(
-            Side(each.target).uses_gpu or {each.provider, each.reference_provider} != {"cpu"}
+            TRT in (each.target, each.reference)
+            or {each.provider, each.reference_provider} != {"cpu"}
             for each in options
         )
         self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
         alone = not all(oracle_for(each).runs_beside_itself for each in options)
-        usual = min(len(self.gpus), machine.cores()) or machine.cores() // _CORES_PER_JOB
-        self.width = min(len(plan), jobs or max(1, usual if self.gpus or not alone else 1))
+        usual = min(len(self.gpus), system.cores()) or system.cores() // _CORES_PER_JOB
+        if any(each.target_python for each in options) or (alone and not self.gpus):
+            usual = 1  # That Python may be on a machine of which nothing is known here.
+        self.width = min(len(plan), jobs or max(1, usual))
         pins = self.gpus or [None]
         self._slots = [_Slot(pins[number % len(pins)]) for number in range(self.width)]
-        self._memory = machine.free_memory()
+        self._memory = psutil.virtual_memory().available
         self._changed = threading.Condition()
 
     def describe(self) -> str:
@@ -69,7 +73,7 @@ class Local:
     def _run(self, task: Task, width: int) -> Turn:
         need = _memory_needed(task)
         # `reduce` makes one check at a time for every two cores, and each needs this memory.
-        cores = min(machine.cores() // width, 2 * max(1, self._memory // width // need))
+        cores = min(system.cores() // width, 2 * max(1, self._memory // width // need))
         with self._slot(need) as slot:
             variables = {"OMP_NUM_THREADS": str(max(1, cores))}
             if slot.gpu is not None:
@@ -112,6 +116,6 @@ def _choose_gpus(numbers: Sequence[int]) -> list[str | None]:
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is not None:
         count = sum(each.strip() not in ("", "-1") for each in setting.split(","))
-    elif (count := len(machine.query_gpus("name"))) and max(numbers, default=0) >= count:
+    elif (count := len(system.query_gpus("name"))) and max(numbers, default=0) >= count:
         raise InputError(f"There is no GPU {max(numbers)}: there are {count}, numbered from 0.")
-    return visible_gpus(list(dict.fromkeys(numbers)) or range(count))
+    return visible_gpus(list(dict.fromkeys(numbers)) or range(count), setting)

@@ -19,6 +19,7 @@ from onnxreduce._batch.publish import publish
 from onnxreduce._batch.summary import Record, Summary
 from onnxreduce._batch.task import GO, Task, Turn
 from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.options import PYTHON_OPTIONS
 
 GRACE_SECONDS = 300.0
 _PATIENCE_SECONDS = 10
@@ -77,6 +78,8 @@ def resumed_records(jobs: Sequence[Job], path: Path) -> dict[str, Record]:
         if (
             old is not None
             and old.state != "error"
+            # Only the job itself can ask another Python whether its runtime is still the same.
+            and options.keys().isdisjoint(PYTHON_OPTIONS)
             and old.fingerprint == fingerprint.fingerprint(job, old.files, environment)
         ):
             record = replace(old.as_on_disk(path), options=options, progress="")

@@ -8,10 +8,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from onnxreduce._core.commands import python_words
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.options import Options, script_and_function
-from onnxreduce._core.settings import PATH_SETTINGS, with_paths
+from onnxreduce._core.options import PYTHON_OPTIONS, Options, script_and_function
+from onnxreduce._core.settings import PATH_SETTINGS, flag_of, with_paths
 from onnxreduce._inputs.paths import located
 
 Spellings = Mapping[str, Callable[[str, str], Any]]
@@ -51,9 +52,14 @@ def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
     found = dict(options)
     if inputs := found.get("inputs"):
         found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
-    for name in found.keys() & PATH_SETTINGS:
+    for name in found.keys() & {*PATH_SETTINGS, "reference_model"}:
         what = name.replace("_", " ").removesuffix("s")
         found[name] = with_paths(found[name], partial(_existing, what, home=home))
+    if expected := found.get("expected"):
+        found["expected"] = _inputs([expected] if isinstance(expected, str) else expected, home)
+    for name in found.keys() & PYTHON_OPTIONS:
+        program, *arguments = python_words(found[name], flag_of(name))
+        found[name] = [str(home / program) if os.path.dirname(program) else program, *arguments]
     if "data_loader_script" in found:
         script, function = script_and_function(found["data_loader_script"])
         found["data_loader_script"] = f"{_existing('data loader script', script, home)}:{function}"

@@ -12,6 +12,7 @@ import typer
 
 import onnxreduce
 from onnxreduce._cli import batch, live, show
+from onnxreduce._cli.bisect import bisect
 from onnxreduce._cli.command import App
 from onnxreduce._cli.options import (
     common,
@@ -100,6 +101,7 @@ def diagnose(
 
 
 batch.register(app)
+app.command(short_help="Find the releases in which a repro began and ceased to fail.")(bisect)
 
 
 @app.command(short_help="Run the whole job on a built-in model.")
@@ -133,12 +135,19 @@ def demo(
 
 @app.command(short_help="Say which runtimes and GPUs work here.")
 @with_output_options
-def doctor() -> None:
+def doctor(
+    target_python: Annotated[
+        str | None, common(metavar="CMD", help="Look for TensorRT and GPUs in this Python.")
+    ] = None,
+    reference_python: Annotated[
+        str | None, common(metavar="CMD", help="Look for the reference in this Python.")
+    ] = None,
+) -> None:
     """Say which runtimes and GPUs work here, and how to mend those that do not."""
     from onnxreduce._api.doctor import advice
     from onnxreduce._api.doctor import doctor as examine
 
-    findings = examine()
+    findings = examine(target_python, reference_python)
     show.emit(show.document("doctor", findings=[asdict(each) for each in findings]))
     for each in findings:
         show.say(f"{'ok' if each.works else 'NO'}  {each.subject}: {each.detail}")

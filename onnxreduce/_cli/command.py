@@ -18,6 +18,7 @@ _GROUPS = (
     "Inputs",
     "Comparison",
     "Runtimes",
+    "What to compare with",
     "TensorRT's builder",
     "Your own check",
     "Effort",

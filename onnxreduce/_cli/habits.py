@@ -9,6 +9,7 @@ from onnxreduce._core.settings import DEFAULTS, ROWS, TRT, flag_of
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     "--inputs": ("--load-inputs", "--load-input-data", "--loadInputs"),
+    "--expected": ("--load-outputs", "--load-results"),
     "--input-shapes": ("--model-input-shapes", "--model-inputs", "--shapes"),
     "--min-shapes": ("--trt-min-shapes", "--minShapes"),
     "--opt-shapes": ("--trt-opt-shapes", "--optShapes"),
@@ -30,7 +31,6 @@ _ELSEWHERE = {
     "--sparsity": "Use --sparsity=enable. force changes the weights, and so the right outputs.",
     "--save-timing-cache": "--timing-cache reads one, and a repro that needs one comes with it.",
     "--mode": "One search does the work of both modes.",
-    "--load-outputs": "The reference computes the outputs of each candidate anew.",
     "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
 }
 

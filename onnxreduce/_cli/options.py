@@ -41,6 +41,8 @@ def _setting_flag(setting: dataclasses.Field[Any]) -> _Flag:
 _SETTINGS = dataclasses.fields(BuilderSettings)
 _INPUTS = ".npz, .npy, JSON, a folder of samples, or NAME:FILE. Default: random values."
 _TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}."
+_PYTHON = "The Python that has the target: old/bin/python, 'ssh orin python3'."
+_REFERENCE = "onnxruntime (default, unoptimised), tensorrt (in FP32) or onnx-reference."
 _ATOL = "Absolute tolerance. Default: by precision and scale."
 _STAT = "elemwise, max, mean, median or quantile."
 _CHECK = (
@@ -75,7 +77,19 @@ _SHARED = {
         _Flag("opt_shapes", "NAME:SHAPE...", "The shapes to tune for.", shapes),
         _Flag("max_shapes", "NAME:SHAPE...", "The profile's largest shapes.", shapes),
         _Flag("gpus", "0,1", "GPU numbers to use.", values.integers, spelled="--gpus --gpu"),
+        _Flag("target_python", "CMD", _PYTHON),
+    ],
+    "What to compare with": [
+        _Flag("reference", "RUNTIME", _REFERENCE, choices=TARGETS),
+        _Flag("reference_python", "CMD", "The same for the reference: another release, say."),
         _Flag("reference_provider", "P", "cpu (default), or cuda with TF32 off."),
+        _Flag("reference_model", "FLOAT.onnx", "The model before it was made FP16 or INT8."),
+        _Flag(
+            "expected",
+            "PATH...",
+            "Saved outputs for --inputs, from PyTorch say.",
+            values.one_or_several,
+        ),
     ],
     "TensorRT's builder": [_setting_flag(e) for e in _SETTINGS if ROWS[e.name].tensorrt_only],
     "Your own check": [

@@ -77,7 +77,10 @@ def check_result(result: CheckResult) -> None:
     emit(document("check", fails=result.fails, **asdict(result)))
     name = wording.runtime(result)
     tries = f" ({result.attempts} tries)" if result.attempts > 1 else ""
-    say(f"The model {'fails' if result.fails else 'passes'} with {name}{tries}.", bold=True)
+    against = ", against the float model" * bool(result.conversion and result.conversion.is_harmful)
+    say(
+        f"The model {'fails' if result.fails else 'passes'} with {name}{against}{tries}.", bold=True
+    )
     for failure in result.failures:
         say(f"  {failure_line(failure)}")
     worst = sorted(result.differences.items(), key=lambda item: -item[1].severity)
@@ -134,6 +137,8 @@ def _reduction(result: Result) -> None:
             say(f"  The same pattern is in {count(len(sites), 'other place')}: see the report.")
     if result.diagnosis is not None:
         diagnosis(result.diagnosis, brief=not style.verbose)
+    for number, (effect, own, _, nodes) in enumerate(wording.places(result), 1):
+        say(f"  {number}. Adds {effect} at the output, from an error of {own} at {nodes}")
     _footer(result.notes, result.environment)
     if "anonymize" in result.options and result.verified and result.anonymization is None:
         say(f"Warning: {result.directory} is not anonymised. Post nothing from it.", err=True)
@@ -160,7 +165,8 @@ def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:
 
 def _next_step(result: Result) -> str:
     verdict = result.diagnosis.verdict if result.diagnosis else None
-    if verdict in ("precision-loss", "model-problem") or result.status == "no-local-culprit":
+    is_no_bug = result.blames_conversion or result.status == "no-local-culprit"
+    if verdict in ("precision-loss", "model-problem") or is_no_bug:
         return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
     post = "post report.md and attach bundle.zip"
     if verdict == "unsupported":
@@ -192,5 +198,6 @@ def _headline(result: Result) -> str:
     if result.status == "partial":
         return f"Partial: reduced {sizes}, not yet minimal ({effort})."
     if result.status == "no-local-culprit":
-        return f"No local culprit: rounding explains it, so the model stays whole ({effort})."
+        why = "no place fails alone" if result.blames_conversion else "rounding explains it"
+        return f"No local culprit: {why}, so the model stays whole ({effort})."
     return f"The model does not fail, so there is no repro ({effort})."

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import psutil
 
+from onnxreduce._hosted.pipes import take_standard_streams
 from onnxreduce._runners.command import describe_exit
 
 # Appended, so that the child finds this package without shadowing any other.
@@ -36,12 +37,11 @@ class Child:
         arguments: Sequence[str],
         variables: Mapping[str, str],
         log: IO[bytes],
-        python: Sequence[str] = (sys.executable,),
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         home = str(Path(__file__).parents[2])
         self._process = subprocess.Popen(
-            [*python, "-c", _BOOT, home, str(lifeline), module, *arguments],
+            [sys.executable, "-c", _BOOT, home, str(lifeline), module, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -108,10 +108,7 @@ class Parent:
     """The child's end of the pipes."""
 
     def __init__(self, lifeline: int) -> None:
-        # Native code and users' scripts print and read, so the messages move to other descriptors.
-        self._requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        os.dup2(2, 1)
+        self._requests, self._replies = take_standard_streams()
         _die_when_closed(lifeline)
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read_requests, daemon=True)

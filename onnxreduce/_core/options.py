@@ -11,11 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
+from onnxreduce._core.commands import python_words
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import (
     DEFAULTS,
     LAYER_TYPES,
+    ORT,
     PATH_SETTINGS,
     ROWS,
     BuilderSettings,
@@ -27,6 +29,8 @@ from onnxreduce._core.side import TARGETS, Side
 
 ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
 MOST_SAMPLES = 1000
+PYTHON_OPTIONS = ("target_python", "reference_python")
+PATH_OPTIONS = (*PATH_SETTINGS, "reference_model", "expected")
 
 Shapes = Mapping[str, Sequence[int]]
 Predicate = Callable[[Any, dict[str, Any]], bool]
@@ -37,7 +41,12 @@ class Options(BuilderSettings):
     """What the user asked for. In a mapping by tensor name, "" stands for all other tensors."""
 
     target: str = TARGETS[0]
+    target_python: str | Sequence[str] | None = None
+    reference: str = ORT
+    reference_python: str | Sequence[str] | None = None
     reference_provider: str = "cpu"
+    reference_model: str | os.PathLike[str] | None = None
+    expected: str | os.PathLike[str] | Sequence[str] | None = None
 
     atol: float | Mapping[str, float] | None = None
     rtol: float | Mapping[str, float] | None = None
@@ -97,7 +106,9 @@ class Options(BuilderSettings):
         }
         if callable(self.check):
             changed["check"] = "<function>"
-        for name in changed.keys() & PATH_SETTINGS:
+        # These name hosts and users.
+        changed |= dict.fromkeys(changed.keys() & PYTHON_OPTIONS, "<command>")
+        for name in changed.keys() & PATH_OPTIONS:
             changed[name] = with_paths(changed[name], os.path.basename)
         if self.data_loader_script is not None:
             changed["data_loader_script"] = os.path.basename(self.data_loader_script)
@@ -105,6 +116,9 @@ class Options(BuilderSettings):
 
     def _check_values(self) -> None:
         _one_of("--target", self.target, TARGETS)
+        _one_of("--reference", self.reference, TARGETS)
+        for name in PYTHON_OPTIONS:
+            python_words(getattr(self, name), flag_of(name))
         _one_of("--reference-provider", self.reference_provider, ("cpu", "cuda"))
         for name in DEFAULTS:
             value, row = getattr(self, name), ROWS[name]
@@ -157,7 +171,22 @@ class Options(BuilderSettings):
             raise InputError("--check replaces the target, so it cannot go with --build-only.")
         if self.provider != "cpu" and self.target != "onnxruntime":
             raise InputError("--provider needs --target onnxruntime.")
+        self._check_what_is_compared()
         self._check_tensorrts_options()
+
+    def _check_what_is_compared(self) -> None:
+        for name in ("reference", "reference_model", "expected"):
+            is_given = getattr(self, name) != getattr(Options, name)
+            if is_given and (self.check is not None or self.build_only):
+                raise InputError(
+                    f"With --check or --build-only nothing is compared. Leave {flag_of(name)} out."
+                )
+        if self.target_python and self.check is not None:
+            raise InputError("--check replaces the target, so it cannot go with --target-python.")
+        if self.reference_provider != "cpu" and self.reference != ORT:
+            raise InputError("--reference-provider needs --reference onnxruntime.")
+        if self.reference_model and self.expected:
+            raise InputError("Give either --reference-model or --expected, not both.")
 
     def _check_tensorrts_options(self) -> None:
         kinds = () if self.check else Side(self.target, Settings(provider=self.provider)).kinds

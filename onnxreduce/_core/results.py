@@ -35,6 +35,34 @@ class Progress:
     """The whole model's failure, once the first check has found it."""
 
 
+@dataclass(frozen=True)
+class ConvertedPlace:
+    nodes: tuple[str, ...]
+    tensor: str
+    """The float model's, for which these nodes' result stands."""
+    local_error: float
+    output_error: float
+    """What the local error alone does to the float model's output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    """The model against the float model. Errors are relative, and None where a run failed."""
+
+    matched: int
+    tensors: int
+    error: float | None
+    """Of the target's outputs."""
+    conversion_error: float | None
+    """Of the outputs that ONNX defines for the converted model."""
+    runtime_error: float | None
+    """Of the first against the second."""
+    is_harmful: bool
+    """The conversion is to blame for more than is ordinary."""
+    places: tuple[ConvertedPlace, ...] = ()
+    """The worst come first."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
     failures: tuple[Failure, ...]
@@ -44,6 +72,7 @@ class CheckResult:
     attempts: int
     environment: dict[str, Any]
     notes: tuple[str, ...] = ()
+    conversion: Conversion | None = None
 
     @property
     def fails(self) -> bool:
@@ -123,6 +152,31 @@ class AttributionEvidence:
     other_sites: tuple[OtherSite, ...] = ()
 
 
+@dataclass(frozen=True)
+class Release:
+    """What a repro does on one release."""
+
+    version: str
+    """Empty for a Python whose runtime did not start."""
+    fails: bool | None
+    """None if it was skipped, for this `reason`."""
+    reason: str = ""
+    detail: str = ""
+
+    @property
+    def outcome(self) -> str:
+        return {True: "fails", False: "passes", None: f"skipped: {self.reason}"}[self.fails]
+
+
+@dataclass(frozen=True)
+class Releases:
+    runtime: str
+    rows: tuple[Release, ...]
+    last_good: str | None = None
+    first_bad: str | None = None
+    first_fixed: str | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     status: Status
@@ -167,8 +221,14 @@ class Result:
     unfinished: tuple[str, ...] = ()
     """What a stop cut short: "search", "anonymize", "further-faults" or "diagnosis"."""
     anonymization: dict[str, Any] | None = None
+    conversion: Conversion | None = None
+    """With `reference_model`."""
     further: tuple[Result, ...] = ()
     """With `all_faults`, the results for the other distinct faults."""
+
+    @property
+    def blames_conversion(self) -> bool:
+        return self.conversion is not None and self.conversion.is_harmful
 
     @property
     def repro(self) -> Path | None:

@@ -12,6 +12,9 @@ ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT
 TRT, ORT = "tensorrt", "onnxruntime"
 # What a repro calls its own copies.
 TIMING_CACHE, CALIBRATION_CACHE = "timing.cache", "calibration.cache"
+TWIN = "twin.onnx"
+# In the scratch folder: the file that every candidate's large weights point into.
+WEIGHTS = "weights.bin"
 TRT_PROVIDER = "ONNX Runtime's TensorRT provider"
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -18,14 +17,18 @@ class Side:
 
     runtime: str
     settings: Settings = field(default_factory=Settings)
-    python: tuple[str, ...] = (sys.executable,)
-    """The command that starts its workers' Python."""
+    python: tuple[str, ...] = ()
+    """The command that starts its Python. With none, that is our own."""
     role: Literal["target", "reference"] = "target"
     """A reference never shares a process with a target, which might corrupt it."""
 
     @property
     def runner(self) -> str:
         return self.runtime.replace("-", "_")
+
+    @property
+    def python_flag(self) -> str:
+        return f"--{self.role}-python"
 
     @property
     def uses_gpu(self) -> bool:

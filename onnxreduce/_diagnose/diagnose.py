@@ -17,7 +17,7 @@ from onnxreduce._graph.source import Source, Uncarvable
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
     "declared_shapes sane_reference undefined overflow calibration tf32 edge support optimizer "
-    "quantization fusion half_precision third_opinion levels drift random_inputs"
+    "quantization fusion half_precision third_opinion regression levels drift random_inputs"
 )
 # Unless these have finished, the runtime is not blamed.
 _OTHER_CAUSES = (
@@ -68,6 +68,7 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Verdict, str]:
     causes = [each for each in answers if each.verdict is not None]
+    causes = [each for each in causes if each.is_decisive] or causes
     if lab.failure.rounding:
         # An error that rounding explains is no bug, whichever setting happens to hide it.
         causes = [each for each in causes if each.verdict != "runtime-bug"]

@@ -45,6 +45,8 @@ class Answer:
     timing_cache: bytes | None = None
     """One with which every build fails, where others pass."""
     is_finished: bool = True
+    is_decisive: bool = False
+    """Its verdict stands whatever the others found, as they took the reference for right."""
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import ValueInfoProto, helper
+from onnx import TensorProto, ValueInfoProto, helper
 
 from onnxreduce._core import files
 from onnxreduce._core.request import Stored
@@ -80,13 +80,15 @@ class Recording:
             self._record(piece[: len(piece) // 2])
             self._record(piece[len(piece) // 2 :])
             return
+        if self._try_recording(piece, insist=True):
+            return
         node = self._topology.nodes[piece[0]]
         self.has_stand_ins = True
         for name in node.outputs:
             if name not in self._topology.uncuttable:
                 self._values[name] = self._stand_in(name, node.inputs)
 
-    def _try_recording(self, piece: Sequence[int]) -> bool:
+    def _try_recording(self, piece: Sequence[int], *, insist: bool = False) -> bool:
         topology = self._topology
         produced = (name for index in piece for name in topology.nodes[index].outputs)
         names = [name for name in produced if name not in topology.uncuttable]
@@ -101,17 +103,26 @@ class Recording:
             if not isinstance(value, np.ndarray):
                 return False
             inputs.append((protos.declare(name, value), np.asarray(value)))
-        case = self._carver.carve(nodes, [ValueInfoProto(name=name) for name in names], inputs, {})
+        outputs = [self._typed(n, piece[0]) if insist else ValueInfoProto(name=n) for n in names]
+        case = self._carver.carve(nodes, outputs, inputs, {})
         # Exposing an FP16 tensor would make the recorder round it, and overflow where it did not.
         if all(map(self._case.element_type, names)):
             case = widen(case)
         files.require_space(self._scratch.folder, self._bytes(piece), "Recording tensor values")
         # On Windows an earlier run's file keeps its name for as long as its values are held.
         path = self._scratch.new_path(f"-{uuid.uuid4().hex[:8]}.values")
-        run = self._run(case, path)
+        run = self._run(case, path, insist=insist)
         if not run.problem:
             self._values |= _mapped(run.outputs, path)
         return not run.problem
+
+    def _typed(self, name: str, index: int) -> ValueInfoProto:
+        """TensorRT takes no output without a type."""
+        like = self._stand_in(name, self._topology.nodes[index].inputs)
+        element = self._case.element_type(name)
+        if not element and like is not None:
+            element = helper.np_dtype_to_tensor_dtype(like.dtype)
+        return helper.make_tensor_value_info(name, element or TensorProto.FLOAT, None)
 
     def _stand_in(self, name: str, operands: Sequence[str]) -> np.ndarray | None:
         element, dims = self._case.element_type(name), self._dims(name)

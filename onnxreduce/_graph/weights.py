@@ -12,9 +12,9 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import WEIGHTS
 from onnxreduce._graph import protos, provenance
 
-FILE_NAME = "weights.bin"
 _INLINE_BYTES = 16 << 10
 _CHUNK_BYTES = 16 << 20
 _ALIGNMENT = 64
@@ -52,7 +52,7 @@ def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
     size += sum(_size_hint(each) for each in tensors if not _is_external(each))
     files.require_space(folder, size, "A working copy of the weights")
     digest = hashlib.sha256()
-    with files.atomic(folder / FILE_NAME) as path, path.open("wb") as file:
+    with files.atomic(folder / WEIGHTS) as path, path.open("wb") as file:
         for index, tensor in enumerate(tensors):
             if index in spans and spans[index][2] < _INLINE_BYTES:
                 _set_inline(tensor, b"".join(_chunks(*spans[index])))
@@ -61,7 +61,7 @@ def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
             for chunk in _chunks(*spans[index]) if index in spans else [_raw_bytes(tensor)]:
                 digest.update(chunk)
                 file.write(chunk)
-            _point_at(tensor, FILE_NAME, start, file)
+            _point_at(tensor, WEIGHTS, start, file)
     return digest.hexdigest()
 
 
@@ -78,7 +78,7 @@ def locations(model: ModelProto) -> set[str]:
 def array(tensor: TensorProto, folder: Path) -> np.ndarray:
     if _is_external(tensor):
         tensor = protos.copy(tensor)
-        _set_inline(tensor, b"".join(_chunks(folder / FILE_NAME, *_span(tensor))))
+        _set_inline(tensor, b"".join(_chunks(folder / WEIGHTS, *_span(tensor))))
     return numpy_helper.to_array(tensor)
 
 
@@ -86,7 +86,7 @@ def inlined(model: ModelProto, folder: Path) -> ModelProto:
     """A copy that holds its own weights."""
     model = provenance.unmarked(model)
     for tensor in filter(_is_external, protos.all_tensors(model)):
-        _set_inline(tensor, b"".join(_chunks(folder / FILE_NAME, *_span(tensor))))
+        _set_inline(tensor, b"".join(_chunks(folder / WEIGHTS, *_span(tensor))))
     return model
 
 
@@ -103,7 +103,7 @@ def save(model: ModelProto, folder: Path, path: Path) -> None:
     with files.atomic(data_path) as temporary, temporary.open("wb") as file:
         for tensor in filter(_is_external, protos.all_tensors(model)):
             start = file.tell()
-            file.writelines(_chunks(folder / FILE_NAME, *_span(tensor)))
+            file.writelines(_chunks(folder / WEIGHTS, *_span(tensor)))
             _point_at(tensor, data_path.name, start, file)
     _write(model, path)
 
@@ -111,7 +111,7 @@ def save(model: ModelProto, folder: Path, path: Path) -> None:
 def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
     """Write a model that points at the weights in `folder`, which lies below `path`'s own."""
     model = provenance.unmarked(model)
-    location = (folder / FILE_NAME).relative_to(path.parent).as_posix()
+    location = (folder / WEIGHTS).relative_to(path.parent).as_posix()
     for tensor in filter(_is_external, protos.all_tensors(model)):
         next(entry for entry in tensor.external_data if entry.key == "location").value = location
     _write(model, path)

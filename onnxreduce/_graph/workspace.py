@@ -11,7 +11,7 @@ from onnxreduce._graph.case import Case
 
 
 class Recorder(Protocol):
-    def __call__(self, case: Case, store: Path | None = None) -> Run: ...
+    def __call__(self, case: Case, store: Path | None = None, *, insist: bool = True) -> Run: ...
 
 
 class Scratch:

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,16 @@ def allows(dims: Sequence[int | str | None] | None, shape: Sequence[int]) -> boo
     )
 
 
+def without_automatic_names(
+    values: dict[str, Any] | list[Any], names: Iterable[str]
+) -> dict[str, Any] | list[Any]:
+    """numpy.savez calls unnamed arrays arr_0, arr_1 and so on. `names` are the model's."""
+    automatic = [f"arr_{index}" for index in range(len(values))]
+    if isinstance(values, list) or not values or set(values) != set(automatic) - set(names):
+        return values
+    return [values[name] for name in automatic]
+
+
 class Fitter:
     """Turns a sample as the user gave it into the model's feeds, or says why it cannot."""
 
@@ -63,13 +73,14 @@ class Fitter:
         return feeds
 
     def _by_name(self, given: Given) -> dict[str, Any]:
-        values = given.values
+        if given.are_outputs:
+            raise InputError(
+                f"{given.origin} holds Polygraphy's outputs, which --expected takes. For --inputs, "
+                "give the file from --save-inputs."
+            )
+        values = without_automatic_names(given.values, self.inputs)
         if isinstance(values, dict):
-            # numpy.savez calls unnamed arrays so.
-            automatic = [f"arr_{index}" for index in range(len(values))]
-            if not values or set(values) != set(automatic) or set(values) & set(self.inputs):
-                return values
-            values = [values[name] for name in automatic]
+            return values
         how = "Name them, as in numpy.savez(file, NAME=value) or --inputs NAME:FILE."
         if len(values) != len(self.inputs):
             raise InputError(

@@ -139,7 +139,7 @@ def _json(path: Path) -> list[Given]:
     require_size(str(path), os.path.getsize(path), _MOST_JSON_BYTES)
     data = json.loads(path.read_bytes(), object_pairs_hook=by_unique_name, parse_float=_finite)
     if isinstance(data, dict) and data.get("polygraphy_class") == "RunResults":
-        raise ValueError("these are Polygraphy's outputs. Give the file from --save-inputs")
+        return _results(data["lst"], path)
     if isinstance(data, dict) and "polygraphy_class" not in data:
         data = [data]
     if not (isinstance(data, list) and all(isinstance(each, dict) for each in data)):
@@ -150,6 +150,20 @@ def _json(path: Path) -> list[Given]:
             {name: _json_value(value) for name, value in sample.items()},
         )
         for number, sample in enumerate(data, 1)
+    ]
+
+
+def _results(runs: list[Any], path: Path) -> list[Given]:
+    """Of Polygraphy's runners, the first that is not TensorRT's, unless there is no other."""
+    try:
+        _, samples = min(runs, key=lambda run: run[0].startswith("trt-"))
+        saved = [each["outputs"].items() for each in samples]
+        values = [{name: each.get("values", each) for name, each in pairs} for pairs in saved]
+    except (AttributeError, IndexError) as error:
+        raise KeyError(error) from error
+    return [
+        Given(str(path), {name: _json_value(v) for name, v in each.items()}, are_outputs=True)
+        for each in values
     ]
 
 

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options, by_name
 from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
 from onnxreduce._inputs.convert import limits
-from onnxreduce._inputs.fit import dtype_of
+from onnxreduce._inputs.fit import dtype_of, required_inputs
 from onnxreduce._inputs.given import require_size
 
 _RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
@@ -42,8 +44,22 @@ def generate(
     return [{each.name: draw(each) for each in inputs} for _ in range(count)], notes
 
 
+def at_other_sizes(first: Case, options: Options) -> Iterator[Case]:
+    """At each corner of the profile, for the same engine; and at a batch of 2, if 1 was a guess."""
+    inputs = required_inputs(first.model)
+    own = {name: value.shape for name, value in first.feeds.items()}
+    corners = [own | {n: shapes[i] for n, shapes in first.profile.items()} for i in range(3)]
+    doubled = {name: tuple(shape) for name, shape in _shapes(inputs, options, 2)[0].items()}
+    seen = [own]
+    for shapes in (*corners, doubled):
+        if shapes not in seen:
+            seen.append(shapes)
+            fixed = replace(options, input_shapes=shapes, iterations=1)
+            yield Case(first.model, generate(first.model, inputs, fixed)[0][0], first.profile)
+
+
 def _shapes(
-    inputs: Sequence[ValueInfoProto], options: Options
+    inputs: Sequence[ValueInfoProto], options: Options, batch: int = 1
 ) -> tuple[dict[str, list[int]], tuple[str, ...]]:
     given = {
         **options.min_shapes,
@@ -65,7 +81,7 @@ def _shapes(
         elif dims is None:
             raise InputError(f"The input {each.name!r} has no shape. Give one with --input-shapes.")
         else:
-            shape = [_size(dim, axis, len(dims), symbols) for axis, dim in enumerate(dims)]
+            shape = [_size(dim, axis, len(dims), symbols, batch) for axis, dim in enumerate(dims)]
             if shape != dims:
                 notes.append(
                     f"The input {each.name!r} is dynamic and was given the shape {shape}; "
@@ -75,10 +91,10 @@ def _shapes(
     return shapes, tuple(notes)
 
 
-def _size(dim: int | str | None, axis: int, rank: int, symbols: dict[str, int]) -> int:
+def _size(dim: int | str | None, axis: int, rank: int, symbols: dict[str, int], batch: int) -> int:
     if isinstance(dim, int):
         return dim
-    usual = 16 if _SEQUENCE.search(dim or "") else 1 if axis == 0 else 16
+    usual = 16 if _SEQUENCE.search(dim or "") else batch if axis == 0 else 16
     usual = 224 if rank == 4 and axis > 1 and not _SEQUENCE.search(dim or "") else usual
     return symbols.setdefault(dim, usual) if dim else usual
 

@@ -16,6 +16,7 @@ class Given:
     """By name, or unnamed. A value is anything that NumPy takes, or `bytes` with no header."""
     ordered: bool = False
     """The format itself says that unnamed values follow the order of the model's inputs."""
+    are_outputs: bool = False
 
 
 def require_size(what: str, size: int, limit: int = MOST_BYTES) -> None:

@@ -13,13 +13,16 @@ from onnxreduce._inputs.given import Given
 _SAMPLE_SUFFIXES = (".npz", ".json", ".npy")
 
 
-def read_paths(words: Sequence[str], names: Sequence[str]) -> Iterator[Given]:
-    """Each path gives samples of its own, while all pairs make one. `names` are the inputs'."""
+def read_paths(words: Sequence[str], names: Sequence[str], kind: str = "input") -> Iterator[Given]:
+    """Each path gives samples of its own, while all pairs make one.
+
+    `names` are those of the model's inputs, or with the `kind` "output", of its outputs.
+    """
     paired: dict[str, Any] = {}
     for word in words:
         for name, path in located(word):
             if name is None:
-                yield from _folder(path, names) if os.path.isdir(path) else read_samples(path)
+                yield from _folder(path, names, kind) if os.path.isdir(path) else read_samples(path)
             elif name in paired:
                 raise InputError(
                     f"--inputs gives {name!r} twice. Use one NAME:FILE for each input."
@@ -58,27 +61,27 @@ def _pair(text: str) -> tuple[str | None, Path] | None:
     return None
 
 
-def _folder(folder: Path, names: Sequence[str]) -> Iterator[Given]:
+def _folder(folder: Path, names: Sequence[str], kind: str) -> Iterator[Given]:
     with readable(folder):
         entries = sorted((each for each in folder.iterdir() if each.name[0] != "."), key=_in_order)
     sets = [each for each in entries if re.fullmatch(r"test_data_set_?\d+", each.name, re.I)]
     numbered = {
         int(match[1]): each
         for each in entries
-        if (match := re.fullmatch(r"input_(\d+)\.pb", each.name, re.I))
+        if (match := re.fullmatch(rf"{kind}_(\d+)\.pb", each.name, re.I))
     }
     files = [each for each in entries if each.suffix.lower() in _SAMPLE_SUFFIXES]
     suffixes = sorted({each.suffix.lower() for each in files})
     if sets:
         for each in sets:
-            yield from _folder(each, names)
+            yield from _folder(each, names, kind)
     elif numbered:
         yield _test_data_set(folder, numbered)
     elif len(suffixes) != 1:
         found = f"mixes {' and '.join(suffixes)} files" if suffixes else "holds no inputs"
         raise InputError(
-            f"The folder {folder} {found}. It must hold test_data_set_N folders, input_N.pb files, "
-            "or files of one kind: .npz, .json or .npy. Or name the files themselves."
+            f"The folder {folder} {found}. It must hold test_data_set_N folders, {kind}_N.pb "
+            "files, or files of one kind: .npz, .json or .npy. Or name the files themselves."
         )
     elif suffixes == [".npy"] and (len(names) > 1 or any(each.stem in names for each in files)):
         yield Given(str(folder), {each.stem: read_tensor(each)[1] for each in files})

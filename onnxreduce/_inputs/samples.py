@@ -45,7 +45,7 @@ def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples
 
 def input_paths(inputs: Inputs) -> list[Path]:
     """The user's files and folders that `inputs` names."""
-    return [path for word in _words(inputs) for _, path in located(word)]
+    return [path for word in words_in(inputs) for _, path in located(word)]
 
 
 def _read(model: ModelProto, inputs: Inputs, options: Options) -> list[Tensors]:
@@ -73,7 +73,7 @@ def _given(inputs: Inputs, names: list[str], options: Options) -> Generator[Give
         yield from _numbered(
             run_loader(options.data_loader_script), str(options.data_loader_script)
         )
-    elif words := _words(inputs):
+    elif words := words_in(inputs):
         yield from read_paths(words, names)
     elif isinstance(inputs, Mapping):
         yield Given("the sample", dict(inputs))
@@ -96,7 +96,7 @@ def _numbered(samples: Iterable[Any], origin: str) -> Iterator[Given]:
         yield Given(f"sample {number} of {origin}", dict(sample))
 
 
-def _words(inputs: Inputs) -> list[str]:
+def words_in(inputs: Inputs) -> list[str]:
     items = inputs if isinstance(inputs, list | tuple) else [inputs]
     words = [os.fspath(each) for each in items if isinstance(each, str | os.PathLike)]
     return words if len(words) == len(items) else []

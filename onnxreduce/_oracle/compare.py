@@ -46,8 +46,13 @@ class Criterion:
         )
         if (atol, rtol, stat) != (None, None, None):
             atol, rtol = (_POLYGRAPHY_TOLERANCE if each is None else each for each in (atol, rtol))
+        stat, cosine = stat or "elemwise", options.min_cosine
+        return replace(cls.usual(bits), atol=atol, rtol=rtol, stat=stat, min_cosine=cosine)
+
+    @classmethod
+    def usual(cls, bits: int) -> "Criterion":
         rel_l2 = max(1e-4, 10 * 2.0**-bits)
-        return cls(rel_l2, 4 * rel_l2, atol, rtol, stat or "elemwise", options.min_cosine)
+        return cls(rel_l2, 4 * rel_l2)
 
     @property
     def is_default(self) -> bool:

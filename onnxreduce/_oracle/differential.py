@@ -12,6 +12,7 @@ import numpy as np
 from onnxreduce._core.observation import Failure, Observation, Part
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.settings import TRT
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
@@ -52,6 +53,10 @@ class DifferentialOracle(Oracle):
         side = sides.target.having(**settings)
         if side.settings.build_only:
             baseline, target = Run(), sides.run(case, side, path=path)
+        elif sides.times_tactics and sides.baseline.runtime == TRT:
+            # The baseline's build would change which tactics the target's picks.
+            target = sides.run(case, side, path=path)
+            baseline = sides.run_or_widen(case, sides.baseline)
         else:
             with ThreadPoolExecutor(1) as pool:
                 pending = pool.submit(sides.run_or_widen, case, sides.baseline)
@@ -63,11 +68,20 @@ class DifferentialOracle(Oracle):
             seen = replace(seen, fused=_fused(case, target.details.get("layer_names", ())))
         return replace(found, observation=seen)
 
-    def judge(self, case: Case, baseline: Run, target: Run, *, compares: bool = True) -> Evidence:
-        """Compare two runs of the case, wherever the target's outputs come from."""
+    def criteria(self, case: Case, expected: Tensors) -> dict[str, Criterion]:
+        return self._selection.criteria(case, expected)
+
+    def judge(
+        self, case: Case, baseline: Run, target: Run, *, compares: bool = True, probes: bool = True
+    ) -> Evidence:
+        """Compare two runs of the case, wherever the target's outputs come from.
+
+        Rounding `probes` are of use only if the reference itself gives the outputs of `baseline`.
+        """
         baseline = baseline if compares else replace(baseline, outputs={})
-        criteria = self._selection.criteria(case, baseline.outputs)
-        seen = replace(self._observation(case, baseline, target, criteria), seconds=target.seconds)
+        criteria = self.criteria(case, baseline.outputs)
+        seen = self._observation(case, baseline, target, criteria, probes)
+        seen = replace(seen, seconds=target.seconds)
         return Evidence(
             seen, baseline.outputs, target.outputs, target.log, target.details, criteria
         )
@@ -94,7 +108,7 @@ class DifferentialOracle(Oracle):
         self._sides.follow_renaming(new_names)
 
     def _observation(
-        self, case: Case, baseline: Run, target: Run, criteria: dict[str, Criterion]
+        self, case: Case, baseline: Run, target: Run, criteria: dict[str, Criterion], probes: bool
     ) -> Observation:
         for run in (target, baseline):
             if run.problem in ("memory", "unfit", "lost"):
@@ -104,7 +118,7 @@ class DifferentialOracle(Oracle):
             return Observation((self._stoppage(target),), reference_error=rejection)
         if rejection:
             return Observation(reference_error=rejection)
-        seen = self._compared(case, baseline.outputs, target.outputs, criteria)
+        seen = self._compared(case, baseline.outputs, target.outputs, criteria, probes)
         return (
             seen if seen.failures else replace(seen, void=_void(case, baseline.outputs, criteria))
         )
@@ -118,7 +132,12 @@ class DifferentialOracle(Oracle):
         return Failure("crash", f"{run.message} in {run.stage}", run.message, run.stage)
 
     def _compared(
-        self, case: Case, expected: Tensors, actual: Tensors, criteria: dict[str, Criterion]
+        self,
+        case: Case,
+        expected: Tensors,
+        actual: Tensors,
+        criteria: dict[str, Criterion],
+        probes: bool,
     ) -> Observation:
         """With at most one failure for each output: of the whole, or else of its worst part."""
         suspected: list[str] = []
@@ -133,7 +152,7 @@ class DifferentialOracle(Oracle):
             suspected.extend(
                 each.failure.output or "" for each in suspects if not each.failure.part
             )
-            noise.probe(case, suspects, self._sides)
+            noise.probe(case, suspects if probes else (), self._sides)
             return [failure for each in suspects if (failure := each.weighed())]
 
         failures = weighed(criteria.items())

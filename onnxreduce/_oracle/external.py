@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import time
 import uuid
@@ -16,7 +15,8 @@ import numpy as np
 import onnx
 
 from onnxreduce._core import files
-from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.commands import command_words
+from onnxreduce._core.errors import SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options, Predicate
 from onnxreduce._core.request import Request, Run
@@ -31,18 +31,6 @@ from onnxreduce._runners.command import judge_command
 POLYGRAPHY_MODEL = "polygraphy_debug.onnx"
 _OUR_MARK = "A candidate of onnxreduce, which deletes it after the check."
 _SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
-
-
-def command_words(check: Any) -> tuple[str, ...]:
-    try:
-        if isinstance(check, str):
-            # Backslashes separate folders on Windows.
-            check = shlex.split(check if os.name == "posix" else check.replace("\\", "\\\\"))
-    except ValueError as error:
-        raise InputError(f"--check cannot be split into words: {error}.") from None
-    if not check:
-        raise InputError("--check is empty. Give a command, as in 'python check.py {model}'.")
-    return tuple(map(os.fspath, check))
 
 
 def reads_fixed_path(options: Options) -> bool:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core.observation import Failure
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.edges import edge_nodes, pushed_both_ways
 from onnxreduce._graph.rounding import Precision, with_rounding
@@ -58,6 +60,10 @@ class Suspect:
         noise = self._noise * (_PART_MARGIN if rest.part else _MARGIN)
         # A part that rounding moves by its own size says nothing.
         return bool((own <= noise).all() or (rest.part and noise[0] >= 1))
+
+    def is_right_in(self, outputs: Tensors) -> bool:
+        name = self.failure.output or ""
+        return compare(name, self._expected, outputs.get(name), self._criterion) is None
 
     def learn_noise(self, probed: Any, bits: int) -> None:
         """From this output of a run with random rounding."""
@@ -127,32 +133,41 @@ def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
 
     if not suspects:
         return
-    bits = sides.precision.lowest(case)
+    bits, side = sides.precision.lowest(case), _quickest_like_baseline(case, suspects, sides)
     for coarser in (2, 1, 0):
         is_worth_it = coarser == 2 or case.size.nodes <= _FEW_NODES
         if not any(is_worth_it or each.failure.part for each in open_suspects()):
             break
-        outputs = sides.run(with_rounding(case, sides.precision, coarser), sides.baseline).outputs
+        outputs = sides.run(with_rounding(case, sides.precision, coarser), side).outputs
         for each in suspects:
             if each.can_be_rounding and (name := each.failure.output) in outputs:
                 each.learn_noise(outputs[name], bits)
         del outputs
     parts = [each for each in suspects if each.failure.part and each.is_explained]
     if any(each.weighed() for each in parts):
-        outputs = sides.run(with_rounding(widen(case), Precision(), 2), sides.baseline).outputs
+        outputs = sides.run(with_rounding(widen(case), Precision(), 2), side).outputs
         for each in parts:
             each.learn_if_residue(outputs.get(each.failure.output or ""))
         del outputs
     kinds = {each.failure.kind for each in open_suspects()}
     names = edge_nodes(case, domains=kinds != {"values"}) if kinds else {}
     for pushed in pushed_both_ways(case, sides.precision, names):
-        outputs = sides.run(pushed, sides.baseline).outputs
+        outputs = sides.run(pushed, side).outputs
         for each in suspects:
             if each.can_be_rounding and not each.is_explained:
                 each.excuse(outputs.get(each.failure.output or ""))
         del outputs
         if not any(open_suspects()):
             break
+
+
+def _quickest_like_baseline(case: Case, suspects: Sequence[Suspect], sides: Sides) -> Side:
+    """A probe has several times the nodes, so the recorder runs it if it gives the same results."""
+    if sides.baseline != sides.recorder:
+        outputs = sides.run_or_widen(case, sides.recorder).outputs
+        if all(each.is_right_in(outputs) for each in suspects):
+            return sides.recorder
+    return sides.baseline
 
 
 def _lost_to_overflow(expected: Any, actual: Any) -> np.ndarray | None:

@@ -36,6 +36,9 @@ class Trials:
         self._originals: list[Case] = []
         self._unjudged: list[Case] = []
         self._failing: dict[str, Evidence] = {}
+        self._latest: dict[Case, Evidence] = {}
+        self.keeps_every_sample = False
+        """Whether `evidence_of_whole` is going to be asked."""
 
     def keep_evidence_of(self, cases: list[Case]) -> None:
         """Hold on to the outputs when one of these fails, which saves attribution a whole build."""
@@ -48,6 +51,14 @@ class Trials:
     def failing_evidence(self, case: Case) -> Evidence:
         """What was kept of the case, or else a new run of it."""
         return self._failing.get(case.key) or self._oracle.examine(case)
+
+    def evidence_of_whole(self, case: Case) -> Evidence:
+        """That of the sample's latest check, or a new one if the journal stood in for that."""
+        return self._latest.get(case) or self.examine_whole(case)
+
+    def of_whole(self, case: Case) -> Trial:
+        """For a sample that can use the engine of another, which has just failed."""
+        return Trial(case.key, case.size, lambda: self.examine_whole(case).observation)
 
     def of(self, case: Case) -> Trial:
         """The case on the run's own target, whose settings are in the folder's fingerprint."""
@@ -68,6 +79,8 @@ class Trials:
             settings = {"retime": True, "engine": engine}
         evidence = self._oracle.examine(case, **settings)
         with self._turns:
+            if self.keeps_every_sample and case in self._originals:
+                self._latest[case] = evidence
             if "timings" in evidence.details:
                 self._timings[settings["engine"]] = evidence.details["timings"]
             if evidence.observation.failures and case in self._unjudged:
@@ -120,9 +133,12 @@ class Trials:
 
 def _what_is_built(case: Case) -> str:
     """Equal for two cases if one engine serves both."""
-    parts = [
-        (name, case.profile.get(name, value.shape), value.tolist() if is_small_integer else None)
-        for name, value in sorted(case.feeds.items())
-        for is_small_integer in [value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE]
-    ]
+
+    def part(name: str, value: Any) -> object:
+        if name in case.profile:
+            return case.profile[name]
+        may_be_a_shape = value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE
+        return value.shape, value.tolist() if may_be_a_shape else None
+
+    parts = [(name, part(name, value)) for name, value in sorted(case.feeds.items())]
     return hashlib.sha256(case.serialized + repr(parts).encode()).hexdigest()[:32]

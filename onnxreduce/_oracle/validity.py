@@ -1,4 +1,4 @@
-"""Whether a model is valid at all the sizes that it is built for, as the baseline sees it."""
+"""Whether a model is valid at all the sizes that it is built for, as the reference sees it."""
 
 import re
 
@@ -15,9 +15,11 @@ _REASON = re.compile(r"running (\w+) node\. Name:'(.*?)' Status Message: (.*)", 
 
 
 def refusal(sides: Sides, case: Case) -> str:
-    """Why the baseline finds the case invalid; empty if it runs, or only lacks a feature."""
-    run = sides.run_or_widen(case, sides.baseline)
+    """Why ONNX Runtime finds it invalid; empty if that only lacks a feature, or it can be run."""
+    run = sides.run_or_widen(case, sides.recorder)
     if run.problem != "error" or is_unsupported(run.message):
+        return ""
+    if sides.baseline != sides.recorder and not sides.run_or_widen(case, sides.baseline).problem:
         return ""
     if found := _REASON.search(run.message):
         # What comes before the last sentences is a path and a C++ signature.
@@ -26,7 +28,7 @@ def refusal(sides: Sides, case: Case) -> str:
 
 
 def refused_corner(sides: Sides, case: Case) -> tuple[str, str] | None:
-    """The first of min, opt and max at which the baseline refuses the case, and why."""
+    """The first of min, opt and max at which the reference refuses the case, and why."""
     for bound in ShapeRange._fields:
         shapes = {name: getattr(each, bound) for name, each in case.profile.items()}
         if all(case.feeds[name].shape == shape for name, shape in shapes.items()):

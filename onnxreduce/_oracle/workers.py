@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,40 +10,44 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.child import Child
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
+from onnxreduce._oracle.link import Link, LinkLost
+from onnxreduce._oracle.links import Links
+from onnxreduce._oracle.processes import Died, FarProcess, OwnProcess
 
 # Asked again while a request runs: the limit tightens once the first check has shown the pace.
 Timeout = Callable[[], float]
 
-_LOG_LIMIT = 8 << 20
 _POLL_SECONDS = 0.05
 _START_SECONDS = 300
+_TRIES_OVER_A_LINK = 2
+_PROMPT_SECONDS = 1
 
 
 class Worker:
-    """One process that hosts a side's runtime, and the log of what it prints."""
+    """One process that hosts a side's runtime. With a link, any call may raise `LinkLost`."""
 
-    def __init__(self, side: Side, folder: Path, gpu: str | None) -> None:
+    def __init__(self, side: Side, folder: Path, gpu: str | None, link: Link | None = None) -> None:
         self._runtime = side.runtime
-        variables = dict(side.settings.environment)
+        self.link = link
+        # ONNX Runtime would otherwise report on the models that it loads.
+        variables = {"ORT_DISABLE_TELEMETRY": "1"} if link else {}
+        variables.update(side.settings.environment)
         if side.runtime in (TRT, ORT):
             # These never use NumPy's BLAS, whose idle threads would spin.
             variables["OPENBLAS_NUM_THREADS"] = "1"
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpu
-        handle, name = tempfile.mkstemp(".log", "worker-", folder)
-        os.close(handle)
-        self._log = Path(name)
-        with self._log.open("ab") as log:
-            self._child = Child(
-                "onnxreduce._oracle.serve", [side.runtime, name], variables, log, side.python
-            )
+        self._process = (
+            FarProcess(side.runtime, variables, link)
+            if link
+            else OwnProcess(side.runtime, variables, folder)
+        )
         # Sent at once, so that the runtime loads and warms up before anyone waits for it.
-        self._child.send(Request("describe", side.runner_settings()))
+        self._process.send(Request("describe", side.runner_settings()))
         self._self_test: Run | None = None
         self.engine: str | None = None
         """The name of the engine that it has kept."""
@@ -56,48 +59,45 @@ class Worker:
             return Run(problem="setup", message=f"{self._runtime} cannot start: {reason}")
         if self._self_test.problem or request.action == "describe":
             return self._self_test
-        os.truncate(self._log, 0)
         self.engine = request.settings.get("engine")
-        self._child.send(request)
+        self._process.send(request)
         return self._receive(timeout, budget)
 
     def close(self) -> None:
-        self._child.close()
-        with contextlib.suppress(OSError):
-            self._log.unlink()
+        self._process.close()
 
     def _receive(self, timeout: Timeout, budget: Budget) -> Run:
-        started, stage = time.monotonic(), ""
+        started, stage, log, is_late = time.monotonic(), "", "", False
         run: Run | None = None
         while run is None:
             budget.enforce()
             try:
-                reply = self._child.receive(_POLL_SECONDS)
-            except EOFError:
-                reply = self._death()
+                reply = self._process.receive(_POLL_SECONDS)
+            except Died as cause:
+                reply = _death(str(cause))
             if isinstance(reply, str):
                 stage = reply
-            elif reply is None and time.monotonic() - started >= timeout():
+            elif reply is None and is_late:
                 run = Run(problem="hang", message=f"no answer within {timeout():g} s")
+            elif reply is None and time.monotonic() - started >= timeout():
+                # Over a link, the log comes after any answer. If it is slow, so was the link.
+                asked = time.monotonic()
+                log += self._process.take_log()
+                is_late = time.monotonic() - asked < _PROMPT_SECONDS
+                started = started if is_late else time.monotonic()
             else:
                 run = reply
-        run.stage, run.seconds, run.log = stage, time.monotonic() - started, self._read_log()
+        run.stage, run.seconds = stage, time.monotonic() - started
+        run.log = log + self._process.take_log()
         if run.problem in ("crash", "hang") and not stage:
             run.problem = "lost"  # The runtime had not been handed the model yet.
         return run
 
-    def _death(self) -> Run:
-        cause = self._child.cause_of_death()
-        if cause in ("SIGKILL", "SIGTERM"):
-            return Run(problem="memory", message="the worker was killed, perhaps for its memory")
-        return Run(problem="crash", message=cause)
 
-    def _read_log(self) -> str:
-        with self._log.open("rb") as file:
-            head = file.read(_LOG_LIMIT // 2)
-            file.seek(max(len(head), os.fstat(file.fileno()).st_size - _LOG_LIMIT // 2))
-            # On Windows, ONNX Runtime logs in UTF-16.
-            return (head + file.read(_LOG_LIMIT // 2)).replace(b"\0", b"").decode(errors="replace")
+def _death(cause: str) -> Run:
+    if cause in ("SIGKILL", "SIGTERM"):
+        return Run(problem="memory", message="the worker was killed, perhaps for its memory")
+    return Run(problem="crash", message=cause)
 
 
 class Workers:
@@ -106,7 +106,9 @@ class Workers:
     def __init__(self, folder: Path, budget: Budget, gpus: Sequence[int] = ()) -> None:
         self.budget = budget
         self._folder = folder
-        self._gpus = itertools.cycle(visible_gpus(gpus) or [None])
+        self._turns = itertools.count()
+        self._gpus = gpus
+        self.links = Links(budget)
         self._idle: dict[object, list[Worker]] = {}
         self._unused: dict[object, list[Worker]] = {}
         self._all: set[Worker] = set()
@@ -114,14 +116,14 @@ class Workers:
 
     def warm(self, side: Side, count: int = 1) -> None:
         """Start workers now, without waiting for them, so that they are ready later."""
-        with self._lock:
+        with self._lock, contextlib.suppress(LinkLost):
             idle = self._idle.setdefault(side.pool, [])
             while len(idle) < count:
                 idle.insert(0, self._start(side))
 
     def reserve(self, side: Side) -> None:
         """Start a worker now for `fresh` to use."""
-        with self._lock:
+        with self._lock, contextlib.suppress(LinkLost):
             if side.pool not in self._unused:
                 self._unused[side.pool] = [self._start(side)]
 
@@ -144,9 +146,16 @@ class Workers:
             self._idle = warm
 
     def run(self, side: Side, request: Request, timeout: Timeout) -> Run:
+        for _ in range(_TRIES_OVER_A_LINK):
+            with contextlib.suppress(LinkLost):
+                return self._run(side, request, timeout)
+        return Run(problem="lost", message=f"the connection to {side.python_flag} was lost twice")
+
+    def _run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         self.budget.enforce()
         with self._lock:
             idle = self._idle.setdefault(side.pool, [])
+            idle[:] = (each for each in idle if not (each.link and each.link.is_lost))
             idle.sort(key=lambda each: each.engine == request.settings.get("engine"))
             worker = idle.pop() if idle else self._start(side)
         reusable = False
@@ -161,7 +170,7 @@ class Workers:
                     self._all.remove(worker)
                     worker.close()
         if run.problem == "setup":
-            raise SetupError(run.message)
+            raise SetupError(f"With {side.python_flag}: " * bool(side.python) + run.message)
         return run
 
     def describe(self, side: Side) -> dict[str, Any]:
@@ -181,19 +190,23 @@ class Workers:
 
     def close(self) -> None:
         with self._lock:
+            # A link ends its workers itself, and one that has stalled would take no word of it.
+            self.links.close()
             while self._all:
                 self._all.pop().close()
 
     def _start(self, side: Side) -> Worker:
-        takes_gpu = side.uses_gpu or side.runtime == "command"
-        worker = Worker(side, self._folder, next(self._gpus) if takes_gpu else None)
+        link, gpu = self.links.to(side) if side.python else None, None
+        if (side.uses_gpu or side.runtime == "command") and self._gpus:
+            setting = link.facts["visible_gpus"] if link else os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpu = visible_gpus(self._gpus, setting)[next(self._turns) % len(self._gpus)]
+        worker = Worker(side, self._folder, gpu, link)
         self._all.add(worker)
         return worker
 
 
-def visible_gpus(numbers: Sequence[int]) -> list[str | None]:
+def visible_gpus(numbers: Sequence[int], setting: str | None) -> list[str | None]:
     """GPU numbers count within CUDA_VISIBLE_DEVICES, as they do for any CUDA program."""
-    setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
         return [str(number) for number in numbers]
     visible = [each.strip() for each in setting.split(",") if each.strip()]

@@ -7,11 +7,11 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
+from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE, TWIN
 from onnxreduce._report import commands
 from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, ReproCommand
 from onnxreduce._report.finding import Finding
@@ -26,6 +26,8 @@ _FROM_FOLDER = {
     "inputs.npz": "its inputs",
     "expected.npz": "the reference's outputs",
     "actual.npz": "the target's outputs",
+    TWIN: "the same part of the float model",
+    f"{TWIN}.data": "its weights",
     "passing.onnx": "a nearby model that passes",
     "passing.npz": "the inputs of that model",
     TIMING_CACHE: "the timing cache with which it fails; the script and the commands load it",
@@ -59,9 +61,8 @@ def add_data(
 ) -> None:
     """Everything but the script and the reports."""
     for path in copied(finding.result.directory):
-        entry = _entry(path.name, path.stat().st_size)
-        with path.open("rb") as source, archive.open(entry, "w") as member:
-            shutil.copyfileobj(source, member, 1 << 20)
+        with path.open("rb") as source:
+            add_stream(archive, path.name, path.stat().st_size, source)
     for name, data in _tool_inputs(finding, {name for each in steps for name in each.reads}):
         add(archive, name, data)
     lines = (f"# {each.tool}. {each.remark}\n{each.text}\n" for each in steps)
@@ -72,6 +73,11 @@ def add_data(
 
 def add(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
     archive.writestr(_entry(name, len(data)), data)
+
+
+def add_stream(archive: zipfile.ZipFile, name: str, size: int, source: IO[bytes]) -> None:
+    with archive.open(_entry(name, size), "w") as member:
+        shutil.copyfileobj(source, member, 1 << 20)
 
 
 def _entry(name: str, size: int) -> zipfile.ZipInfo:

@@ -112,8 +112,8 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
     reads = [INPUTS_JSON] if case.feeds and finding.needs_a_run else []
     flags += ["--load-inputs", INPUTS_JSON] if reads else []
     if finding.limits is not None:
-        # Polygraphy's ONNX Runtime optimises, which moves Q/DQ results, and it lacks BF16.
-        if is_tensorrt and not ops.has_qdq(case.model) and not finding.has_bfloat16:
+        # Polygraphy's ONNX Runtime optimises, which moves Q/DQ results.
+        if is_tensorrt and not ops.has_qdq(case.model) and finding.has_usual_reference:
             words.append("--onnxrt")
         else:
             flags += ["--load-outputs", EXPECTED_JSON]

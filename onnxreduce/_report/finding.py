@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
+from onnxreduce._core.settings import CALIBRATION_CACHE, ORT, TIMING_CACHE
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
@@ -82,6 +82,15 @@ class Finding:
     @property
     def has_bfloat16(self) -> bool:
         return TensorProto.BFLOAT16 in self.case.element_types
+
+    @property
+    def has_usual_reference(self) -> bool:
+        """Whether anyone can compute expected.npz again, with the ONNX Runtime that they have.
+
+        On the CPU, that has no BF16 kernels.
+        """
+        is_plain = self.baseline.runtime == ORT and not self.baseline.python
+        return is_plain and not self.result.blames_conversion and not self.has_bfloat16
 
     @cached_property
     def boundary_types(self) -> set[int]:

@@ -26,7 +26,8 @@ _UNKNOWN = "not queried (no GPU was used)"
 def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
     runtime = finding.side.runtime if finding.side else ""
     layout = {"tensorrt": _tensorrt, "onnxruntime": _onnxruntime}.get(runtime, _plain)
-    prefix = "[BUG] " if finding.is_rtx else ""
+    layout = _plain if finding.result.blames_conversion else _rtx if finding.is_rtx else layout
+    prefix = "[BUG] " if layout is _rtx else ""
     attached = _paragraphs(
         "The attached `bundle.zip` holds:",
         "\n".join(f"- `{name}`: {about}" for name, about in files.items()),
@@ -34,7 +35,7 @@ def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str])
     return _document(
         finding.result,
         prefix + _text(wording.title(finding.result)),
-        (_rtx if finding.is_rtx else layout)(finding, _steps(commands), attached),
+        layout(finding, _steps(commands), attached),
     )
 
 
@@ -48,6 +49,11 @@ def summary(result: Result) -> str:
         _context(result),
     ]
     return _document(result, f"No repro for {_text(result.model)}", parts)
+
+
+def releases(summary: str, rows: wording.Rows) -> str:
+    table = _table(["Release", "The repro"], (map(_cell, row) for row in rows))
+    return f"\n**Other releases**: {_text(summary)}\n\n{table}\n"
 
 
 def _tensorrt(finding: Finding, steps: str, attached: str) -> list[str]:
@@ -178,6 +184,7 @@ def _description(finding: Finding) -> str:
         _table([label for label, _ in figures], [[value for _, value in figures]]),
         _table(["Index", "Expected", "Actual"], wording.worst_values(finding)),
         _text(": ".join(wording.settings(finding))),
+        _table(wording.PLACE_TITLES, (map(_cell, row) for row in wording.places(finding.result))),
     )
 
 
@@ -220,6 +227,10 @@ def _text(text: str, most: int = _PARAGRAPH) -> str:
     escaped = _MARKUP.sub(r"\\\g<0>", wording.line(text, most).strip())
     escaped = _LINK.sub(r"\g<0>&#8203;", escaped)
     return escaped if len(escaped) <= most else escaped[:most].rstrip("\\") + "…"
+
+
+def _cell(text: str) -> str:
+    return _text(text, 180)
 
 
 def _block(text: str, most: int) -> str:

@@ -12,8 +12,8 @@ from dataclasses import fields, is_dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from onnxreduce._core.commands import command_words
 from onnxreduce._core.results import Result
-from onnxreduce._oracle.external import command_words
 
 # These identify nobody, and are common words in a log.
 _GENERIC = frozenset(["root", "user", "admin", "ubuntu", "nvidia", "runner", "localhost"])

@@ -34,12 +34,16 @@ def script(finding: Finding) -> str:
     values = _for_a_check(finding) if side is None else _for_a_side(finding, side)
     return render(
         "check.py" if side is None else "repro.py",
-        title=re.sub(r"[^\w .,+()-]", "?", wording.title(result), flags=re.ASCII),
+        title=_as_comment(wording.title(result)),
         failure=finding.failure,
         builds=record.tries(result.failed_builds, result.builds),
         timeout=min(timeout, 1e6) + _STARTUP_SECONDS,
         **values,
     )
+
+
+def _as_comment(text: str) -> str:
+    return re.sub(r"[^\w .,+()-]", "?", text, flags=re.ASCII)
 
 
 def _for_a_check(finding: Finding) -> dict[str, Any]:
@@ -61,13 +65,13 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         function = "compare_numbers" if is_plain else "compare_outputs"
         limits = replace(finding.limits, unpadded=None).limits
         comparison = _Call("comparison", function, limits)
-        # ONNX Runtime has no BF16 kernels on the CPU, so there the script reads expected.npz.
-        baseline = None if finding.has_bfloat16 else _baseline(finding, side)
+        baseline = _baseline(finding, side) if finding.has_usual_reference else None
     imports = {"import numpy as np", "import os", *["import subprocess"] * (not comparison)}
     return {
         "variables": finding.variables,
         "target": target,
         "baseline": baseline,
+        "reference": _as_comment(wording.reference(finding.result)),
         "comparison": comparison,
         "criterion": finding.limits,
         "phrase": _phrase(failure),

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import psutil
 from onnx import ModelProto
 
-from onnxreduce._core import machine
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.files import require_space
 from onnxreduce._core.settings import CALIBRATION_CACHE
@@ -21,7 +21,14 @@ from onnxreduce._report import record
 MOST_MEMBERS = 100_000
 MOST_BYTES = 64 << 30
 MOST_REPORT_BYTES = 64 << 20
-_NEEDED = ("report.json", "repro.onnx", "repro.onnx.data", "inputs.npz", CALIBRATION_CACHE)
+_NEEDED = (
+    "report.json",
+    "repro.onnx",
+    "repro.onnx.data",
+    "inputs.npz",
+    "expected.npz",
+    CALIBRATION_CACHE,
+)
 
 
 def folder_of(path: Path, temporary: Path) -> Path:
@@ -30,15 +37,15 @@ def folder_of(path: Path, temporary: Path) -> Path:
         return path
     if not path.is_file():
         raise InputError(f"{path} does not exist. Name a run's folder or its bundle.zip.")
-    with _archive(path) as archive:
-        for member in archive.infolist():
+    with archive(path) as opened:
+        for member in opened.infolist():
             written = PureWindowsPath(member.filename)
             if written.anchor or ".." in written.parts or stat.S_ISLNK(member.external_attr >> 16):
                 raise _leaves(path, member.filename)
-        needed = [each for each in archive.infolist() if each.filename in _NEEDED]
+        needed = [each for each in opened.infolist() if each.filename in _NEEDED]
         require_space(temporary, sum(each.file_size for each in needed), f"Unpacking {path.name}")
         for member in needed:
-            archive.extract(member, temporary)
+            opened.extract(member, temporary)
     return temporary
 
 
@@ -59,15 +66,28 @@ def read_report(folder: Path, source: Path) -> dict[str, Any]:
     return report
 
 
+@contextmanager
+def undamaged(source: Path) -> Iterator[None]:
+    """For reading a report's fields, any of which may be missing or of another type."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
+
+
 def read_repro(folder: Path, source: Path) -> ModelProto:
     """The model without its external data, once it is known that no file leads elsewhere."""
     model = load.parse(_inside(folder, "repro.onnx", source))
     for location in weights.locations(model):
         _inside(folder, PurePosixPath(*PureWindowsPath(location).parts).as_posix(), source)
-    with _archive(_inside(folder, "inputs.npz", source)) as inputs:
-        if sum(each.file_size for each in inputs.infolist()) > machine.free_memory():
+    with archive(_inside(folder, "inputs.npz", source)) as inputs:
+        if sum(each.file_size for each in inputs.infolist()) > psutil.virtual_memory().available:
             raise InputError(f"The inputs in {source} are larger than this machine's free memory.")
     return model
+
+
+def expected(folder: Path, source: Path) -> Path:
+    return _inside(folder, "expected.npz", source)
 
 
 def calibration_cache(folder: Path, source: Path) -> Path:
@@ -75,10 +95,10 @@ def calibration_cache(folder: Path, source: Path) -> Path:
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = archive.infolist()
+        with zipfile.ZipFile(path) as opened:
+            members = opened.infolist()
             # Reading a member stops at its declared size, so these figures can be trusted.
             if len(members) > MOST_MEMBERS or sum(m.file_size for m in members) > MOST_BYTES:
                 raise InputError(
@@ -87,7 +107,7 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
                 )
             if any(each.compress_type > zipfile.ZIP_DEFLATED for each in members):
                 raise NotImplementedError("it is not compressed with Deflate")
-            yield archive
+            yield opened
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
         raise InputError(
             f"{path.name} is not a readable zip file ({error}). Name a run's folder or its "

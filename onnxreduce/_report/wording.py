@@ -1,5 +1,6 @@
 """The sentences and figures that the Markdown and the HTML report share, as plain text."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.results import CheckResult, Diagnosis, Experiment, Result
-from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
+from onnxreduce._core.results import CheckResult, Conversion, Diagnosis, Experiment, Result
+from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TWIN, flag_of
 from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
 
@@ -24,6 +25,7 @@ WORKAROUND_STATES = {
     False: "Not enough for the original",
     None: "Not tried on the original",
 }
+PLACE_TITLES = ["Error at the output", "Own error", "Float tensor", "Nodes"]
 _STAGES = {
     "search": "the search",
     "anonymize": "anonymising",
@@ -75,6 +77,8 @@ def title(result: Result) -> str:
     where = " + ".join(operators)
     if not 0 < len(operators) <= _TITLE_OPERATORS:
         where = f"{count(len(result.nodes), 'node')} ({', '.join([*operators[:3], '...'])})"
+    if result.blames_conversion:
+        return f"The conversion loses accuracy at {where}"
     if "check" in result.options:
         return f"{what} for {where}"
     gpu = result.environment["target"].get("gpu")
@@ -107,13 +111,23 @@ def symptom(finding: Finding) -> str:
 
 
 def reference(result: Result) -> str:
-    return f"unoptimised {runtime(result, 'reference')}"
+    if result.blames_conversion:
+        return "the float model"
+    forms = {ORT: "unoptimised {}", TRT: "{} in FP32"}
+    return forms.get(result.options.get("reference", ORT), "{}").format(
+        runtime(result, "reference")
+    )
 
 
 def extent(result: Result) -> str:
     """How far the reduction got, and how reliably the repro fails."""
     size = f"{count(len(result.nodes), 'node')} of the original's {result.original_nodes:,}"
-    if result.status == "no-local-culprit":
+    if result.blames_conversion:
+        worst = (
+            "is the worst place" if result.status == "reduced" else "is whole: no place fails alone"
+        )
+        state = f"The repro has {size}, and {worst}. {TWIN} is the same part of the float model."
+    elif result.status == "no-local-culprit":
         state = f"No small part is to blame, as rounding explains it: this is {size}."
     elif result.minimal:
         state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
@@ -149,6 +163,33 @@ def other_sites(result: Result) -> list[str]:
     ]
 
 
+def error(size: float) -> str:
+    return f"a relative error of {size:.2g}" if math.isfinite(size) else "NaN, Inf or another shape"
+
+
+def conversion(found: Conversion) -> str:
+    sentences = [f"{found.matched:,} of {count(found.tensors, 'tensor')} match the float model's."]
+    for subject, size in (
+        ("Against that model, the target's output has", found.error),
+        ("The conversion alone, on the reference, gives", found.conversion_error),
+        ("The target adds", found.runtime_error),
+    ):
+        sentences += [] if size is None else [f"{subject} {error(size)}."]
+    return " ".join(sentences)
+
+
+def places(result: Result) -> list[tuple[str, ...]]:
+    """A row for each of the conversion's worst places, under `PLACE_TITLES`."""
+    return [
+        (
+            *(f"{size:.2g}" for size in (each.output_error, each.local_error)),
+            line(each.tensor),
+            ", ".join(map(line, each.nodes[-_TITLE_OPERATORS:])),
+        )
+        for each in (result.conversion.places if result.conversion else ())
+    ]
+
+
 def unfinished(stages: Sequence[str], reason: str) -> list[str]:
     """The note for a run that was stopped, if it was."""
     if not stages or not reason:
@@ -168,7 +209,9 @@ def expectation(finding: Finding) -> str:
 def on_the_reference(finding: Finding) -> str:
     evidence = finding.evidence
     if evidence.observation.reference_error:
-        return "No: ONNX Runtime cannot run it either."
+        return f"No: {runtime(finding.result, 'reference')} cannot run it either."
+    if evidence.expected and finding.baseline.runtime != ORT:
+        return f"It runs on {reference(finding.result)}, which is the reference here."
     if evidence.expected:
         return f"Yes, on {reference(finding.result)}."
     return "Not tried."

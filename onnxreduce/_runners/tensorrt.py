@@ -327,8 +327,10 @@ def is_always_strongly_typed(trt: Any) -> bool:
 
 @lru_cache
 def cuda_driver() -> Any:
-    from cuda.bindings import driver
-
+    try:
+        from cuda.bindings import driver
+    except ImportError:  # For Python 3.8, there is only an older cuda-python.
+        from cuda import cuda as driver
     checked(driver.cuInit(0))
     context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(0))))
     checked(driver.cuCtxSetCurrent(context))

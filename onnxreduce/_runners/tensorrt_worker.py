@@ -9,6 +9,7 @@ import importlib
 import json
 import os
 import re
+import sys
 from contextlib import nullcontext, suppress
 from importlib.util import find_spec
 from typing import Any, ClassVar
@@ -213,8 +214,8 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
     package = settings.get("package") or runner.installed_package()
     if not package or not find_spec(package):
         raise OSError(
-            f"{package or 'TensorRT'} is not installed. In onnxreduce's folder, run pip install "
-            "'.[tensorrt]' or '.[tensorrt-rtx]'. --target onnxruntime needs neither."
+            f"{package or 'TensorRT'} is not installed. Run pip install cuda-bindings with either "
+            "tensorrt or tensorrt-rtx. --target onnxruntime needs neither."
         )
     try:
         importlib.import_module(package)
@@ -348,7 +349,8 @@ def _missing_gpu(is_rtx: bool = True) -> str:
     try:
         cuda_driver()
     except ImportError as error:
-        return f"cuda-bindings cannot be imported ({error}). Install it: pip install cuda-bindings."
+        package = "cuda-bindings" if sys.version_info >= (3, 9) else "cuda-python"
+        return f"{package} cannot be imported ({error}). Install it: pip install {package}."
     except ModelError as error:
         return f"There is no usable GPU ({error}). {advice}"
     except (RuntimeError, OSError):

@@ -1,5 +1,6 @@
 """ONNX Runtime's CUDA provider, as the reference and as the target."""
 
+import contextlib
 import functools
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import onnxreduce
 from benchmarks.networks import Network, fixture, spliced
 from onnxreduce._api.demo import convolutions
-from onnxreduce._api.doctor import probe
+from onnxreduce._api.doctor import describe
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from tests.helpers import ort_faults, rtx_faults
@@ -19,13 +20,14 @@ pytestmark = pytest.mark.gpu
 
 @functools.cache
 def _cuda():
-    return probe("CUDA", Side("onnxruntime", Settings(provider="cuda")))
+    with contextlib.suppress(onnxreduce.SetupError):
+        return describe(Side("onnxruntime", Settings(provider="cuda")))
 
 
 @pytest.fixture(autouse=True)
 def needs_the_provider():
-    if not _cuda().works:
-        pytest.skip(_cuda().detail)
+    if not _cuda():
+        pytest.skip("needs ONNX Runtime's CUDA provider")
 
 
 @pytest.mark.parametrize("tf32", [True, False])

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -14,7 +15,7 @@ from onnxreduce._batch.plan import from_paths
 from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Turn
 from onnxreduce._cli.batch import _SPELLINGS
-from onnxreduce._core import machine
+from onnxreduce._hosted import system
 from tests.helpers import cli
 
 ONE = '[[models]]\npath = "models/a.onnx"\n'
@@ -168,8 +169,8 @@ def test_until_is_the_next_such_time():
 
 def spied_turns(monkeypatch, memory, **settings):
     """For each turn of three jobs: its variables, and how many turns were under way."""
-    monkeypatch.setattr(machine, "cores", lambda: 16)
-    monkeypatch.setattr(machine, "free_memory", lambda: memory)
+    monkeypatch.setattr(system, "cores", lambda: 16)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=memory))
     running, seen = [], []
 
     def run(self, task, variables):

@@ -1,4 +1,4 @@
-"""For errors, crashes and hangs: is the model invalid, refused, or is the runtime broken?"""
+"""Is the model invalid, is it refused, or is the runtime or a plugin broken?"""
 
 import re
 
@@ -20,9 +20,10 @@ _REFUSAL = re.compile(
 
 def run(lab: Lab) -> Answer | None:
     failure, target = lab.failure, lab.target_name
-    if lab.is_mismatch:
+    unknown = _unknown_operators(lab)
+    if lab.is_mismatch and not (unknown and lab.sides.target.settings.plugins):
         return None
-    if unknown := _unknown_operators(lab):
+    if unknown:
         if failure.kind == "error" and failure.stage == "parse":
             evidence = (
                 f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and "

@@ -1,8 +1,11 @@
 """Ask ONNX's own evaluator which side is wrong."""
 
+from dataclasses import replace
+
 from onnx import TensorProto
 
-from onnxreduce._core.request import Tensors
+from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.settings import ORT
 from onnxreduce._core.side import Side
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
@@ -22,12 +25,9 @@ def run(lab: Lab) -> Answer | None:
     if not lab.is_mismatch:
         return None
     name, case = lab.failure.output or "", lab.case
-    wide = widen(case, {*ops.HALF_TYPES, TensorProto.FLOAT}, TensorProto.DOUBLE)
-    judge, run = "onnx.reference in float64", lab.sides.run(wide, EVALUATOR, timeout=_SECONDS)
-    if run.problem == "error":
-        judge, run = "onnx.reference", lab.sides.run(case, EVALUATOR, timeout=_SECONDS)
+    judge, run = _opinion(lab)
     if run.problem:
-        return QUESTION.answer("untested", f"onnx.reference cannot run it ({run.problem}).")
+        return QUESTION.answer("untested", f"{judge} cannot run it ({run.problem}).")
     own = lab.criterion
 
     def agree(first: Tensors, second: Tensors) -> bool:
@@ -52,9 +52,15 @@ def run(lab: Lab) -> Answer | None:
         evidence += " Rounding every node to the model's own types gives the target's result."
         return QUESTION.answer("confirmed", evidence, "precision-loss")
     if with_target and not with_reference:
-        if lab.sides.target.runtime == "onnx-reference":
+        if lab.sides.target.runtime == "onnx-reference" != lab.sides.baseline.runtime:
             evidence = "onnx.reference is the target here, so it cannot vouch for itself."
             return QUESTION.answer("untested", evidence)
+        if lab.sides.baseline.runtime != ORT or lab.sides.baseline.python:
+            evidence = (
+                f"{judge} agrees with {target}, and not with the reference that you chose. To find "
+                "what is wrong with that, make it the target."
+            )
+            return replace(QUESTION.answer("ruled-out", evidence, "unknown"), is_decisive=True)
         evidence = (
             f"{judge} agrees with {target}. It is the reference, unoptimised ONNX Runtime, that is "
             "wrong, so report this to ONNX Runtime."
@@ -62,6 +68,18 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     sides = "within the default tolerance of both" if with_reference else "different from both"
     return QUESTION.answer("untested", f"{judge} gives a result {sides}.")
+
+
+def _opinion(lab: Lab) -> tuple[str, Run]:
+    """Who gave it, and the run."""
+    sides, case = lab.sides, lab.case
+    if sides.baseline.runtime == EVALUATOR.runtime:
+        return "Unoptimised ONNX Runtime", sides.run_or_widen(case, sides.recorder)
+    wide = widen(case, {*ops.HALF_TYPES, TensorProto.FLOAT}, TensorProto.DOUBLE)
+    run = sides.run(wide, EVALUATOR, timeout=_SECONDS)
+    if run.problem == "error":
+        return "onnx.reference", sides.run(case, EVALUATOR, timeout=_SECONDS)
+    return "onnx.reference" + " in float64" * (not run.problem), run
 
 
 def _with_quick_products(case: Case) -> Case:

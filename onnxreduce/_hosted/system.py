@@ -1,11 +1,13 @@
-"""What this machine has to work with."""
+"""What a machine is, and what it has to work with."""
+
+from __future__ import annotations
 
 import os
 import platform
+import re
 import subprocess
+from pathlib import Path
 from typing import Any
-
-import psutil
 
 
 def cores() -> int:
@@ -15,24 +17,22 @@ def cores() -> int:
     return max(1, min(available or 1, int(limit) if limit.isdecimal() else 1 << 20))
 
 
-def free_memory() -> int:
-    return int(psutil.virtual_memory().available)
-
-
 def describe(*, with_gpu: bool) -> dict[str, Any]:
     """The system, Python and driver. It is for a public report, so it names no user or host."""
-    try:
-        system = platform.freedesktop_os_release()["PRETTY_NAME"]
-    except (OSError, KeyError):
-        system = f"{platform.system()} {platform.release()}"
+    name = _found_in("/etc/os-release", r"""^PRETTY_NAME=["']?(.*?)["']?$""")
     container = os.environ.get("NVIDIA_PRODUCT_NAME", "") if os.path.exists("/.dockerenv") else None
     return {
-        "os": system,
+        "os": name or f"{platform.system()} {platform.release()}",
         "architecture": platform.machine(),
         "python": platform.python_version(),
         "container": container,
         "driver": next(iter(query_gpus("driver_version")), None) if with_gpu else None,
     }
+
+
+def available_memory() -> int:
+    """For where there is no psutil. It is 0 on any system but Linux."""
+    return int(_found_in("/proc/meminfo", r"^MemAvailable: *(\d+)") or 0) << 10
 
 
 def query_gpus(fields: str) -> list[str]:
@@ -43,3 +43,8 @@ def query_gpus(fields: str) -> list[str]:
     except (OSError, subprocess.SubprocessError):
         return []
     return answer.stdout.strip().splitlines()
+
+
+def _found_in(path: str, pattern: str) -> str:
+    found = os.path.isfile(path) and re.search(pattern, Path(path).read_text("utf-8"), re.M)
+    return found[1] if found else ""

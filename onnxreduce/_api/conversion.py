@@ -1,0 +1,209 @@
+"""--reference-model: the worst place of a conversion as a repro, beside its float twin."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxreduce._api import folder as run_folder
+from onnxreduce._api.outcome import with_nodes
+from onnxreduce._api.session import Session
+from onnxreduce._conversion.comparison import BROKEN_PLACE
+from onnxreduce._conversion.float_model import Loss
+from onnxreduce._conversion.ranking import Damage
+from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.results import (
+    AttributionEvidence,
+    Conversion,
+    ConvertedPlace,
+    Diagnosis,
+    Result,
+)
+from onnxreduce._core.settings import TWIN
+from onnxreduce._diagnose.lab import quoted
+from onnxreduce._graph import ops, weights
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import FP16_MAX, all_finite
+from onnxreduce._oracle.compare import Criterion, compare
+from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._report import wording, write
+from onnxreduce._report.finding import Finding
+
+# Of the output's error: what a place must give alone, or what must go with it.
+_TELLING_SHARE = 0.25
+
+
+class _Pair(NamedTuple):
+    """A model to write as the repro, and what it is held against."""
+
+    converted: Case
+    twin: Case
+    expected: Tensors
+    output: str
+    criterion: Criterion
+
+
+def harmful_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
+    """The first sample's that the conversion has harmed. Notes the figures, harmed or not."""
+    if session.float_model is None:
+        return None
+    worst = None
+    for case in cases:
+        evidence = session.trials.evidence_of_whole(case)
+        if evidence.observation.unresolved:
+            session.require_verdict(case, evidence.observation)
+        loss = session.float_model.loss(case, evidence)
+        if worst is None or loss.failures or (loss.figures.error or 0) > (worst.figures.error or 0):
+            worst = loss
+        if loss.failures:
+            break
+    assert worst is not None
+    session.conversion = worst.figures
+    session.note(wording.conversion(worst.figures))
+    if worst.failures and worst.is_targets_too:
+        session.note(
+            "The target is also wrong on the converted model itself. To reduce that, leave "
+            "--reference-model out."
+        )
+    return worst if worst.failures else None
+
+
+def diagnosis_of(loss: Loss) -> Diagnosis:
+    found = loss.comparison
+    if not found.ranking:
+        summary = "No place between matched tensors explains the loss, so none can be named."
+        return Diagnosis(verdict="unknown", summary=summary)
+    damage, effect = found.ranking[0]
+    twins, nodes = found.twins, found.case.model.graph.node
+    own = [nodes[each] for each in sorted(damage.place.nodes) if nodes[each].op_type != "Constant"]
+    right = twins.value(damage.place.output)
+    summary = (
+        f"The conversion loses most at {quoted([each.name for each in own])}. The float model's "
+        f"{twins.of[damage.place.output]!r} ranges from {right.min():.4g} to {right.max():.4g}"
+    )
+    if all_finite(damage.result):
+        summary += (
+            f", and comes out from {float(damage.result.min()):.4g} to "
+            f"{float(damage.result.max()):.4g}, with a relative error of {damage.error:.2g}."
+        )
+    else:
+        is_too_large = abs(right).max() > FP16_MAX
+        summary += f", past FP16's {FP16_MAX:,.0f}." if is_too_large else ", and gets NaN or Inf."
+    for node in (each for each in own if each.op_type == "DequantizeLinear"):
+        scale = twins.converted.value(node.input[1])
+        summary += f" The scale of {node.name!r} is {'up to ' * (scale.size > 1)}{scale.max():.3g}."
+    summary += f" That alone gives the output {wording.error(effect)}."
+    is_quantised = any(each.op_type in ops.QDQ for each in own)
+    advice = "Calibrate it anew, or leave it in float." if is_quantised else "Keep it in FP32."
+    is_broken = is_quantised and damage.error > BROKEN_PLACE
+    return Diagnosis(
+        verdict="model-problem" if is_broken else "precision-loss", summary=f"{summary} {advice}"
+    )
+
+
+def with_ranking(loss: Loss) -> Conversion:
+    twins = loss.comparison.twins
+    nodes = twins.converted.topology.nodes
+    places = (
+        ConvertedPlace(
+            tuple(nodes[each].name for each in sorted(damage.place.nodes)),
+            twins.of[damage.place.output],
+            damage.error,
+            effect,
+        )
+        for damage, effect in loss.comparison.ranking
+    )
+    return replace(loss.figures, places=tuple(places))
+
+
+def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
+    """Write the worst place if the target shows its damage, or else the whole model."""
+    if session.options.anonymize:
+        raise InputError(
+            "The conversion is at fault, so there is nothing to post, and its damage lies in your "
+            "own values. Leave --anonymize out to see where."
+        )
+    assert session.float_model is not None
+    sides, found, diagnosis = session.sides, loss.comparison, diagnosis_of(loss)
+    directory = base().directory
+    for pair in _pairs(session, loss):
+        run_folder.remove_results(directory)
+        if evidence := _verified(session, pair, directory):
+            break
+    else:
+        run_folder.remove_results(directory)
+        raise SetupError("The target's outputs differ from build to build. Run it again.")
+    weights.save(pair.twin.model, session.float_model.folder, directory / TWIN)
+    result = replace(
+        with_nodes(base(), pair.converted, evidence.observation.failures[0]),
+        status="no-local-culprit" if pair.converted is found.case else "reduced",
+        original_failure=loss.failures[0][0],
+        verified=True,
+        repro_bytes=sum(path.stat().st_size for path in directory.glob("repro.onnx*")),
+        failed_builds=1,
+        builds=1,
+        diagnosis=diagnosis,
+        conversion=with_ranking(loss),
+    )
+    result = replace(result, seconds_to_repro=result.seconds)
+    if result.status == "reduced":
+        result = _attributed(result, loss, *found.ranking[0])
+    scratch, target = sides.scratch.folder, sides.target
+    return write.publish(
+        Finding(
+            result,
+            pair.converted,
+            scratch,
+            found.case,
+            evidence,
+            target,
+            sides.baseline,
+            sides.traits,
+        )
+    )
+
+
+def _pairs(session: Session, loss: Loss) -> Iterator[_Pair]:
+    assert session.float_model is not None
+    found, (failure, criterion) = loss.comparison, loss.failures[0]
+    for damage, _ in found.ranking[:1]:
+        place, twins = damage.place, found.twins
+        if cut := twins.cut(place):
+            usual = Criterion.usual(session.sides.precision.lowest(cut))
+            expected = {place.output: twins.value(place.output)}
+            yield _Pair(cut, twins.twin_of(place, cut), expected, place.output, usual)
+    original = session.float_model.on_inputs_of(found.case)
+    yield _Pair(found.case, original, found.expected, failure.output or "", criterion)
+
+
+def _verified(session: Session, pair: _Pair, directory: Path) -> Evidence | None:
+    """The written files on the target, in a fresh process, if they show the loss."""
+    sides, case, name = session.sides, pair.converted, pair.output
+    write.repro(directory, case, sides.scratch.folder)
+    written = Case(case.model, write.read_inputs(directory, case), case.profile)
+    with sides.workers.fresh():
+        side = sides.target.having(verbose=True, retime=True)
+        run = sides.run(written, side, path=directory / "repro.onnx")
+    failure: Failure | None = compare(
+        name, pair.expected[name], run.outputs.get(name), pair.criterion
+    )
+    if run.problem or failure is None:
+        return None
+    criteria = {name: replace(pair.criterion, part=None)}
+    return Evidence(Observation((failure,)), pair.expected, run.outputs, run.log, {}, criteria)
+
+
+def _attributed(result: Result, loss: Loss, damage: Damage, effect: float) -> Result:
+    whole, rest = loss.figures.conversion_error, loss.comparison.error_without(damage)
+    summary = f"Put into the float model, its error alone gives the output {wording.error(effect)}."
+    if rest is not None and whole:
+        summary += f" Taken out of the converted one, it leaves {rest:.2g} of {whole:.2g}."
+    share = None if not whole else 1.0 if effect >= whole else round(effect / whole, 3)
+    is_missed = rest is not None and bool(whole) and rest <= (1 - _TELLING_SHARE) * (whole or 0)
+    return replace(
+        result,
+        attribution="confirmed" if is_missed or (share or 0) >= _TELLING_SHARE else "inconclusive",
+        attribution_evidence=AttributionEvidence(summary, share),
+    )

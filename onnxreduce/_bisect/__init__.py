@@ -1,0 +1,1 @@
+"""`bisect`: on which releases of its runtime does a repro fail."""

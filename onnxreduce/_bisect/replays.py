@@ -1,0 +1,147 @@
+"""A repro, replayed on one release after another."""
+
+import functools
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+import onnxreduce
+from onnxreduce._api.session import disk_errors
+from onnxreduce._bisect import search
+from onnxreduce._bisect.environments import Environments
+from onnxreduce._core.budget import Budget
+from onnxreduce._core.errors import InputError, SetupError, Stopped
+from onnxreduce._core.observation import Failure
+from onnxreduce._core.results import Release, Releases
+from onnxreduce._report import unpack
+
+# A report names a runtime, and only this table says what is installed for it.
+_PACKAGES = {"TensorRT": "tensorrt", "TensorRT-RTX": "tensorrt-rtx", "ONNX Runtime": "onnxruntime"}
+
+
+class Replays:
+    """Tries the repro in a folder or a bundle, and tells `say` of each step."""
+
+    def __init__(
+        self,
+        path: Path,
+        options: Mapping[str, Any],
+        stop: threading.Event,
+        say: Callable[[str], None],
+    ) -> None:
+        """`options` are those of `verify`, but `max_time` is for all releases together."""
+        self._path, self._options, self._stop, self._say = path, dict(options), stop, say
+        if "target" in options or "target_python" in options or "check" in options:
+            raise InputError(
+                "bisect replays a repro on its own runtime. Name Pythons with --python."
+            )
+        self._budget = Budget(self._options.pop("max_time", None), stop)
+        self._tried: list[Release] = []
+        with disk_errors(), tempfile.TemporaryDirectory(prefix="onnxreduce-") as temporary:
+            report = unpack.read_report(unpack.folder_of(path, Path(temporary)), path)
+        with unpack.undamaged(path):
+            target = report["environment"]["target"]
+            self._failure = Failure.from_json(report["failure"])
+            self._runtime = target["runtime"]
+            if self._runtime not in _PACKAGES:
+                raise InputError(f"bisect takes a repro of one of these: {', '.join(_PACKAGES)}.")
+            self._recorded = Version(target["version"])
+            self._needs_timing_cache = bool(report.get("needs_timing_cache"))
+            on_cpu = target.get("provider", "CPU").startswith("CPU")
+        package = _PACKAGES[self._runtime]
+        if package != "onnxruntime":
+            self._options.setdefault("tensorrt_package", package.replace("-", "_"))
+        elif not on_cpu:
+            package = "onnxruntime-gpu"
+        if self._failure.stage in ("parse", "build"):
+            self._options.setdefault("build_only", True)
+        self._environments = Environments(package, self._budget)
+
+    def run(self, releases: Sequence[str], pythons: Sequence[str]) -> Releases:
+        """With neither, it searches all that the index offers. A stop keeps what was found."""
+        try:
+            with disk_errors():
+                for python in pythons:
+                    self._add(self._replay(python, None))
+                if releases or not pythons:
+                    self._from_the_index(releases)
+        except Stopped as reason:
+            if not self._tried:
+                raise Stopped(f"Stopped ({reason}) before any release had been tried.") from None
+            self._say(f"Stopped ({reason}), so there may be more releases to try.")
+        return search.concluded(self._runtime, self._recorded, self._tried)
+
+    def _from_the_index(self, names: Sequence[str]) -> None:
+        environments, wanted = self._environments, [_version(each) for each in names]
+        offered = environments.offered()
+        chosen = {each: _newest_like(each, offered) for each in wanted}
+        for version in (each for each, found in chosen.items() if found is None):
+            self._add(Release(str(version), None, "the index does not offer it"))
+        versions = sorted({*filter(None, chosen.values())}) if names else offered
+        if missing := [str(each) for each in versions if not environments.has(each)]:
+            verb = "will download" if names else "may download some of"
+            self._say(
+                f"This {verb} {environments.package} "
+                f"{', '.join(missing)}, each with NumPy and what else it needs, into "
+                f"{environments.folder}."
+                + " A release can take gigabytes."
+                * ("Tensor" in self._runtime)
+            )
+        fails = functools.cache(self._fails)
+        if not names:
+            search.explore(versions, self._recorded, fails)
+        for version in versions if names else ():
+            fails(version)
+
+    def _fails(self, version: Version) -> bool | None:
+        if not self._environments.has(version):
+            self._say(f"Installing {self._environments.package} {version}.")
+        try:
+            python = self._environments.python_with(version)
+        except SetupError as error:
+            return self._add(Release(str(version), None, "it cannot be installed here", str(error)))
+        return self._add(self._replay(python, version))
+
+    def _replay(self, python: str | Sequence[str], version: Version | None) -> Release:
+        self._budget.enforce()
+        try:
+            found = onnxreduce.verify(
+                self._path, stop=self._stop, target_python=python, **self._options
+            )
+        except SetupError as error:
+            return Release(str(version or ""), None, "it cannot run the repro here", str(error))
+        name = found.environment["target"]["version"]
+        if any(each.repeats(self._failure) for each in found.failures):
+            return Release(name, True)
+        if found.fails:
+            return Release(name, None, "it fails in another way", found.failures[0].message.strip())
+        if self._needs_timing_cache and "timing_cache" not in self._options:
+            return Release(
+                name, None, "it passes, but with other tactics, which may hide the fault"
+            )
+        return Release(name, False)
+
+    def _add(self, release: Release) -> bool | None:
+        self._tried.append(release)
+        name = f"{self._runtime} {release.version or 'in that Python'}"
+        self._say(f"{name}: {release.outcome}. {release.detail}".strip())
+        return release.fails
+
+
+def _version(name: str) -> Version:
+    try:
+        return Version(name)
+    except ValueError:
+        raise InputError(
+            f"--releases takes versions such as 10.3 or 1.6.1.120, not {name!r}."
+        ) from None
+
+
+def _newest_like(wanted: Version, offered: Sequence[Version]) -> Version | None:
+    """10.3 stands for the newest 10.3.x."""
+    alike = (each for each in offered if each.release[: len(wanted.release)] == wanted.release)
+    return max(alike, default=None)

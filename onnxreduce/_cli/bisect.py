@@ -1,0 +1,50 @@
+"""The `bisect` command."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from onnxreduce._cli import live, show
+from onnxreduce._cli.options import common, with_shared_options
+from onnxreduce._core.errors import SetupError
+
+
+@with_shared_options
+def bisect(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A run's folder or a bundle.zip.")],
+    options: dict[str, Any],
+    releases: Annotated[
+        list[str] | None, common(metavar="V...", help="Try these. Default: search the index's.")
+    ] = None,
+    python: Annotated[
+        list[str] | None, common(metavar="CMD...", help="Try the release that each Python has.")
+    ] = None,
+) -> None:
+    """Replay a repro on other releases of its runtime, and add the table to its reports.
+
+    Releases are installed into a cache, never into your environment. Exits with 0 if one shows
+    the failure, 1 if none does, 2 on bad input or if none could be tried.
+    """
+    from onnxreduce._api.session import disk_errors
+    from onnxreduce._bisect.replays import Replays
+    from onnxreduce._report import releases as table
+
+    def progress(text: str) -> None:
+        if not show.style.quiet:
+            show.say(text, err=True)
+
+    with live.stop_on_signal() as stop:
+        found = Replays(path, options, stop, progress).run(releases or (), python or ())
+    if all(each.fails is None for each in found.rows):
+        reasons = (f"{e.version} was {e.outcome}. {e.detail}".strip() for e in found.rows)
+        raise SetupError("\n  ".join([table.summary(found), *reasons]))
+    show.say(table.summary(found), bold=True)
+    for each in found.rows:
+        show.say(f"  {each.version or '?':<14}{each.outcome}")
+    with disk_errors():
+        reports = table.add_to(path, found)
+    show.say(f"The reports in {reports} have this table.")
+    content = table.data(found, with_details=True)
+    show.emit(show.document("bisection", runtime=found.runtime, **content, reports=reports))
+    raise typer.Exit(int(found.first_bad is None))

@@ -1,0 +1,58 @@
+"""How processes of ours talk: frames over standard input and output, and a log for the rest."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Callable
+from typing import IO
+
+GREETING = b"onnxreduce's agent is ready\n"
+BEAT_SECONDS = 1
+_HEADER = struct.Struct("!8sIQ")
+_PIECE = 1 << 20
+_LOG_LIMIT = 8 << 20
+
+
+def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Native code and users' scripts print and read, so the messages move to other descriptors."""
+    streams = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return streams
+
+
+def write_frame(
+    stream: IO[bytes], kind: str, worker: int = 0, payload: bytes | bytearray = b""
+) -> None:
+    stream.write(_HEADER.pack(kind.encode(), worker, len(payload)))
+    stream.write(payload)
+    stream.flush()
+
+
+def read_frame(
+    stream: IO[bytes], heard: Callable[[], None] = lambda: None
+) -> tuple[str, int, bytearray]:
+    """Its kind, its worker's number and its payload. `heard` is called as the pieces come."""
+
+    def read(size: int) -> bytearray:
+        data = bytearray()
+        while len(data) < size:
+            piece = stream.read1(min(size - len(data), _PIECE))  # type: ignore[attr-defined]
+            if not piece:
+                raise EOFError
+            data += piece
+            heard()
+        return data
+
+    kind, worker, size = _HEADER.unpack(read(_HEADER.size))
+    return kind.rstrip(b"\0").decode("ascii"), worker, read(size)
+
+
+def read_log(path: str | os.PathLike[str]) -> str:
+    """Of a long one, both ends."""
+    with open(path, "rb") as file:
+        head = file.read(_LOG_LIMIT // 2)
+        file.seek(max(len(head), os.fstat(file.fileno()).st_size - _LOG_LIMIT // 2))
+        # On Windows, ONNX Runtime logs in UTF-16.
+        return (head + file.read(_LOG_LIMIT // 2)).replace(b"\0", b"").decode(errors="replace")
