@@ -80,8 +80,8 @@ def diagnosis_of(loss: Loss) -> Diagnosis:
     own = [nodes[each] for each in sorted(damage.place.nodes) if nodes[each].op_type != "Constant"]
     right = twins.value(damage.place.output)
     summary = (
-        f"The conversion loses most at {quoted([each.name for each in own])}. The float model's "
-        f"{twins.of[damage.place.output]!r} ranges from {right.min():.4g} to {right.max():.4g}"
+        f"The conversion loses most at {quoted([each.name for each in own])}. In the float model, "
+        f"the result there ranges from {right.min():.4g} to {right.max():.4g}"
     )
     if all_finite(damage.result):
         summary += (
@@ -95,6 +95,8 @@ def diagnosis_of(loss: Loss) -> Diagnosis:
         scale = twins.converted.value(node.input[1])
         summary += f" The scale of {node.name!r} is {'up to ' * (scale.size > 1)}{scale.max():.3g}."
     summary += f" That alone gives the output {wording.error(effect)}."
+    if len(found.ranking) > 1 and found.ranking[1][1] > effect / 2:
+        summary += " Other places add nearly as much."
     is_quantised = any(each.op_type in ops.QDQ for each in own)
     advice = "Calibrate it anew, or leave it in float." if is_quantised else "Keep it in FP32."
     is_broken = is_quantised and damage.error > BROKEN_PLACE
@@ -200,7 +202,8 @@ def _attributed(result: Result, loss: Loss, damage: Damage, effect: float) -> Re
     summary = f"Put into the float model, its error alone gives the output {wording.error(effect)}."
     if rest is not None and whole:
         summary += f" Taken out of the converted one, it leaves {rest:.2g} of {whole:.2g}."
-    share = None if not whole else 1.0 if effect >= whole else round(effect / whole, 3)
+    # Independent errors add up in their squares.
+    share = None if not whole else 1.0 if effect >= whole else round((effect / whole) ** 2, 3)
     is_missed = rest is not None and bool(whole) and rest <= (1 - _TELLING_SHARE) * (whole or 0)
     return replace(
         result,

@@ -137,8 +137,8 @@ def _reduction(result: Result) -> None:
             say(f"  The same pattern is in {count(len(sites), 'other place')}: see the report.")
     if result.diagnosis is not None:
         diagnosis(result.diagnosis, brief=not style.verbose)
-    for number, (effect, own, _, nodes) in enumerate(wording.places(result), 1):
-        say(f"  {number}. Adds {effect} at the output, from an error of {own} at {nodes}")
+    for number, (effect, own, tensor, _) in enumerate(wording.places(result), 1):
+        say(f"  {number}. {effect} at the output, from an error of {own} in {tensor!r}")
     _footer(result.notes, result.environment)
     if "anonymize" in result.options and result.verified and result.anonymization is None:
         say(f"Warning: {result.directory} is not anonymised. Post nothing from it.", err=True)

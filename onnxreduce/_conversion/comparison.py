@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -19,19 +20,21 @@ from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import widen_nodes
-from onnxreduce._oracle.compare import Criterion, compare, measure
+from onnxreduce._oracle.compare import Criterion, compare
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.parts import parts
 from onnxreduce._oracle.sides import Sides
+from onnxreduce._runners.comparison import in_part
 
-# Relative errors at the output that a sound conversion stays below.
+# Relative errors at the output that a sound conversion stays below. 0.45 is a cosine of 0.9.
 ORDINARY_FP16 = 0.05
-_ORDINARY_QUANTISED = 0.25
-# Below that, an error still counts if most of it comes from a place that is this wrong itself.
+_ORDINARY_QUANTISED = 0.45
+# Below that, an error still counts if half of it comes from a place that is this wrong itself.
 BROKEN_PLACE = 0.3
-_MOST = 0.7
+_HALF = 0.5
 # Small values are always noisier than the large ones beside them, so they must be all but lost.
 _LOST_PART = 0.7
+_LEAST_PART = 1 / 8
 _QUANTISED = ("Quantize", "quantize", "QLinear", "Integer", "NBits", "QGemm")
 
 
@@ -56,7 +59,8 @@ class Comparison:
                 f"{sorted(own)}, and the other {sorted(run.outputs)}."
             )
         operators = {node.op_type for node in protos.all_nodes(case.model)}
-        self.is_quantised = any(word in each for each in operators for word in _QUANTISED)
+        is_quantised = any(word in each for each in operators for word in _QUANTISED)
+        self._ordinary = _ORDINARY_QUANTISED if is_quantised else ORDINARY_FP16
 
     @cached_property
     def twins(self) -> Twins:
@@ -71,19 +75,16 @@ class Comparison:
     def error(self, outputs: Tensors, against: Tensors | None = None) -> float:
         """That of the worst output: relative L2, or for integers the share that differ."""
         expected = self.expected if against is None else against
-        return max(
-            _error(name, expected[name], outputs.get(name), criterion)
-            for name, criterion in self._criteria.items()
-        )
+        judged = self._judged.items()
+        return max(_error(expected[name], outputs.get(name), each) for name, each in judged)
 
     def failures(self, outputs: Tensors) -> list[tuple[Failure, Criterion]]:
         """The outputs that have lost more than is ordinary, the worst first."""
-        limit = _ORDINARY_QUANTISED if self.is_quantised else ORDINARY_FP16
-        found = self._beyond(outputs, limit)
-        if not found and self.is_quantised and (found := self._beyond(outputs, ORDINARY_FP16)):
+        found = self._beyond(outputs, self._ordinary)
+        if not found and (found := self._beyond(outputs, ORDINARY_FP16)):
             broken = [each for each in self._damages if each.error > BROKEN_PLACE]
             worst = self._explaining(ranked(broken, self._effect))[:1]
-            return found if worst and worst[0][1] > _MOST * self.error(outputs) else []
+            return found if worst and worst[0][1] > _HALF * self.error(outputs) else []
         return found
 
     @cached_property
@@ -109,19 +110,28 @@ class Comparison:
             ranking = ranking[1:]
         return ranking
 
+    @cached_property
+    def _judged(self) -> dict[str, Criterion]:
+        """By output: the whole of it, unless the conversion has kept that and lost a part."""
+        found = dict(self._criteria)
+        for name, whole in self._criteria.items() if self.as_defined else ():
+            expected, actual = self.expected[name], (self.as_defined or {}).get(name)
+            if whole.is_default and _error(expected, actual, whole) <= self._ordinary:
+                found[name] = _lost_part(expected, actual, whole) or whole
+        return found
+
     def _beyond(self, outputs: Tensors, limit: float) -> list[tuple[Failure, Criterion]]:
-        found, errors = [], {}
-        for name, criterion in self._criteria.items():
+        found = []
+        for name, criterion in self._judged.items():
             expected, actual = self.expected[name], outputs.get(name)
-            errors[name] = _error(name, expected, actual, criterion)
-            if criterion.is_default and errors[name] <= limit:
-                continue
-            wide = replace(criterion, rel_l2=limit, rel_max=math.inf)
-            for each in (wide, *_parts(expected, criterion)) if criterion.is_default else [wide]:
-                if failure := compare(name, expected, actual, each):
-                    found.append((failure, each))
-                    break
-        return sorted(found, key=lambda each: -errors[each[0].output or ""])
+            error = _error(expected, actual, criterion)
+            wide = (
+                criterion if criterion.part else replace(criterion, rel_l2=limit, rel_max=math.inf)
+            )
+            is_suspect = error > limit or not criterion.is_default
+            if is_suspect and (failure := compare(name, expected, actual, wide)):
+                found.append((-error, name, failure, wide))
+        return [each[2:] for each in sorted(found)]
 
     @cached_property
     def _damages(self) -> list[Damage]:
@@ -155,19 +165,26 @@ class Comparison:
         return sides.run(case, sides.baseline) if is_refused else run
 
 
-def _parts(expected: np.ndarray, whole: Criterion) -> list[Criterion]:
-    found = parts(expected, whole) if isinstance(expected, np.ndarray) else ()
-    own = (each for each in found if each.is_apart or each.axis is not None)
-    return [replace(whole, rel_l2=_LOST_PART, rel_max=math.inf, part=each) for each in own]
+def _lost_part(expected: Any, actual: Any, whole: Criterion) -> Criterion | None:
+    """For values that larger ones hide, and that have all but gone: scores beside boxes, say."""
+    if not isinstance(expected, np.ndarray) or getattr(actual, "shape", None) != expected.shape:
+        return None
+    for part in parts(expected, whole):
+        own = replace(whole, rel_l2=_LOST_PART, rel_max=math.inf, part=part)
+        is_large = in_part(expected, part.axis, part.below).mean() >= _LEAST_PART
+        if (
+            (part.is_apart or part.axis is not None)
+            and is_large
+            and compare("", expected, actual, own)
+        ):
+            return own
+    return None
 
 
-def _error(name: str, expected: np.ndarray, actual: np.ndarray | None, whole: Criterion) -> float:
-    failure = compare(name, expected, actual, Criterion(0, 0, unpadded=whole.unpadded))
+def _error(expected: Any, actual: Any, criterion: Criterion) -> float:
+    exact = Criterion(0, 0, part=criterion.part, unpadded=criterion.unpadded)
+    failure = compare("", expected, actual, exact)
     if failure is None or failure.kind != "values" or failure.difference is None:
         return math.inf if failure else 0
-    if not isinstance(actual, np.ndarray):
-        return failure.difference.rel_l2
-    if expected.dtype.kind in "iub":
-        return failure.difference.wrong_share
-    lost = (measure(expected, actual, each).rel_l2 for each in _parts(expected, whole))
-    return max([failure.difference.rel_l2, *(each for each in lost if each > _LOST_PART)])
+    is_whole_number = isinstance(expected, np.ndarray) and expected.dtype.kind in "iub"
+    return failure.difference.wrong_share if is_whole_number else failure.difference.rel_l2

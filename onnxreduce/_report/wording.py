@@ -168,13 +168,17 @@ def error(size: float) -> str:
 
 
 def conversion(found: Conversion) -> str:
-    sentences = [f"{found.matched:,} of {count(found.tensors, 'tensor')} match the float model's."]
+    sentences = [
+        f"{found.matched:,} of {count(found.tensors, 'tensor')} match one of the float model."
+    ]
     for subject, size in (
-        ("Against that model, the target's output has", found.error),
+        ("Against it, the target's output has", found.error),
         ("The conversion alone, on the reference, gives", found.conversion_error),
-        ("The target adds", found.runtime_error),
+        ("Against that, the target has", found.runtime_error),
     ):
         sentences += [] if size is None else [f"{subject} {error(size)}."]
+    if found.error and not found.is_harmful:
+        sentences.append("--min-cosine or --atol sets a firm limit.")
     return " ".join(sentences)
 
 
