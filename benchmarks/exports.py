@@ -57,8 +57,8 @@ def segformer_network(batch=2):
     return _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, None, False)
 
 
-def quantized(net):
-    """With Q/DQ around each Conv and Add, by ONNX Runtime's quantiser, as TensorRT takes them."""
+def quantized(net, operators=("Conv", "Add"), **more):
+    """With Q/DQ around these operators, by ONNX Runtime's quantiser, as TensorRT takes them."""
     from onnxruntime import quantization
 
     class Reader(quantization.CalibrationDataReader):
@@ -75,8 +75,8 @@ def quantized(net):
             result := path.with_name("quantized.onnx"),
             Reader(),
             per_channel=True,
-            op_types_to_quantize=["Conv", "Add"],
-            extra_options=options,
+            op_types_to_quantize=list(operators),
+            extra_options=options | more,
         )
         return Network(onnx.load(result), net.inputs)
 

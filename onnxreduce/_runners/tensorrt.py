@@ -338,10 +338,9 @@ def cuda_driver() -> Any:
 
 
 def checked(result: Any) -> Any:
-    status, *values = result
-    if int(status):
-        raise ModelError(status.name)
-    return values[0] if values else None
+    if int(result[0]):
+        raise ModelError(result[0].name)
+    return result[1] if len(result) > 1 else None
 
 
 def require(result: Any, message: str) -> Any:

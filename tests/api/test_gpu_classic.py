@@ -109,3 +109,14 @@ def test_too_little_workspace_is_a_shortage():
     net = parsed("g (float[4096,256] x) => (int64[2,N] y) { y = NonZero(x) }", 16)
     with pytest.raises(onnxreduce.SetupError, match="raise --workspace"):
         onnxreduce.check(net.model, net.inputs, workspace=0, repeats=1)
+
+
+def test_fp32_is_the_reference_for_a_model_with_a_plugin(tmp_path):
+    net = cnn(6, channels=128, side=56)
+    graph = net.model.graph
+    graph.node[0].input[0] = "leaky"
+    graph.node.insert(0, onnx.helper.make_node("LReLU_TRT", ["image"], ["leaky"], negSlope=0.5))
+    options = {"reference": "tensorrt", "fp16": True, "keep_values": True, "repeats": 2}
+    result = reduce(net, tmp_path, **options)
+    assert {node.op_type for node in result.nodes} == {"Conv"} and len(result.nodes) <= 3
+    assert (result.attribution, result.diagnosis.verdict) == ("confirmed", "precision-loss")

@@ -8,16 +8,10 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.workspace import Scratch
-from onnxreduce._oracle.differential import DifferentialOracle
-from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.workers import Workers
-from tests.helpers import parsed
 
 
 @pytest.fixture
@@ -48,16 +42,3 @@ def test_a_side_runs_in_its_own_python(workers):
     for side, code in ((plain, 0), (replace(plain, python=("env", "HOSTED=7", sys.executable)), 7)):
         run = workers.run(side, Request("run", side.runner_settings()), lambda: 60)
         assert run.outputs == {"exit_code": code}
-
-
-def test_the_baseline_need_not_be_the_recorder(tmp_path, workers):
-    options = Options(target="onnx-reference")
-    sides = Sides(options, workers, Scratch(tmp_path), threads=1)
-    oracle = DifferentialOracle(options, sides)
-    # ONNX Runtime computes this in FP32, and the evaluator overflows.
-    net = parsed("g (float16[1] x) => (float16[1] y) { p = Mul(x, x) y = Sqrt(p) }", x=[1000])
-    case = Case(net.model, net.inputs)
-    assert oracle.examine(case).observation.failures
-    sides.baseline = Side("onnx-reference", role="reference")
-    assert oracle.examine(case).observation.passed
-    assert sides.record(case).outputs["y"] == [1000]

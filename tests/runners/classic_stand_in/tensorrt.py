@@ -9,6 +9,8 @@ faults:
     Sinh   needs 2 MiB of workspace
     Tan    fails, and logs nothing
     Asinh  is refused by the parser
+
+The operator Plugin, which ONNX Runtime lacks, is an Exp.
 """
 
 import ctypes
@@ -35,6 +37,8 @@ def _error(text):
 
 
 def _dims(value):
+    if not value.type.tensor_type.HasField("shape"):
+        return (-1,)  # It is found out by running.
     return tuple(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim)
 
 
@@ -101,7 +105,10 @@ class OnnxParser(Strict):
         self._network = network
 
     def parse_from_file(self, path):
-        self._network._load(model := onnx.load(path))
+        model = onnx.load(path)
+        for node in (each for each in model.graph.node if each.op_type == "Plugin"):
+            node.op_type = "Exp"
+        self._network._load(model)
         self._refused = [node for node in model.graph.node if node.op_type == "Asinh"]
         vars(self).update(num_errors=len(self._refused))
         return not self._refused

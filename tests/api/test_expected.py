@@ -1,0 +1,114 @@
+"""--expected: saved outputs tell a bad export from a bad runtime."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+from onnx.reference import ReferenceEvaluator
+from polygraphy.comparator import IterationResult, RunResults
+
+import onnxreduce
+from benchmarks.networks import fixture
+from tests.helpers import cli, operators, ort_faults, parsed
+
+NET = parsed("g (float[2,4] x) => (float[2,4] y) { a = Exp(x) [act] b = Tanh(a) y = Neg(b) }")
+X = NET.inputs["x"]
+RIGHT = -np.tanh(np.exp(X))
+# As a framework would give them whose activation the exporter got wrong.
+MEANT = {"a": np.exp(X), "b": np.sqrt(np.exp(X)), "y": -np.sqrt(np.exp(X))}
+
+
+def saved(folder, **values):
+    np.savez(folder / "saved.npz", **values)
+    return folder / "saved.npz"
+
+
+def check(expected, net=NET, **options):
+    options = {"target": "onnxruntime", **options}
+    return onnxreduce.check(net.model, net.inputs, expected=expected, **options)
+
+
+def as_npy(folder, value):
+    np.save(folder / "y.npy", value)
+    return folder / "y.npy"
+
+
+def as_raw(folder, value):
+    value.tofile(folder / "y.bin")
+    return f"y:{folder / 'y.bin'}"
+
+
+def as_json(folder, value):
+    (folder / "y.json").write_text(json.dumps({"y": value.tolist()}), encoding="utf-8-sig")
+    return folder / "y.json"
+
+
+def as_test_data(folder, value):
+    (folder / "test_data_set_0").mkdir(exist_ok=True)
+    for name, each in (("input_0", X), ("output_0", value)):
+        onnx.save_tensor(onnx.numpy_helper.from_array(each), folder / f"test_data_set_0/{name}.pb")
+    return folder
+
+
+def as_results(folder, value):
+    results = RunResults()
+    for runner, each in (("trt-runner-N0", value + 5), ("onnxrt-runner-N0", value)):
+        results.append((runner, [IterationResult({"y": each})]))
+    results.save(str(folder / "results.json"))
+    return folder / "results.json"
+
+
+@pytest.mark.parametrize("save", [as_npy, as_raw, as_json, as_test_data, as_results])
+def test_each_format_passes_if_right_and_fails_if_wrong(tmp_path, save):
+    assert not check(save(tmp_path, RIGHT)).fails
+    assert check(save(tmp_path, MEANT["y"])).failures[0].output == "y"
+
+
+def test_a_bad_export_is_named_at_its_first_tensor_and_nothing_is_reduced(tmp_path):
+    model, inputs = NET.save(tmp_path)
+    flags = ["--inputs", inputs, "--target", "onnxruntime"]
+    flags += ["--load-outputs", saved(tmp_path, **MEANT, unknown=X)]
+    checked = cli("check", model, *flags, expect=1).stdout
+    reduced = cli("reduce", model, *flags, "-o", tmp_path / "out", expect=2).stderr
+    for text in (checked, reduced):
+        assert "the export is at fault" in text and "differs is 'b', the output of Tanh" in text
+    assert "1 name in --expected" in checked and not (tmp_path / "out" / "repro.onnx").exists()
+
+
+@ort_faults
+def test_if_the_reference_agrees_the_targets_fault_is_reduced(tmp_path):
+    net = fixture("transpose_matvec")
+    expected = saved(tmp_path, y=ReferenceEvaluator(net.model).run(None, net.inputs)[0])
+    options = {"target": "onnxruntime", "expected": expected, "output_dir": tmp_path / "out"}
+    assert onnxreduce.reduce(net.model, net.inputs, **options).options["expected"] == "saved.npz"
+    assert operators(tmp_path / "out") == ["Transpose", "MatMul"]
+    assert onnxreduce.verify(tmp_path / "out").fails
+
+
+def test_tf32_in_the_framework_is_no_bad_export_unless_the_limit_is_firm(tmp_path):
+    expected = saved(tmp_path, y=RIGHT * 1.001)
+    assert not check(expected).fails and check(expected, atol=1e-5).fails
+
+
+def test_they_stand_in_for_a_reference_that_cannot_run_the_model(tmp_path):
+    net = parsed("g (double[2] x) => (double[2] y) { y = Asinh(x) }")
+    right = np.arcsinh(net.inputs["x"])
+    assert not check(saved(tmp_path, y=right), net, target="onnx-reference").fails
+    assert check(saved(tmp_path, y=right + 1), net, target="onnx-reference").fails
+
+
+@pytest.mark.parametrize(
+    ("values", "inputs", "advice"),
+    [
+        ({"logits": RIGHT}, NET.inputs, "has none of them"),
+        ({"y": RIGHT}, None, "needs the inputs"),
+        ({"y": RIGHT}, [NET.inputs] * 2, "holds 1 sample, and the inputs hold 2"),
+        ({"y": np.array(["a"])}, NET.inputs, "it holds text"),
+    ],
+)
+def test_outputs_that_do_not_belong_are_refused(tmp_path, values, inputs, advice):
+    with pytest.raises(onnxreduce.InputError, match=advice):
+        onnxreduce.check(
+            NET.model, inputs, target="onnxruntime", expected=saved(tmp_path, **values)
+        )
