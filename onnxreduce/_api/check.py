@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxreduce._api.conversion import harmful_loss
+from onnxreduce._api.conversion import worst_loss
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped
@@ -70,7 +70,7 @@ def check_session(session: Session) -> CheckResult:
         attempts += 1
         evidence = _examine(session, case)
         session.require_verdict(case, evidence.observation)
-        if fails := session.counts(evidence.observation):
+        if fails := session.counts(case, evidence.observation):
             break
     seen = evidence.observation
     if session.sizes and fails:
@@ -80,9 +80,10 @@ def check_session(session: Session) -> CheckResult:
     elif session.sizes:
         session.notes += session.sizes.when_passing()
     failures, differences = seen.failures * fails, _differences(evidence)
-    if loss := harmful_loss(session, [case] if fails else session.cases):
-        case, failures = loss.comparison.case, tuple(each for each, _ in loss.failures)
-        differences = {e.output or "": e.difference for e in failures if e.difference}
+    loss = worst_loss(session, [case] if fails else session.cases)
+    if loss and (loss.failures or not fails):
+        case, differences = loss.comparison.case, loss.differences
+        failures = tuple(each for each, _ in loss.failures)
     if failures and (sample := session.sample_label(case)):
         session.note(f"{sample} fails.")
     return CheckResult(

@@ -5,12 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from onnx import NodeProto
+
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.outcome import with_nodes
 from onnxreduce._api.session import Session
 from onnxreduce._conversion.comparison import BROKEN_PLACE
 from onnxreduce._conversion.float_model import Loss
 from onnxreduce._conversion.ranking import Damage
+from onnxreduce._conversion.twins import Twins
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.request import Tensors
@@ -23,7 +26,7 @@ from onnxreduce._core.results import (
 )
 from onnxreduce._core.settings import TWIN
 from onnxreduce._diagnose.lab import quoted
-from onnxreduce._graph import ops, weights
+from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, all_finite
 from onnxreduce._oracle.compare import Criterion, compare
@@ -33,6 +36,10 @@ from onnxreduce._report.finding import Finding
 
 # Of the output's error: what a place must give alone, or what must go with it.
 _TELLING_SHARE = 0.25
+_RANDOM_INPUTS = (
+    "The inputs were random, and may lie outside the range that the model was converted for. Try "
+    "real ones with --inputs before you change it."
+)
 
 
 class _Pair(NamedTuple):
@@ -45,8 +52,8 @@ class _Pair(NamedTuple):
     criterion: Criterion
 
 
-def harmful_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
-    """The first sample's that the conversion has harmed. Notes the figures, harmed or not."""
+def worst_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
+    """That of the first sample that the conversion has harmed, or else the largest. It is noted."""
     if session.float_model is None:
         return None
     worst = None
@@ -61,48 +68,70 @@ def harmful_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
             break
     assert worst is not None
     session.conversion = worst.figures
-    session.note(wording.conversion(worst.figures))
-    if worst.failures and worst.is_targets_too:
-        session.note(
+    session.notes += _notes(worst, session.samples.generated)
+    return worst
+
+
+def _notes(loss: Loss, inputs_generated: bool) -> Iterator[str]:
+    found = loss.comparison
+    yield wording.conversion(loss.figures)
+    if unmatched := [e.name for e in found.case.model.graph.output if e.name not in found.expected]:
+        yield f"Not compared, as the float model has no such output: {quoted(unmatched)}."
+    if not loss.failures:
+        for node in dict.fromkeys(filter(None, map(found.near_tie, found.expected))):
+            yield f"Ordinary noise flips a near tie at {node!r}. What follows from it is excused."
+        return
+    if inputs_generated:
+        yield _RANDOM_INPUTS
+    if loss.is_targets_too:
+        yield (
             "The target is also wrong on the converted model itself. To reduce that, leave "
             "--reference-model out."
         )
-    return worst if worst.failures else None
 
 
-def diagnosis_of(loss: Loss) -> Diagnosis:
+def diagnosis_of(loss: Loss, inputs_generated: bool) -> Diagnosis:
     found = loss.comparison
     if not found.ranking:
         summary = "No place between matched tensors explains the loss, so none can be named."
         return Diagnosis(verdict="unknown", summary=summary)
     damage, effect = found.ranking[0]
-    twins, nodes = found.twins, found.case.model.graph.node
+    nodes = found.case.model.graph.node
     own = [nodes[each] for each in sorted(damage.place.nodes) if nodes[each].op_type != "Constant"]
-    right = twins.value(damage.place.output)
-    summary = (
-        f"The conversion loses most at {quoted([each.name for each in own])}. In the float model, "
-        f"the result there ranges from {right.min():.4g} to {right.max():.4g}"
-    )
-    if all_finite(damage.result):
-        summary += (
-            f", and comes out from {float(damage.result.min()):.4g} to "
-            f"{float(damage.result.max()):.4g}, with a relative error of {damage.error:.2g}."
-        )
-    else:
-        is_too_large = abs(right).max() > FP16_MAX
-        summary += f", past FP16's {FP16_MAX:,.0f}." if is_too_large else ", and gets NaN or Inf."
-    for node in (each for each in own if each.op_type == "DequantizeLinear"):
-        scale = twins.converted.value(node.input[1])
-        summary += f" The scale of {node.name!r} is {'up to ' * (scale.size > 1)}{scale.max():.3g}."
-    summary += f" That alone gives the output {wording.error(effect)}."
+    sentences = [
+        f"The conversion loses most at {quoted([each.name for each in own])}.",
+        *_what_happens(found.twins, damage, own),
+        f"That alone gives the output {wording.error(effect)}.",
+    ]
     if len(found.ranking) > 1 and found.ranking[1][1] > effect / 2:
-        summary += " Other places add nearly as much."
-    is_quantised = any(each.op_type in ops.QDQ for each in own)
+        sentences.append("Other places add nearly as much.")
+    if inputs_generated:
+        return Diagnosis(verdict="unknown", summary=" ".join([*sentences, _RANDOM_INPUTS]))
+    is_quantised = any(each.op_type in ops.QDQ for each in protos.walk(own))
     advice = "Calibrate it anew, or leave it in float." if is_quantised else "Keep it in FP32."
     is_broken = is_quantised and damage.error > BROKEN_PLACE
-    return Diagnosis(
-        verdict="model-problem" if is_broken else "precision-loss", summary=f"{summary} {advice}"
+    summary = " ".join([*sentences, advice])
+    return Diagnosis(verdict="model-problem" if is_broken else "precision-loss", summary=summary)
+
+
+def _what_happens(twins: Twins, damage: Damage, nodes: list[NodeProto]) -> Iterator[str]:
+    right, wrong = twins.value(damage.place.output), damage.result.astype(float)
+    meant = (
+        f"In the float model, the result there ranges from {right.min():.4g} to {right.max():.4g}"
     )
+    if all_finite(wrong):
+        comes = f"from {wrong.min():.4g} to {wrong.max():.4g}"
+        yield f"{meant}, and it comes out {comes}, with {wording.error(damage.error)}."
+    elif abs(right).max() > FP16_MAX:
+        yield f"{meant}, past FP16's {FP16_MAX:,.0f}."
+    else:
+        yield f"{meant}, and it comes out with NaN or Inf."
+    if any(each.op_type.startswith(("QLinear", "QGemm")) for each in nodes):
+        yield "Integer tensors have no match, so it cannot be narrowed further; Q/DQ form could be."
+        return
+    for node in (each for each in nodes if each.op_type == "DequantizeLinear"):
+        scale = twins.converted.value(node.input[1])
+        yield f"The scale of {node.name!r} is {'up to ' * (scale.size > 1)}{scale.max():.3g}."
 
 
 def with_ranking(loss: Loss) -> Conversion:
@@ -128,7 +157,11 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
             "own values. Leave --anonymize out to see where."
         )
     assert session.float_model is not None
-    sides, found, diagnosis = session.sides, loss.comparison, diagnosis_of(loss)
+    sides, found, diagnosis = (
+        session.sides,
+        loss.comparison,
+        diagnosis_of(loss, session.samples.generated),
+    )
     directory = base().directory
     for pair in _pairs(session, loss):
         run_folder.remove_results(directory)

@@ -50,8 +50,9 @@ def _diagnose(session: Session, cursor: JournalCursor, directory: Path | None) -
         session.saved.require_agreement()
     found = session.first_failure(cursor, session.cases)
     cursor.scheduler.abandon()
-    if loss := conversion.harmful_loss(session, found[:1] if found else session.cases):
-        return conversion.diagnosis_of(loss)
+    loss = conversion.worst_loss(session, found[:1] if found else session.cases)
+    if loss and loss.failures:
+        return conversion.diagnosis_of(loss, session.samples.generated)
     if found is None:
         if session.saved:
             session.saved.require_passing(session.trials.evidence_of_whole)

@@ -80,7 +80,8 @@ def _reduce(
         keep_values = session.options.keep_values
         scout(cursor.scheduler, session.space(), source.whole, session.repeats, keep_values)
     found = session.first_failure(cursor, session.cases)
-    if loss := conversion.harmful_loss(session, found[:1] if found else session.cases):
+    loss = conversion.worst_loss(session, found[:1] if found else session.cases)
+    if loss and loss.failures:
         cursor.scheduler.abandon()
         elapsed, failure = cursor.scheduler.budget.elapsed, loss.failures[0][0]
         progress(Progress("rank", session.nodes, session.nodes, cursor.questions, elapsed, failure))

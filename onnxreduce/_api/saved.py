@@ -37,7 +37,9 @@ class SavedOutputs:
             return direct, self._blame(case, difference, direct.observation)
         # The reference vouches for them, and with it rounding can be told from a fault.
         is_firm = not all(each.is_default for each in direct.criteria.values())
-        return direct if is_firm and not seen.failures else evidence, ""
+        if seen.failures:
+            return evidence, ""
+        return direct if is_firm else replace(direct, observation=seen), ""
 
     def require_agreement(self) -> None:
         """Raise unless the reference gives them too: it alone can say what a cut should give."""

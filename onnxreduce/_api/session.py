@@ -98,7 +98,7 @@ class Session:
             self.float_model.on_inputs_of(first)
         self.trials.keeps_every_sample = bool(self.saved or self.float_model)
         if self.samples.generated:
-            self.sizes = Sizes(first, options, self.sides)
+            self.sizes = Sizes(first, options, self.sides, self.float_model)
             self.cases += self.sizes.others
             self.notes += self.sizes.notes
 
@@ -107,12 +107,18 @@ class Session:
         number, given = self.cases.index(case) + 1, len(self.samples.feeds)
         return f"Sample {number} of {given}" if 1 < given >= number else ""
 
-    def counts(self, observation: Observation) -> bool:
+    def counts(self, case: Case, observation: Observation) -> bool:
         """Whether it is a failure. Beside a float model, rounding is judged by what it costs."""
-        return any(
-            not (self.float_model and each.rounding and each.kind == "values")
-            for each in observation.failures
-        )
+        failures = observation.failures
+        if (
+            failures
+            and self.float_model
+            and case in self.cases
+            and all(e.rounding for e in failures)
+        ):
+            actual = self.trials.evidence_of_whole(case).actual
+            return bool(self.float_model.comparison(case).failures(actual))
+        return bool(failures)
 
     @cached_property
     def environment(self) -> dict[str, Any]:
@@ -172,7 +178,7 @@ class Session:
                 ahead = self.repeats - attempt if attempt and not self.trials.reuses_engine else 1
                 observation = cursor.observe_again(self.trials.of(case), ahead)
                 self.require_verdict(case, observation)
-                if self.counts(observation):
+                if self.counts(case, observation):
                     self.trials.judge_anew([])
                     if self.sizes and cases is self.cases:
                         self.notes += self.sizes.when_failing(

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+from onnxreduce._conversion.float_model import FloatModel
+from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Observation
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import Options, Shapes
 from onnxreduce._graph.case import Case
-from onnxreduce._inputs.generate import at_other_sizes
+from onnxreduce._inputs.generate import other_sizes, sample_at
 from onnxreduce._oracle.sides import Sides
 
 _MOST_INPUTS = 3
@@ -14,27 +16,37 @@ _MOST_INPUTS = 3
 class Sizes:
     """The first sample, and one at each other size that the reference can run."""
 
-    def __init__(self, first: Case, options: Options, sides: Sides) -> None:
+    def __init__(
+        self, first: Case, options: Options, sides: Sides, float_model: FloatModel | None
+    ) -> None:
         self._first = first
-        self._tried = list(at_other_sizes(first, options))
+        self._sizes = other_sizes(first, options)
         self.others: list[Case] = []
         self.notes: list[str] = []
-        for case in self._tried:
-            if sides.run_or_widen(case, sides.baseline).problem:
-                self.notes.append(
-                    f"It was not tried at {self.label(case)}, where the reference cannot run it."
-                )
+        for shapes in self._sizes:
+            try:
+                case = sample_at(shapes, first, options)
+            except InputError:
+                self._leave_out(shapes, "the inputs would be too large")
+                continue
+            if float_model and not float_model.takes(case):
+                self._leave_out(shapes, "the float model has other shapes")
+            elif sides.run_or_widen(case, sides.baseline).problem:
+                self._leave_out(shapes, "the reference cannot run it")
             else:
                 self.others.append(case)
 
-    def label(self, case: Case) -> str:
-        """The shapes that set it apart."""
+    def _leave_out(self, shapes: Shapes, reason: str) -> None:
+        self.notes.append(f"It was not tried at {self._label(shapes)}, where {reason}.")
+
+    def _label(self, shapes: Shapes) -> str:
+        """Those of the shapes that set it apart."""
         varied = [
             name
             for name, value in self._first.feeds.items()
-            if any(each.feeds[name].shape != value.shape for each in self._tried)
+            if any(each[name] != value.shape for each in self._sizes)
         ]
-        shown = (f"{name!r} {list(case.feeds[name].shape)}" for name in varied[:_MOST_INPUTS])
+        shown = (f"{name!r} {list(shapes[name])}" for name in varied[:_MOST_INPUTS])
         return ", ".join(shown) + ", ..." * (len(varied) > _MOST_INPUTS)
 
     def when_passing(self) -> list[str]:
@@ -61,4 +73,5 @@ class Sizes:
 
     def _labels(self, cases: Sequence[Case]) -> str:
         in_order = sorted(cases, key=lambda case: case.size.values)
-        return " and at ".join(map(self.label, in_order))
+        shapes = ({name: value.shape for name, value in each.feeds.items()} for each in in_order)
+        return " and at ".join(map(self._label, shapes))

@@ -125,17 +125,13 @@ def _stored_reference(
     recorded, is_chosen = report["options"], not options.keys().isdisjoint(_REFERENCE_OPTIONS)
     if options.get("build_only") or options.get("check") or report["failure"]["output"] is None:
         return {}
-    if _blames_conversion(report) and not is_chosen:
+    if unpack.blames_conversion(report) and not is_chosen:
         usual = {"min_cosine": None, **dict.fromkeys(_TOLERANCES)}
         is_whole = report["status"] != "reduced"
         return {"expected": unpack.expected(folder, source), **({} if is_whole else usual)}
     if "reference_python" in recorded and not is_chosen:
         return {"expected": unpack.expected(folder, source), "reference_provider": "cpu"}
     return {"reference": recorded["reference"]} if "reference" in recorded else {}
-
-
-def _blames_conversion(report: dict[str, Any]) -> bool:
-    return bool((report.get("conversion") or {}).get("is_harmful"))
 
 
 def _require_code_again(recorded: dict[str, Any], given: dict[str, Any]) -> None:

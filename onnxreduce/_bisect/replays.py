@@ -17,14 +17,19 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError, Stopped
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Release, Releases
+from onnxreduce._core.settings import flag_of
 from onnxreduce._report import unpack
 
 # A report names a runtime, and only this table says what is installed for it.
 _PACKAGES = {"TensorRT": "tensorrt", "TensorRT-RTX": "tensorrt-rtx", "ONNX Runtime": "onnxruntime"}
+_KEEP_THE_REPRO = frozenset(
+    """build_only gpus jobs plugins provider reference_python repeats timeout timing_cache
+    tensorrt_package""".split()  # noqa: SIM905
+)
 
 
 class Replays:
-    """Tries the repro in a folder or a bundle, and tells `say` of each step."""
+    """Tries a model, or the repro in a folder or a bundle, and tells `say` of each step."""
 
     def __init__(
         self,
@@ -33,33 +38,56 @@ class Replays:
         stop: threading.Event,
         say: Callable[[str], None],
     ) -> None:
-        """`options` are those of `verify`, but `max_time` is for all releases together."""
+        """`options` are those of `check`, but `max_time` is for all releases together."""
         self._path, self._options, self._stop, self._say = path, dict(options), stop, say
-        if "target" in options or "target_python" in options or "check" in options:
-            raise InputError(
-                "bisect replays a repro on its own runtime. Name Pythons with --python."
-            )
         self._budget = Budget(self._options.pop("max_time", None), stop)
         self._tried: list[Release] = []
-        with disk_errors(), tempfile.TemporaryDirectory(prefix="onnxreduce-") as temporary:
-            report = unpack.read_report(unpack.folder_of(path, Path(temporary)), path)
+        self.is_model = path.suffix.lower() == ".onnx"
+        self._needs_timing_cache = False
+        self._failure, target = self._from_a_check() if self.is_model else self._from_the_report()
         with unpack.undamaged(path):
-            target = report["environment"]["target"]
-            self._failure = Failure.from_json(report["failure"])
             self._runtime = target["runtime"]
             if self._runtime not in _PACKAGES:
-                raise InputError(f"bisect takes a repro of one of these: {', '.join(_PACKAGES)}.")
+                raise InputError(f"bisect knows only the releases of {', '.join(_PACKAGES)}.")
             self._recorded = Version(target["version"])
-            self._needs_timing_cache = bool(report.get("needs_timing_cache"))
             on_cpu = target.get("provider", "CPU").startswith("CPU")
         package = _PACKAGES[self._runtime]
         if package != "onnxruntime":
             self._options.setdefault("tensorrt_package", package.replace("-", "_"))
         elif not on_cpu:
             package = "onnxruntime-gpu"
-        if self._failure.stage in ("parse", "build"):
-            self._options.setdefault("build_only", True)
+        if self._failure.stage in ("parse", "build") and not self.is_model:
+            self._options["build_only"] = True
         self._environments = Environments(package, self._budget)
+
+    def _from_a_check(self) -> tuple[Failure, Any]:
+        found = onnxreduce.check(self._path, stop=self._stop, **self._options)
+        self._options.pop("target_python", None)
+        if not found.fails or (found.conversion and found.conversion.is_harmful):
+            raise InputError(
+                "The runtime does not fail on this model, so there is nothing to find."
+            )
+        return found.failures[0], found.environment["target"]
+
+    def _from_the_report(self) -> tuple[Failure, Any]:
+        path = self._path
+        for name in sorted(self._options.keys() - _KEEP_THE_REPRO)[:1]:
+            raise InputError(
+                f"With {flag_of(name)}, the table would not be of the repro as its report has it. "
+                "Leave it out. --python names Pythons, and verify tries other flags."
+            )
+        with disk_errors(), tempfile.TemporaryDirectory(prefix="onnxreduce-") as temporary:
+            report = unpack.read_report(unpack.folder_of(path, Path(temporary)), path)
+        with unpack.undamaged(path):
+            if unpack.blames_conversion(report):
+                raise InputError("This repro is of a conversion's damage, which no release fixes.")
+            failure = Failure.from_json(report["failure"])
+            if self._options.get("build_only") and failure.stage not in ("parse", "build"):
+                raise InputError(
+                    "This failure shows only when the model runs. Leave --build-only out."
+                )
+            self._needs_timing_cache = bool(report.get("needs_timing_cache"))
+            return failure, report["environment"]["target"]
 
     def run(self, releases: Sequence[str], pythons: Sequence[str]) -> Releases:
         """With neither, it searches all that the index offers. A stop keeps what was found."""
@@ -109,11 +137,10 @@ class Replays:
     def _replay(self, python: str | Sequence[str], version: Version | None) -> Release:
         self._budget.enforce()
         try:
-            found = onnxreduce.verify(
-                self._path, stop=self._stop, target_python=python, **self._options
-            )
+            replay = onnxreduce.check if self.is_model else onnxreduce.verify
+            found = replay(self._path, stop=self._stop, target_python=python, **self._options)
         except SetupError as error:
-            return Release(str(version or ""), None, "it cannot run the repro here", str(error))
+            return Release(str(version or ""), None, "it does not run here", str(error))
         name = found.environment["target"]["version"]
         if any(each.repeats(self._failure) for each in found.failures):
             return Release(name, True)

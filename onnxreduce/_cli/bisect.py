@@ -12,7 +12,9 @@ from onnxreduce._core.errors import SetupError
 
 @with_shared_options
 def bisect(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A run's folder or a bundle.zip.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A run's folder, a bundle.zip or a model.")
+    ],
     options: dict[str, Any],
     releases: Annotated[
         list[str] | None, common(metavar="V...", help="Try these. Default: search the index's.")
@@ -22,6 +24,8 @@ def bisect(
     ] = None,
 ) -> None:
     """Replay a repro on other releases of its runtime, and add the table to its reports.
+
+    Given a model and the flags of check, it replays that instead.
 
     Releases are installed into a cache, never into your environment. Exits with 0 if one shows
     the failure, 1 if none does, 2 on bad input or if none could be tried.
@@ -35,16 +39,22 @@ def bisect(
             show.say(text, err=True)
 
     with live.stop_on_signal() as stop:
-        found = Replays(path, options, stop, progress).run(releases or (), python or ())
+        replays = Replays(path, options, stop, progress)
+        found = replays.run(releases or (), python or ())
     if all(each.fails is None for each in found.rows):
         reasons = (f"{e.version} was {e.outcome}. {e.detail}".strip() for e in found.rows)
         raise SetupError("\n  ".join([table.summary(found), *reasons]))
     show.say(table.summary(found), bold=True)
     for each in found.rows:
         show.say(f"  {each.version or '?':<14}{each.outcome}")
-    with disk_errors():
-        reports = table.add_to(path, found)
-    show.say(f"The reports in {reports} have this table.")
+    reports = None
+    if not replays.is_model:
+        with disk_errors():
+            reports = table.add_to(path, found)
+        show.say(f"The reports in {reports} have this table.")
+        show.say(
+            "It is of the repro. To see which releases your model passes on, bisect the model."
+        )
     content = table.data(found, with_details=True)
     show.emit(show.document("bisection", runtime=found.runtime, **content, reports=reports))
     raise typer.Exit(int(found.first_bad is None))

@@ -11,7 +11,7 @@ import numpy as np
 from onnxreduce._conversion.ranking import Damage, ranked, relative_error, with_errors
 from onnxreduce._conversion.twins import Place, Twins
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.observation import Difference, Failure
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
@@ -20,7 +20,7 @@ from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import widen_nodes
-from onnxreduce._oracle.compare import Criterion, compare
+from onnxreduce._oracle.compare import Criterion, compare, measure
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.parts import parts
 from onnxreduce._oracle.sides import Sides
@@ -81,11 +81,32 @@ class Comparison:
     def failures(self, outputs: Tensors) -> list[tuple[Failure, Criterion]]:
         """The outputs that have lost more than is ordinary, the worst first."""
         found = self._beyond(outputs, self._ordinary)
+        found = [e for e in found if not (e[1].is_default and self.near_tie(e[0].output or ""))]
         if not found and (found := self._beyond(outputs, ORDINARY_FP16)):
             broken = [each for each in self._damages if each.error > BROKEN_PLACE]
             worst = self._explaining(ranked(broken, self._effect))[:1]
             return found if worst and worst[0][1] > _HALF * self.error(outputs) else []
         return found
+
+    def near_tie(self, output: str) -> str:
+        """The node before the output at which ordinary noise flips a choice, as at an ArgMax."""
+        twins, flipped = self.twins, []
+        converted, nodes = twins.converted, self.case.model.graph.node
+        for node in (nodes[index] for index in sorted(converted.whole.sliced_to(output).nodes)):
+            if ops.is_discontinuous(node) and node.op_type not in ops.QUANTIZERS:
+                inputs = [name for name in node.input if name in twins.of]
+                if inputs and twins.chooses_otherwise(node):
+                    errors = (relative_error(twins.value(n), converted.value(n)) for n in inputs)
+                    flipped.append(node.name if max(errors) <= self._ordinary else "")
+        return next(iter(flipped), "")
+
+    def differences(self, outputs: Tensors) -> dict[str, Difference]:
+        return {
+            name: measure(value, outputs[name], criterion)
+            for name, criterion in self._judged.items()
+            if isinstance(value := self.expected[name], np.ndarray) and value.dtype != object
+            if getattr(outputs.get(name), "shape", None) == value.shape
+        }
 
     @cached_property
     def ranking(self) -> list[tuple[Damage, float]]:

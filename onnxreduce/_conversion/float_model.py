@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from onnxreduce._conversion.comparison import ORDINARY_FP16, Comparison
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.observation import Difference, Failure
 from onnxreduce._core.results import Conversion
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
@@ -26,6 +26,7 @@ class Loss:
     figures: Conversion
     failures: list[tuple[Failure, Criterion]]
     """Empty unless the conversion is to blame for more than is ordinary."""
+    differences: dict[str, Difference]
     is_targets_too: bool
 
 
@@ -39,6 +40,7 @@ class FloatModel:
         self.folder.mkdir()
         self._model, _ = load(path, self.folder)
         self._oracle, self._sides = oracle, sides
+        self._latest: Comparison | None = None
 
     def on_inputs_of(self, case: Case) -> Case:
         feeds = {}
@@ -53,17 +55,29 @@ class FloatModel:
             feeds[each.name] = value.astype(dtype_of(each))
         return Case(self._model, feeds)
 
+    def takes(self, case: Case) -> bool:
+        inputs = required_inputs(self._model)
+        return all(allows(protos.dims(each.type), case.feeds[each.name].shape) for each in inputs)
+
+    def comparison(self, case: Case) -> Comparison:
+        """Only the latest is kept, as each holds every tensor of both models."""
+        if self._latest is None or self._latest.case is not case:
+            beside = self._sides.in_scratch(Scratch(self.folder))
+            original = self.on_inputs_of(case)
+            self._latest = Comparison(self._oracle, self._sides, case, beside, original)
+        return self._latest
+
     def loss(self, case: Case, evidence: Evidence) -> Loss:
         """`evidence` is from the usual check of the case, against itself on the reference."""
-        beside = self._sides.in_scratch(Scratch(self.folder))
-        found = Comparison(self._oracle, self._sides, case, beside, self.on_inputs_of(case))
+        found, usual = self.comparison(case), evidence.observation.failures
         actual, defined = evidence.actual, found.as_defined
         own = found.error(defined) if defined else None
         added = found.error(actual, defined) if actual and defined else None
-        failures = found.failures(actual) if actual else []
-        is_wrong = any(not each.rounding for each in evidence.observation.failures)
-        if is_wrong and (own is None or (added or 0) > own):
-            failures = []
+        is_wrong = any(not each.rounding for each in usual)
+        is_the_targets = usual and (
+            not defined or ((added or 0) > (own or 0) and (is_wrong or not found.failures(defined)))
+        )
+        failures = found.failures(actual) if actual and not is_the_targets else []
         figures = Conversion(
             matched=len(found.twins.of),
             tensors=len(found.twins.tensors),
@@ -73,4 +87,5 @@ class FloatModel:
             is_harmful=bool(failures),
         )
         # An overflow is wrong against the reference too, which computes FP16 in FP32.
-        return Loss(found, figures, failures, is_wrong and (added or 0) > ORDINARY_FP16)
+        is_targets_too = is_wrong and (added or 0) > ORDINARY_FP16
+        return Loss(found, figures, failures, found.differences(actual), is_targets_too)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from onnx import helper
+from onnx import NodeProto, helper
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._graph import ops, protos
@@ -94,6 +94,12 @@ class Twins:
         protos.assign(graph.input, (protos.declare(name, value) for name, value in feeds.items()))
         protos.assign(graph.output, [protos.declare(place.output, self.value(place.output))])
         return Case(model, feeds)
+
+    def chooses_otherwise(self, node: NodeProto) -> bool:
+        """Whether the indices or truth values that it gives are not the float model's."""
+        recordings = self.converted.recording, self.original.recording
+        names = (each for each in node.output if each in self._indices)
+        return any(not np.array_equal(*(e.unrounded(n) for e in recordings)) for n in names)
 
     def readers(self, place: Place) -> Set[str] | None:
         """The float model's nodes that would read its result, by name; None for all readers."""

@@ -24,6 +24,8 @@ _SOURCE_PLACE = re.compile(
     rf"(?:(?<=\d) {_FUNCTION}| [A-Z][a-z]+[A-Z]\w*\b)?"
     r"|^\w+(?:::\w+)+:|\b[Ii]n (?:function )?\w+:"
 )
+# ONNX Runtime's releases give one error different classes and codes.
+_WRAPPING = re.compile(r"^\w+: \[ONNXRuntimeError\] : \d+ : \w+ : (Exception during \w+: )?")
 
 
 class Match(IntEnum):
@@ -108,4 +110,5 @@ def lasting_text(message: str, gap: str = " ") -> str:
 
 
 def _gist(message: str) -> list[str]:
-    return re.findall(r"[A-Za-z]+|[<>=!]+|(?<=[Ee]rror )\d+", lasting_text(message))
+    text = lasting_text(_WRAPPING.sub("", message))
+    return re.findall(r"[A-Za-z]+|[<>=!]+|(?<=[Ee]rror )\d+", text)

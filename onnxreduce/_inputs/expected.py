@@ -41,9 +41,17 @@ def load_expected(
         )
     known = protos.defined_names(model.graph)
     found = [_by_name(each, outputs) for each in saved]
-    unknown = sorted({name for each in found for name in each} - known)
-    note = f"Not compared: {count(len(unknown), 'name')} in --expected that the model lacks."
-    return [{n: v for n, v in each.items() if n in known} for each in found], [note] * bool(unknown)
+    wanted = options.outputs or list(outputs)
+    if any(each.keys().isdisjoint(wanted) for each in found):
+        raise InputError(f"--expected has none of the --outputs, {list(wanted)}. Save those.")
+    notes = []
+    if missing := [name for name in wanted if any(name not in each for each in found)]:
+        notes.append(f"--expected lacks {missing}, so only the reference was compared there.")
+    if unknown := {name for each in found for name in each} - known:
+        notes.append(
+            f"Not compared: {count(len(unknown), 'name')} in --expected that the model lacks."
+        )
+    return [{n: v for n, v in each.items() if n in known} for each in found], notes
 
 
 def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:
@@ -85,6 +93,8 @@ def _array(value: Any, declared: ValueInfoProto | None) -> np.ndarray:
         return np.frombuffer(value, dtype_of(declared)).reshape(shape)
     array = as_array(value)
     is_text = array.dtype.kind in "OSU"
+    if array.dtype.kind not in "biufOSUV":
+        raise Lossy(f"it is {array.dtype.name}")
     if (
         declared
         and is_typed

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.options import Options, by_name
+from onnxreduce._core.options import Options, Shapes, by_name
 from onnxreduce._core.request import Tensors
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
@@ -44,18 +44,20 @@ def generate(
     return [{each.name: draw(each) for each in inputs} for _ in range(count)], notes
 
 
-def at_other_sizes(first: Case, options: Options) -> Iterator[Case]:
-    """At each corner of the profile, for the same engine; and at a batch of 2, if 1 was a guess."""
-    inputs = required_inputs(first.model)
+def other_sizes(first: Case, options: Options) -> Sequence[Shapes]:
+    """Each corner of the profile, and a batch of 2 where 1 was only a guess."""
     own = {name: value.shape for name, value in first.feeds.items()}
     corners = [own | {n: shapes[i] for n, shapes in first.profile.items()} for i in range(3)]
-    doubled = {name: tuple(shape) for name, shape in _shapes(inputs, options, 2)[0].items()}
-    seen = [own]
-    for shapes in (*corners, doubled):
-        if shapes not in seen:
-            seen.append(shapes)
-            fixed = replace(options, input_shapes=shapes, iterations=1)
-            yield Case(first.model, generate(first.model, inputs, fixed)[0][0], first.profile)
+    doubled = _shapes(required_inputs(first.model), options, 2)[0]
+    every = [own, *corners, {name: tuple(shape) for name, shape in doubled.items()}]
+    return [each for index, each in enumerate(every) if each not in every[:index]][1:]
+
+
+def sample_at(shapes: Shapes, first: Case, options: Options) -> Case:
+    """With the first sample's profile, so that one engine serves both."""
+    fixed = replace(options, input_shapes=shapes, iterations=1)
+    (feeds,), _ = generate(first.model, required_inputs(first.model), fixed)
+    return Case(first.model, feeds, first.profile)
 
 
 def _shapes(

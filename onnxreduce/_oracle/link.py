@@ -32,8 +32,10 @@ _MOST_SILENT_BEATS = 30
 _POLL_SECONDS = 0.05
 _CLOSE_SECONDS = 5
 _PIECE = 4 << 20
-# With -i, Python runs each line as it comes, so no code has to get past a shell. Any release can
-# read this one.
+# With -i, Python runs each line as it comes, so no code has to get past a shell. The empty script
+# keeps the current folder, which may be a stranger's bundle, off the path of imports.
+_FLAGS = ("-q", "-i", "/dev/null")
+# Any release of Python can read this.
 _FIRST_LINE = (
     "import base64, os, sys, zlib; "
     "sys.excepthook = lambda *e: (sys.__excepthook__(*e), os._exit(1)); "
@@ -47,7 +49,7 @@ for name, text in {}.items():
     path = pathlib.Path(folder, "onnxreduce", name)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, "utf-8")
-sys.path[:] = [folder, *filter(None, sys.path)]
+sys.path.insert(0, folder)
 from onnxreduce._hosted.agent import main
 main(folder)
 """
@@ -208,7 +210,7 @@ class Link:
 def _start(python: Sequence[str], flag: str, log: IO[bytes]) -> "subprocess.Popen[bytes]":
     try:
         return subprocess.Popen(
-            [*python, "-q", "-i"],
+            [*python, *_FLAGS],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

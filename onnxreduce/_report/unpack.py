@@ -75,6 +75,10 @@ def undamaged(source: Path) -> Iterator[None]:
         raise InputError(f"The report.json in {source} is damaged ({error!r}).") from error
 
 
+def blames_conversion(report: dict[str, Any]) -> bool:
+    return bool((report.get("conversion") or {}).get("is_harmful"))
+
+
 def read_repro(folder: Path, source: Path) -> ModelProto:
     """The model without its external data, once it is known that no file leads elsewhere."""
     model = load.parse(_inside(folder, "repro.onnx", source))

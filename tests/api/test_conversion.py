@@ -145,3 +145,35 @@ def test_another_model_is_refused(tmp_path, text, advice):
     net = parsed("g (float[4] x) => (float[4] y) { y = Neg(x) }")
     with pytest.raises(onnxreduce.InputError, match=advice):
         against(parsed(text), net, tmp_path, onnxreduce.check)
+
+
+def test_random_inputs_do_not_convict_a_calibration(tmp_path):
+    original = cnn()
+    original.inputs["x"] *= 1000
+    converted = Network(quantized(original).model, None)
+    result = against(original, converted, tmp_path)
+    assert result.diagnosis.verdict == "unknown" and "random" in result.diagnosis.summary
+
+
+@pytest.mark.parametrize(("scale", "fails"), [(0.1, False), (0.001, True)])
+def test_a_flipped_near_tie_is_ordinary_and_a_clipped_score_is_not(tmp_path, scale, fails):
+    head = f"g (float[1,3] x) => (int64[1,1] y) <float k = {{{scale}}}, int8 z = {{0}}>"
+    pair = "q = QuantizeLinear(x, k, z) d = DequantizeLinear(q, k, z) y = ArgMax<axis=1>(d)"
+    bodies = "y = ArgMax<axis=1>(x)", pair
+    nets = [parsed(f"{head} {{ {each} }}", x=[[0.5, 2, 2.01]]) for each in bodies]
+    found = against(*nets, tmp_path, onnxreduce.check)
+    assert found.fails == fails and ("near tie" in found.notes[-1]) != fails
+
+
+def test_a_conversion_that_changed_nothing_is_not_blamed_for_rounding(tmp_path):
+    net = fixture("acos_of_one")
+    result = against(net, net, tmp_path, target="onnx-reference")
+    assert not result.conversion.is_harmful and "edge of its domain" in result.diagnosis.summary
+
+
+def test_what_the_float_model_lacks_is_named(tmp_path):
+    original = parsed("g (float[1,4] x) => (float[1,4] y) { y = Neg(x) }")
+    text = "g (float[N,4] x) => (float[N,4] y, float[N,4] more) { y = Neg(x) more = Abs(x) }"
+    found = against(original, Network(parsed(text).model, None), tmp_path, onnxreduce.check)
+    assert not found.fails and "no such output: 'more'" in found.notes[-1]
+    assert any("not tried at 'x' [2, 4]" in each for each in found.notes)

@@ -105,6 +105,7 @@ def test_they_stand_in_for_a_reference_that_cannot_run_the_model(tmp_path):
         ({"y": RIGHT}, None, "needs the inputs"),
         ({"y": RIGHT}, [NET.inputs] * 2, "holds 1 sample, and the inputs hold 2"),
         ({"y": np.array(["a"])}, NET.inputs, "it holds text"),
+        ({"y": RIGHT * 1j}, NET.inputs, "it is complex64"),
     ],
 )
 def test_outputs_that_do_not_belong_are_refused(tmp_path, values, inputs, advice):
@@ -112,3 +113,12 @@ def test_outputs_that_do_not_belong_are_refused(tmp_path, values, inputs, advice
         onnxreduce.check(
             NET.model, inputs, target="onnxruntime", expected=saved(tmp_path, **values)
         )
+
+
+def test_outputs_that_were_not_saved_do_not_pass_in_silence(tmp_path):
+    net = parsed("g (float[4] x) => (float[4] y, float[4] z) { y = Neg(x) z = Abs(x) }")
+    expected = saved(tmp_path, y=-1.001 * net.inputs["x"])
+    found = check(expected, net)
+    assert "lacks ['z']" in found.notes[0] and found.differences["y"].max_abs > 0
+    with pytest.raises(onnxreduce.InputError, match="none of the --outputs"):
+        check(expected, net, outputs=["z"])

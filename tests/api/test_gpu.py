@@ -131,11 +131,5 @@ def test_awkward_bindings_agree_with_the_reference(text, inputs):
 
 @rtx_faults
 def test_a_fault_that_needs_a_batch_of_2_is_found_with_no_shape_given():
-    model = parsed(
-        """g (float[N,4] x) => (float[N,4] y)
-        <int64[1] o = {0}, int64[1] i = {1}, int64[1] n = {99}, float low = {2}, float high = {1}> {
-        first = Slice(x, o, i) rest = Slice(x, i, n) c = Clip(rest, low, high)
-        y = Concat<axis=0>(first, c) }""",
-        16,
-    ).model
-    assert "It fails at 'x' [2, 4]. It passes at 'x' [1, 4]." in onnxreduce.check(model).notes
+    notes = onnxreduce.check(fixture("segformer_block").model).notes
+    assert "It fails at 'x' [2, 3, 64, 64]. It passes at 'x' [1, 3, 64, 64]." in notes

@@ -29,6 +29,16 @@ def healthy_cnn():
     return net
 
 
+def with_a_plugin():
+    text = """g (float[1,3,4] boxes, float[1,3,1] scores)
+        => (int32[1,1] count, float[1,2,4] kept, float[1,2] best, int32[1,2] classes) {
+        count, kept, best, classes = EfficientNMS_TRT <score_threshold = 0.1, iou_threshold = 0.5,
+            max_output_boxes = 2, background_class = -1, score_activation = 0, box_coding = 0>
+            (boxes, scores) }"""
+    boxes, scores = [[[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3]]], [[[0.9], [0.8], [0.7]]]
+    return parsed(text, 16, boxes=boxes, scores=scores)
+
+
 def reduce(net, folder, **options):
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=folder / "out", **options)
     print(result.seconds_to_repro, result.seconds, result.notes, result.diagnosis, sep="\n")
@@ -90,13 +100,7 @@ def test_outputs_whose_size_depends_on_the_data():
 
 
 def test_a_bundled_plugin_runs_and_the_timing_cache_of_one_process_serves_another(tmp_path):
-    text = """g (float[1,3,4] boxes, float[1,3,1] scores)
-        => (int32[1,1] count, float[1,2,4] kept, float[1,2] best, int32[1,2] classes) {
-        count, kept, best, classes = EfficientNMS_TRT <score_threshold = 0.1, iou_threshold = 0.5,
-            max_output_boxes = 2, background_class = -1, score_activation = 0, box_coding = 0>
-            (boxes, scores) }"""
-    boxes, scores = [[[0, 0, 1, 1], [0, 0, 1, 1.1], [2, 2, 3, 3]]], [[[0.9], [0.8], [0.7]]]
-    net = parsed(text, 16, boxes=boxes, scores=scores)
+    net = with_a_plugin()
     with open_session(net.model, net.inputs, Options(), tmp_path, None) as session:
         run = session.sides.run(session.cases[0], session.sides.target)
         assert np.allclose(run.outputs["best"], [[0.9, 0.7]], atol=1e-3), run.message
@@ -112,10 +116,9 @@ def test_too_little_workspace_is_a_shortage():
 
 
 def test_fp32_is_the_reference_for_a_model_with_a_plugin(tmp_path):
-    net = cnn(6, channels=128, side=56)
-    graph = net.model.graph
-    graph.node[0].input[0] = "leaky"
-    graph.node.insert(0, onnx.helper.make_node("LReLU_TRT", ["image"], ["leaky"], negSlope=0.5))
+    net, other = with_a_plugin(), cnn(6, channels=128, side=56)
+    net.model.graph.MergeFrom(other.model.graph)
+    net.inputs |= other.inputs
     options = {"reference": "tensorrt", "fp16": True, "keep_values": True, "repeats": 2}
     result = reduce(net, tmp_path, **options)
     assert {node.op_type for node in result.nodes} == {"Conv"} and len(result.nodes) <= 3

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 from packaging.version import Version
@@ -96,3 +98,23 @@ def test_a_report_cannot_choose_what_is_installed(tmp_path, field):
     (out / "report.json").write_text(json.dumps(stored))
     cli("bisect", out, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}, expect=2)
     assert not (tmp_path / "cache").exists()
+
+
+@ort_faults
+@needs_other_python
+def test_a_model_is_replayed_and_another_wording_is_the_same_error(tmp_path):
+    model, _ = fixture("relu_clip_double").save(tmp_path)
+    done = cli("bisect", model, "--target", "onnxruntime", "--python", PYTHON, "--json", expect=0)
+    assert json.loads(done.stdout)["releases"] == [{"version": "1.19.2", "fails": True}]
+
+
+@ort_faults
+@needs_other_python
+def test_nothing_in_an_unzipped_bundle_runs_and_no_flag_changes_the_repro(tmp_path):
+    out = reduced("transpose_matvec", tmp_path, target="onnxruntime")
+    for name in ("random", "readline", "base64"):
+        (out / f"{name}.py").write_text("open('ran', 'w')")
+    words = [Path(sys.executable).with_name("onnxreduce"), "bisect", ".", "--python", PYTHON]
+    assert subprocess.run(words, cwd=out).returncode == 0 and not (out / "ran").exists()
+    for flags in (["--build-only"], ["--atol", "1000"]):
+        assert flags[0] in cli("bisect", out, "--python", PYTHON, *flags, expect=2).stderr
