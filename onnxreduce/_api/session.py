@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import psutil
 
 import onnxreduce
+from onnxreduce._api.jobs import jobs_that_fit
 from onnxreduce._api.mistakes import require_suitable_settings, require_two_sides
 from onnxreduce._api.saved import SavedOutputs
 from onnxreduce._api.sizes import Sizes
@@ -23,7 +23,6 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
 from onnxreduce._core.settings import TRT
 from onnxreduce._diagnose.lab import Lab, quoted
-from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.source import Source
@@ -47,10 +46,6 @@ from onnxreduce._search.scheduler import Scheduler
 Model = str | os.PathLike[str] | onnx.ModelProto
 
 _DEFAULT_REPEATS = 4
-_MOST_JOBS_PER_GPU = 8
-# Builds that time tactics slow each other down, and upset each other's choices.
-_TIMING_JOBS_PER_GPU = 1
-_WORKER_BYTES = 1 << 30
 
 
 class Session:
@@ -110,12 +105,8 @@ class Session:
     def counts(self, case: Case, observation: Observation) -> bool:
         """Whether it is a failure. Beside a float model, rounding is judged by what it costs."""
         failures = observation.failures
-        if (
-            failures
-            and self.float_model
-            and case in self.cases
-            and all(e.rounding for e in failures)
-        ):
+        is_rounding = failures and all(each.rounding for each in failures)
+        if is_rounding and self.float_model and case in self.cases:
             actual = self.trials.evidence_of_whole(case).actual
             return bool(self.float_model.comparison(case).failures(actual))
         return bool(failures)
@@ -145,21 +136,8 @@ class Session:
 
     @cached_property
     def jobs(self) -> int:
-        if self.oracle.jobs:
-            return self.oracle.jobs
-        gpus = max(1, len(self.options.gpus))
-        per_job = _WORKER_BYTES + 3 * weights.external_bytes(self.cases[0].model)
-        links = self.sides.workers.links
-        hosts = [links.to(side).facts for side in self.oracle.sides_in_use if side.python]
-        memory = min(
-            psutil.virtual_memory().available,
-            gpus * self.environment["target"].get("gpu_memory", 1 << 60),
-            *(each["memory"] for each in hosts),
-        )
-        cores = min([system.cores(), *(each["cores"] for each in hosts)])
-        is_timed = self.sides.times_tactics or self.sides.baseline_times_tactics
-        per_gpu = _TIMING_JOBS_PER_GPU if is_timed else _MOST_JOBS_PER_GPU
-        return max(1, min(cores // 2, per_gpu * gpus, memory // per_job))
+        gpus, in_use = max(1, len(self.options.gpus)), self.oracle.sides_in_use
+        return self.oracle.jobs or jobs_that_fit(self.cases[0], self.sides, in_use, gpus)
 
     @contextmanager
     def cursor(self, journal: Path | None = None) -> Iterator[JournalCursor]:
