@@ -60,16 +60,15 @@ def reduced(name, folder, **options):
 
 @rtx_faults
 def test_with_no_gpu_it_finds_where_rtx_fixed_a_builder_error(tmp_path):
-    out = reduced("qdq_deconv1d", tmp_path, build_only=True, keep_values=True, repeats=1)
-    flags = ["--python", sys.executable, "--releases", "1.7.1", "0.1", "--json"]
-    done = cli("bisect", out, *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
+    model, _ = fixture("qdq_deconv1d").save(tmp_path)
+    flags = ["--build-only", "--python", sys.executable, "--releases", "1.7.1", "0.1", "--json"]
+    done = cli("bisect", model, *flags, env={"XDG_CACHE_HOME": str(tmp_path)})
     found = json.loads(done.stdout)
     if len(found.get("releases", ())) < 2 and "cannot be installed" in done.stderr:
         pytest.skip("needs a package index")
     assert [each["fails"] for each in found["releases"]] == [True, False]
     assert found["first_fixed"].startswith("1.7.1") and found["skipped"][0]["version"] == "0.1"
     assert done.stderr.index("will download tensorrt-rtx 1.7") < done.stderr.index("Installing")
-    assert report(out)["releases"] == found["releases"]
 
 
 @ort_faults
@@ -86,6 +85,7 @@ def test_the_reports_get_one_table_and_a_lone_bundle_stays_as_it_is(tmp_path):
             text = archive.read(name).decode()
             assert text == (out / name).read_text() and "no-such-host" not in text
     assert (out / "report.md").read_text().count("| 1.19.2 | fails |") == 1
+    assert report(out)["releases"] == [{"version": "1.19.2", "fails": True}]
     assert onnxreduce.verify(tmp_path / "theirs-releases.zip").fails
     assert "No release could be tried" in cli("bisect", out, "--python", "false", expect=2).stderr
 
