@@ -42,7 +42,7 @@ def bisect(
         replays = Replays(path, options, stop, progress)
         found = replays.run(releases or (), python or ())
     if all(each.fails is None for each in found.rows):
-        reasons = (f"{e.version} was {e.outcome}. {e.detail}".strip() for e in found.rows)
+        reasons = (f"{e.version or 'A Python'} was {e.outcome}. {e.detail}" for e in found.rows)
         raise SetupError("\n  ".join([table.summary(found), *reasons]))
     show.say(table.summary(found), bold=True)
     for each in found.rows:

@@ -113,7 +113,8 @@ def test_crashes_and_hangs_there_are_the_targets(tmp_path, there, action, option
 
 
 @pytest.mark.parametrize("how", ["ctrl-c", "kill", "kill all"])
-def test_nothing_stays_there_however_we_end(tmp_path, there, how):
+def test_nothing_stays_there_however_we_end(tmp_path, there, monkeypatch, how):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     flag = tmp_path / "hanging"
     hang = f"open({str(flag)!r}, 'w'), ctypes.PyDLL(None).sleep(600)"
     flags = ["--target", "onnxruntime", "--target-python", python(there, hang)]
