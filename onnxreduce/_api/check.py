@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxreduce._api.conversion import worst_loss
 from onnxreduce._api.session import Model, Session, disk_errors, open_session
 from onnxreduce._api.users_check import CheckProbe
@@ -17,7 +15,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.samples import Inputs
-from onnxreduce._oracle.compare import measure
+from onnxreduce._oracle.compare import differences
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._search.journal import Journal
 
@@ -79,16 +77,16 @@ def check_session(session: Session) -> CheckResult:
         )
     elif session.sizes:
         session.notes += session.sizes.when_passing()
-    failures, differences = seen.failures * fails, _differences(evidence)
+    failures, measured = seen.failures * fails, _differences(evidence)
     loss = worst_loss(session, [case] if fails else session.cases)
     if loss and (loss.failures or not fails):
-        case, differences = loss.comparison.case, loss.differences
+        case, measured = loss.comparison.case, loss.differences
         failures = tuple(each for each, _ in loss.failures)
     if failures and (sample := session.sample_label(case)):
         session.note(f"{sample} fails.")
     return CheckResult(
         failures=failures,
-        differences=differences,
+        differences=measured,
         attempts=attempts,
         environment=environment,
         notes=tuple(session.notes),
@@ -112,10 +110,5 @@ def _examine(session: Session, case: Case) -> Evidence:
 
 def _differences(evidence: Evidence) -> dict[str, Difference]:
     parts = {each.output: each.part for each in evidence.observation.failures}
-    return {
-        name: measure(value, evidence.actual[name], criterion.within(parts.get(name)))
-        for name, criterion in evidence.criteria.items()
-        if isinstance(value := evidence.expected[name], np.ndarray)
-        and value.dtype != object
-        and getattr(evidence.actual.get(name), "shape", None) == value.shape
-    }
+    criteria = {name: each.within(parts.get(name)) for name, each in evidence.criteria.items()}
+    return differences(evidence.expected, evidence.actual, criteria)

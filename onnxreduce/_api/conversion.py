@@ -157,11 +157,8 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
             "own values. Leave --anonymize out to see where."
         )
     assert session.float_model is not None
-    sides, found, diagnosis = (
-        session.sides,
-        loss.comparison,
-        diagnosis_of(loss, session.samples.generated),
-    )
+    sides, found = session.sides, loss.comparison
+    diagnosis = diagnosis_of(loss, session.samples.generated)
     directory = base().directory
     for pair in _pairs(session, loss):
         run_folder.remove_results(directory)
@@ -176,7 +173,7 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
         status="no-local-culprit" if pair.converted is found.case else "reduced",
         original_failure=loss.failures[0][0],
         verified=True,
-        repro_bytes=sum(path.stat().st_size for path in directory.glob("repro.onnx*")),
+        repro_bytes=write.repro_bytes(directory),
         failed_builds=1,
         builds=1,
         diagnosis=diagnosis,

@@ -201,15 +201,12 @@ class Reduction:
                 failure=failure,
                 nodes=tuple(replace(node, position=None) for node in now.nodes),
                 profile=now.profile,
-                repro_bytes=self._repro_bytes(),
+                repro_bytes=write.repro_bytes(self._directory),
             )
         oracle.follow_renaming(names if failure else {})
         repro = source_of(search.space.rebase(self._repro))
         old_names = protos.all_names(self.source.case.model) | names.keys()
         self.result = anonymized(self.result, repro, names if failure else None, old_names)
-
-    def _repro_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._directory.glob("repro.onnx*"))
 
     def discard(self) -> None:
         run_folder.remove_results(self._directory)
@@ -282,7 +279,7 @@ class Reduction:
             verified=True,
             seconds_to_repro=result.seconds,
             minimal=status == "reduced" and not unchecked,
-            repro_bytes=self._repro_bytes(),
+            repro_bytes=write.repro_bytes(self._directory),
             needless_settings=tuple(self._needless),
             failed_builds=failed,
             builds=total,

@@ -13,7 +13,7 @@ from onnxreduce._batch.plan import Job
 from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import TRT
+from onnxreduce._core.side import Side
 from onnxreduce._hosted import system
 from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._oracle.workers import visible_gpus
@@ -37,7 +37,8 @@ class Local:
     def __init__(self, plan: Sequence[Job], jobs: int | None, gpus: Sequence[int]) -> None:
         options = [job.options for job in plan]
         uses_gpu = any(
-            TRT in (each.target, each.reference)
+            Side(each.target).uses_gpu
+            or Side(each.reference).uses_gpu
             or {each.provider, each.reference_provider} != {"cpu"}
             for each in options
         )

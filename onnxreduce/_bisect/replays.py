@@ -71,7 +71,7 @@ class Replays:
 
     def _from_the_report(self) -> tuple[Failure, Any]:
         path = self._path
-        for name in sorted(self._options.keys() - _KEEP_THE_REPRO)[:1]:
+        if name := min(self._options.keys() - _KEEP_THE_REPRO, default=""):
             raise InputError(
                 f"With {flag_of(name)}, the table would not be of the repro as its report has it. "
                 "Leave it out. --python names Pythons, and verify tries other flags."

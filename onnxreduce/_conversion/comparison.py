@@ -20,7 +20,7 @@ from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import widen_nodes
-from onnxreduce._oracle.compare import Criterion, compare, measure
+from onnxreduce._oracle.compare import Criterion, compare, differences
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.parts import parts
 from onnxreduce._oracle.sides import Sides
@@ -90,23 +90,18 @@ class Comparison:
 
     def near_tie(self, output: str) -> str:
         """The node before the output at which ordinary noise flips a choice, as at an ArgMax."""
-        twins, flipped = self.twins, []
+        twins = self.twins
         converted, nodes = twins.converted, self.case.model.graph.node
         for node in (nodes[index] for index in sorted(converted.whole.sliced_to(output).nodes)):
             if ops.is_discontinuous(node) and node.op_type not in ops.QUANTIZERS:
                 inputs = [name for name in node.input if name in twins.of]
                 if inputs and twins.chooses_otherwise(node):
                     errors = (relative_error(twins.value(n), converted.value(n)) for n in inputs)
-                    flipped.append(node.name if max(errors) <= self._ordinary else "")
-        return next(iter(flipped), "")
+                    return node.name if max(errors) <= self._ordinary else ""
+        return ""
 
     def differences(self, outputs: Tensors) -> dict[str, Difference]:
-        return {
-            name: measure(value, outputs[name], criterion)
-            for name, criterion in self._judged.items()
-            if isinstance(value := self.expected[name], np.ndarray) and value.dtype != object
-            if getattr(outputs.get(name), "shape", None) == value.shape
-        }
+        return differences(self.expected, outputs, self._judged)
 
     @cached_property
     def ranking(self) -> list[tuple[Damage, float]]:

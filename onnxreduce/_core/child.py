@@ -79,18 +79,10 @@ class Child:
         return describe_exit(self._process.returncode or 0)
 
     def family(self) -> list[psutil.Process]:
-        """The child and its descendants; none once it has ended."""
-        with contextlib.suppress(psutil.Error):
-            if self._process.poll() is None:
-                process = psutil.Process(self._process.pid)
-                return [process, *process.children(recursive=True)]
-        return []
+        return _family(self._process)
 
     def close(self) -> None:
-        for each in self.family():
-            with contextlib.suppress(psutil.Error):
-                each.kill()
-        self._process.wait()
+        kill_family(self._process)
         os.close(self._lifeline)
         with contextlib.suppress(OSError):
             assert self._process.stdin
@@ -133,6 +125,22 @@ class Parent:
                 for each in psutil.Process().children(recursive=True):
                     each.kill()
             os._exit(1)
+
+
+def kill_family(child: "subprocess.Popen[bytes]") -> None:
+    for each in _family(child):
+        with contextlib.suppress(psutil.Error):
+            each.kill()
+    child.wait()
+
+
+def _family(child: "subprocess.Popen[bytes]") -> list[psutil.Process]:
+    """The child and its descendants; none once it has ended."""
+    with contextlib.suppress(psutil.Error):
+        if child.poll() is None:
+            process = psutil.Process(child.pid)
+            return [process, *process.children(recursive=True)]
+    return []
 
 
 def _die_when_closed(pipe: int) -> None:

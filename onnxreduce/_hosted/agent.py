@@ -23,7 +23,7 @@ from onnxreduce._hosted.pipes import (
     BEAT_SECONDS,
     GREETING,
     read_frame,
-    read_log,
+    take_log,
     take_standard_streams,
     write_frame,
 )
@@ -58,7 +58,7 @@ def main(folder: str) -> None:
 
 
 def _facts(folder: str) -> dict[str, Any]:
-    packages = ("numpy", "onnx", "onnxruntime", "tensorrt", "tensorrt_rtx")
+    packages = ("numpy", "tensorrt", "tensorrt_rtx")
     return {
         "folder": folder,
         "home": os.path.expanduser("~"),
@@ -151,9 +151,7 @@ class _Agent:
             write_frame(stream, "request", number, payload)
 
     def on_log(self, number: int, payload: bytes) -> None:
-        text = read_log(self._log(number))
-        os.truncate(self._log(number), 0)
-        self.send("answer", number, json.dumps(text).encode())
+        self.send("answer", number, json.dumps(take_log(self._log(number))).encode())
 
     def on_exists(self, number: int, path: bytes) -> None:
         self.send("answer", number, json.dumps(os.path.isfile(path.decode())).encode())

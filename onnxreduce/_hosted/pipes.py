@@ -49,10 +49,12 @@ def read_frame(
     return kind.rstrip(b"\0").decode("ascii"), worker, read(size)
 
 
-def read_log(path: str | os.PathLike[str]) -> str:
-    """Of a long one, both ends."""
+def take_log(path: str | os.PathLike[str]) -> str:
+    """Read it and empty it. Of a long one, only both ends are returned."""
     with open(path, "rb") as file:
         head = file.read(_LOG_LIMIT // 2)
         file.seek(max(len(head), os.fstat(file.fileno()).st_size - _LOG_LIMIT // 2))
-        # On Windows, ONNX Runtime logs in UTF-16.
-        return (head + file.read(_LOG_LIMIT // 2)).replace(b"\0", b"").decode(errors="replace")
+        tail = file.read(_LOG_LIMIT // 2)
+    os.truncate(path, 0)
+    # On Windows, ONNX Runtime logs in UTF-16.
+    return (head + tail).replace(b"\0", b"").decode(errors="replace")

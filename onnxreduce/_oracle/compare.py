@@ -1,5 +1,6 @@
 """The criterion for an output, and the comparison's answers as our own types."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from onnxreduce._core.observation import Difference, Failure, Kind, Part
 from onnxreduce._core.options import Options, by_name
+from onnxreduce._core.request import Tensors
 from onnxreduce._runners import comparison
 
 # Polygraphy's value for whichever of atol and rtol is not given.
@@ -86,3 +88,16 @@ def compare(name: str, expected: Any, actual: Any, criterion: Criterion) -> Fail
 
 def measure(expected: np.ndarray, actual: np.ndarray, criterion: Criterion) -> Difference:
     return Difference(**comparison.measure(expected, actual, criterion.limits)[0])
+
+
+def differences(
+    expected: Tensors, actual: Tensors, criteria: Mapping[str, Criterion]
+) -> dict[str, Difference]:
+    """Of the outputs that hold numbers, and have the same shape on both sides."""
+    return {
+        name: measure(value, actual[name], criterion)
+        for name, criterion in criteria.items()
+        if isinstance(value := expected[name], np.ndarray)
+        and value.dtype != object
+        and getattr(actual.get(name), "shape", None) == value.shape
+    }

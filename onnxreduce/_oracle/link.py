@@ -20,9 +20,8 @@ from importlib import resources
 from pathlib import Path
 from typing import IO, Any, cast
 
-import psutil
-
 from onnxreduce._core.budget import Budget
+from onnxreduce._core.child import kill_family
 from onnxreduce._core.errors import SetupError
 from onnxreduce._hosted.pipes import BEAT_SECONDS, GREETING, read_frame, write_frame
 
@@ -149,12 +148,7 @@ class Link:
 
     def _cut(self) -> None:
         self.is_lost = True
-        with contextlib.suppress(psutil.Error):
-            if self._process.poll() is None:
-                process = psutil.Process(self._process.pid)
-                for each in (*process.children(recursive=True), process):
-                    each.kill()
-        self._process.wait()
+        kill_family(self._process)
 
     def _name_for(self, folder: Path, name: str) -> str:
         return f"{self._folders.setdefault(folder, next(self._numbers))}/{name}"

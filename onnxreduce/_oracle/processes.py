@@ -13,7 +13,7 @@ from onnxreduce._core.child import Child
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import WEIGHTS
 from onnxreduce._hosted import messages
-from onnxreduce._hosted.pipes import read_log
+from onnxreduce._hosted.pipes import take_log
 from onnxreduce._oracle.link import Link, LinkLost
 from onnxreduce._oracle.serve import store
 
@@ -44,9 +44,7 @@ class OwnProcess:
 
     def take_log(self) -> str:
         """What it has printed since the last call."""
-        text = read_log(self._log)
-        os.truncate(self._log, 0)
-        return text
+        return take_log(self._log)
 
     def close(self) -> None:
         self._child.close()

@@ -33,6 +33,10 @@ def repro(directory: Path, case: Case, scratch: Path, *, linked: bool = False) -
     )
 
 
+def repro_bytes(directory: Path) -> int:
+    return sum(path.stat().st_size for path in directory.glob("repro.onnx*"))
+
+
 def model_and_inputs(
     model: Path, inputs: Path, case: Case, scratch: Path, *, linked: bool = False
 ) -> None:
