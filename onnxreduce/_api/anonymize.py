@@ -16,7 +16,12 @@ from onnxreduce._graph.source import Source
 from onnxreduce._oracle.named import LAYER_SETTINGS, spelled_out
 
 _HIDDEN = "(hidden)"
-_CACHES = {"timing_cache": TIMING_CACHE, "calibration_cache": CALIBRATION_CACHE}
+_FILE_NAMES = {
+    "timing_cache": TIMING_CACHE,
+    "calibration_cache": CALIBRATION_CACHE,
+    "reference_model": _HIDDEN,
+    "expected": _HIDDEN,
+}
 _SHOWN_VALUES = 8
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Equal", "Less", "Greater")
 
@@ -110,7 +115,7 @@ def _holds_a_table(node: NodeProto) -> bool:
 
 def _options(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
     found = {key: _per_tensor(value, names) for key, value in options.items()}
-    found |= {name: each for name, each in _CACHES.items() if name in found}
+    found |= {name: each for name, each in _FILE_NAMES.items() if name in found}
     # A pattern would give away a part of the names.
     for name in found.keys() & LAYER_SETTINGS:
         shown = {old for old, new in names.items() if new != _HIDDEN}

@@ -20,7 +20,8 @@ from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._inputs.samples import Inputs, input_paths, words_in
+from onnxreduce._inputs.expected import expected_paths
+from onnxreduce._inputs.samples import Inputs, input_paths
 from onnxreduce._report import write
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.scout import scout
@@ -44,7 +45,7 @@ def reduce(
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     path = Path(f"{stem}-repro" if output_dir is None else output_dir)
     sources = [model, *input_paths(inputs), parsed.timing_cache, parsed.calibration_cache]
-    sources += [parsed.reference_model, *filter(os.path.exists, words_in(parsed.expected))]
+    sources += [parsed.reference_model, *expected_paths(parsed)]
     with (
         disk_errors(),
         run_folder.claim(path, sources) as folder,

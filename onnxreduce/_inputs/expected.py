@@ -1,7 +1,10 @@
 """--expected: outputs that the user has saved, matched to the model's tensors."""
 
+import contextlib
 import itertools
 import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +19,12 @@ from onnxreduce._inputs.convert import Lossy, as_array, converted
 from onnxreduce._inputs.fit import dtype_of, without_automatic_names
 from onnxreduce._inputs.given import Given
 from onnxreduce._inputs.paths import read_paths
-from onnxreduce._inputs.samples import Samples, words_in
+from onnxreduce._inputs.samples import Samples, input_paths, words_in
+
+
+def expected_paths(options: Options) -> list[Path]:
+    with _errors_of_expected():
+        return input_paths(options.expected)
 
 
 def load_expected(
@@ -29,11 +37,9 @@ def load_expected(
             "Polygraphy writes them with --save-inputs."
         )
     outputs = {each.name: each for each in model.graph.output}
-    try:
+    with _errors_of_expected():
         read = read_paths(words_in(options.expected), list(outputs), "output")
         saved = list(itertools.islice(read, options.iterations))
-    except InputError as error:
-        raise InputError(f"--expected takes the same files as --inputs. {error}") from error
     if len(saved) != len(samples.feeds):
         raise InputError(
             f"--expected holds {count(len(saved), 'sample')}, and the inputs hold "
@@ -46,12 +52,20 @@ def load_expected(
         raise InputError(f"--expected has none of the --outputs, {list(wanted)}. Save those.")
     notes = []
     if missing := [name for name in wanted if any(name not in each for each in found)]:
-        notes.append(f"--expected lacks {missing}, so only the reference was compared there.")
+        notes.append(f"Not compared with --expected, which lacks {missing}.")
     if unknown := {name for each in found for name in each} - known:
         notes.append(
             f"Not compared: {count(len(unknown), 'name')} in --expected that the model lacks."
         )
     return [{n: v for n, v in each.items() if n in known} for each in found], notes
+
+
+@contextlib.contextmanager
+def _errors_of_expected() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"--expected takes the same files as --inputs. {error}") from error
 
 
 def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:

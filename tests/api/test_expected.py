@@ -1,6 +1,7 @@
 """--expected: saved outputs tell a bad export from a bad runtime."""
 
 import json
+import zipfile
 
 import numpy as np
 import onnx
@@ -122,3 +123,36 @@ def test_outputs_that_were_not_saved_do_not_pass_in_silence(tmp_path):
     assert "lacks ['z']" in found.notes[0] and found.differences["y"].max_abs > 0
     with pytest.raises(onnxreduce.InputError, match="none of the --outputs"):
         check(expected, net, outputs=["z"])
+
+
+@pytest.mark.parametrize("prefix", ["", "y:"])
+def test_saved_outputs_that_the_run_would_replace_are_refused(tmp_path, prefix):
+    options = {"target": "onnxruntime", "output_dir": tmp_path / "out"}
+    onnxreduce.reduce(NET.model, NET.inputs, **options)
+    np.savez(path := tmp_path / "out" / "expected.npz", y=RIGHT)
+    with pytest.raises(onnxreduce.InputError, match="would replace"):
+        onnxreduce.reduce(NET.model, NET.inputs, expected=f"{prefix}{path}", **options)
+    assert path.exists()
+
+
+def test_a_missing_file_is_said_to_be_that_of_expected(tmp_path):
+    options = {"target": "onnxruntime", "output_dir": tmp_path / "out"}
+    with pytest.raises(onnxreduce.InputError, match=r"--expected .*lost\.npz"):
+        onnxreduce.reduce(NET.model, NET.inputs, expected=tmp_path / "lost.npz", **options)
+
+
+@ort_faults
+@pytest.mark.parametrize(
+    ("option", "file"), [("expected", "secret.npz"), ("reference_model", "secret.onnx")]
+)
+def test_anonymize_hides_the_name_of_what_was_compared_with(tmp_path, option, file):
+    net = fixture("transpose_matvec")
+    onnx.save(net.model, tmp_path / "secret.onnx")
+    np.savez(tmp_path / "secret.npz", y=ReferenceEvaluator(net.model).run(None, net.inputs)[0])
+    options, out = {option: tmp_path / file}, tmp_path / "out"
+    onnxreduce.reduce(
+        net.model, net.inputs, target="onnxruntime", anonymize=True, output_dir=out, **options
+    )
+    with zipfile.ZipFile(out / "bundle.zip") as bundle:
+        assert [name for name in bundle.namelist() if b"secret" in bundle.read(name)] == []
+    assert onnxreduce.verify(out / "bundle.zip").fails
