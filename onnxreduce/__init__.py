@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onnxreduce._api.check import check
     from onnxreduce._api.diagnose import diagnose
+    from onnxreduce._api.fix import fix
     from onnxreduce._api.reduce import reduce
     from onnxreduce._api.verify import verify
     from onnxreduce._core.errors import InputError, OnnxReduceError, SetupError, Stopped
     from onnxreduce._core.observation import Difference, Failure
-    from onnxreduce._core.results import CheckResult, Diagnosis, Progress, Result
+    from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
 
 __version__ = "0.1.1"
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Diagnosis",
     "Difference",
     "Failure",
+    "FixResult",
     "InputError",
     "OnnxReduceError",
     "Progress",
@@ -29,6 +31,7 @@ __all__ = [
     "Stopped",
     "check",
     "diagnose",
+    "fix",
     "reduce",
     "verify",
 ]

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.results import Diagnosis
 from onnxreduce._core.sameness import Sought
 from onnxreduce._diagnose import diagnose as experiments
+from onnxreduce._fix.workarounds import workarounds
 from onnxreduce._inputs.samples import Inputs
 from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._search.cursor import JournalCursor
@@ -78,4 +80,5 @@ def _diagnose(session: Session, cursor: JournalCursor, directory: Path | None) -
         is_minimal=session.nodes == 1,
         flaky=missed,
     )
-    return experiments.diagnose(lab, directory)
+    diagnosis, settings = experiments.diagnose(lab, directory)
+    return replace(diagnosis, workarounds=workarounds(lab, session.oracle, settings, directory))

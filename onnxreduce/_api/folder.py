@@ -12,7 +12,14 @@ from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE, TWIN, WEIGHTS
+from onnxreduce._core.settings import (
+    CALIBRATION_CACHE,
+    FP32_NODES,
+    TIMING_CACHE,
+    TRTEXEC_FLAGS,
+    TWIN,
+    WEIGHTS,
+)
 
 _FORMAT = "onnxreduce-run"
 FORMAT_VERSION = 1
@@ -22,7 +29,11 @@ TIMINGS = "timings"
 LOCK = ".lock"
 _SCRATCH = ".scratch"
 _PREVIOUS = "previous"
+FIXED, PARTLY_FIXED = "fixed.onnx", "partial.onnx"
 RESULT_FILES = (
+    *(name + end for name in (FIXED, PARTLY_FIXED) for end in ("", ".data")),
+    FP32_NODES,
+    TRTEXEC_FLAGS,
     "repro.onnx",
     "repro.onnx.data",
     "inputs.npz",

@@ -7,6 +7,7 @@ from onnxreduce._api.reduction import Reduction
 from onnxreduce._api.session import Session
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.results import Progress, Result
+from onnxreduce._diagnose.lab import quoted
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._search.cursor import JournalCursor
@@ -26,13 +27,14 @@ class FurtherFaults:
         self._cursor = cursor
         self._first = first
         self._progress = progress
-        self._culprits = first.culprits()
+        self._culprits: set[int] = set()
         self._results: list[Result] = []
 
     def find(self) -> list[Result]:
         """Also adds to the first fault's result what was noted, and what was left unfinished."""
         session, first = self._session, self._first
         try:
+            self._cut_out(first)
             is_finished = first.result.status != "partial" and all(
                 map(self._exhaust, session.cases)
             )
@@ -70,16 +72,27 @@ class FurtherFaults:
             self._keep_if_new(latest, case)
             if latest.result.status != "reduced":
                 return False
-            self._culprits |= latest.culprits()
+            self._cut_out(latest)
         return True
 
+    def _cut_out(self, reduction: Reduction) -> None:
+        """An error's other sites go at once. One at a time, each would cost a whole build."""
+        self._culprits |= reduction.culprits()
+        result = reduction.result
+        if result.status == "reduced" and result.failure and result.failure.kind == "error":
+            others = reduction.failing_sites()[1:]
+            self._culprits.update(*others)
+            if others:
+                self._note_repeat([reduction.source.topology.nodes[max(e)].name for e in others])
+
+    def _note_repeat(self, names: list[str]) -> None:
+        where = "elsewhere" if self._session.options.anonymize else f"at: {quoted(names)}"
+        self._session.note(f"A fault that already has a repro shows again {where}.")
+
     def _keep_if_new(self, latest: Reduction, case: Case) -> None:
-        session = self._session
         if latest.result.fault in {each.fault for each in (self._first.result, *self._results)}:
             latest.discard()
-            names = ", ".join(repr(node.name) for node in latest.result.nodes)
-            where = "elsewhere" if session.options.anonymize else f"at: {names}"
-            session.note(f"A fault that already has a repro shows again {where}.")
+            self._note_repeat([node.name for node in latest.result.nodes])
             return
         latest.note_sample(case)
         self._results.append(latest.publish([]))

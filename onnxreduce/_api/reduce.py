@@ -4,26 +4,19 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import onnx
 
 from onnxreduce._api import conversion
 from onnxreduce._api import folder as run_folder
-from onnxreduce._api.fingerprint import fingerprint
 from onnxreduce._api.further import FurtherFaults
 from onnxreduce._api.outcome import base_result
 from onnxreduce._api.reduction import Reduction
-from onnxreduce._api.session import Model, Session, disk_errors, open_session
-from onnxreduce._api.users_check import CheckProbe
-from onnxreduce._core.errors import Stopped
+from onnxreduce._api.run import Run, open_run
+from onnxreduce._api.session import Model
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._inputs.expected import expected_paths
-from onnxreduce._inputs.samples import Inputs, input_paths
+from onnxreduce._inputs.samples import Inputs
 from onnxreduce._report import write
-from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.scout import scout
 
 
@@ -42,39 +35,12 @@ def reduce(
     the run with the best repro so far. Raises `OnnxReduceError` for bad input or a broken set-up.
     """
     parsed = Options.from_keywords(options)
-    stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
-    path = Path(f"{stem}-repro" if output_dir is None else output_dir)
-    sources = [model, *input_paths(inputs), parsed.timing_cache, parsed.calibration_cache]
-    sources += [parsed.reference_model, *expected_paths(parsed)]
-    with (
-        disk_errors(),
-        run_folder.claim(path, sources) as folder,
-        open_session(model, inputs, parsed, folder.scratch, stop) as session,
-    ):
-        progress = progress or (lambda _: None)
-        progress(Progress("first check", session.nodes, session.nodes, 0, 0))
-        try:
-            if moved := folder.adopt(fingerprint(session)):
-                session.note(f"This folder held a different run, whose files are now in {moved}.")
-            with session.cursor(folder.path / run_folder.JOURNAL) as cursor:
-                return _reduce(session, cursor, folder.path, progress)
-        except Stopped as reason:
-            raise Stopped(
-                f"Stopped ({reason}) before the model's first check had finished. "
-                "Run it again, with more time."
-            ) from None
+    with open_run(model, inputs, parsed, output_dir, progress, stop) as run:
+        return _reduce(run)
 
 
-def _reduce(
-    session: Session, cursor: JournalCursor, directory: Path, progress: Callable[[Progress], None]
-) -> Result:
-    # The other workers start while the first check runs.
-    for side in session.oracle.sides_in_use:
-        session.sides.workers.warm(side, session.jobs)
-    probe = CheckProbe(session, cursor.scheduler.journal)
-    probe.require_sound()
-    if session.saved:
-        session.saved.require_agreement()
+def _reduce(run: Run) -> Result:
+    session, cursor, probe, directory, progress = run
     source = session.source(session.cases[0])
     # A scout's builds would change which tactics the whole model's build picks.
     if session.oracle.runs_beside_itself and not session.sides.times_tactics:

@@ -25,6 +25,8 @@ from onnxreduce._core.results import (
 from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
+from onnxreduce._diagnose.lab import Lab, Setting
+from onnxreduce._fix.workarounds import workarounds
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
@@ -34,6 +36,8 @@ from onnxreduce._report import wording, write
 from onnxreduce._report.finding import Finding
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
+from onnxreduce._search.attribution.repair import failing_sites
+from onnxreduce._search.attribution.sites import Site
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.passes.delete import unchecked_removals
 from onnxreduce._search.search import Search, Step
@@ -78,6 +82,8 @@ class Reduction:
         self._evidence: Evidence | None = None
         self._needless: dict[str, Any] = {}
         self.result = self._describe("running")
+        self.helpful_settings: list[Setting] | None = None
+        """Set once it is diagnosed."""
 
     @property
     def _repro(self) -> Candidate:
@@ -106,7 +112,7 @@ class Reduction:
         if (sample := self._session.sample_label(case)) and self.result.verified:
             self.result = replace(self.result, notes=(f"{sample} was used.", *self.result.notes))
 
-    def publish(self, further: Sequence[Result]) -> Result:
+    def publish(self, further: Sequence[Result], *, with_workarounds: bool = True) -> Result:
         """Diagnose the verified repro and write its reports; or say that there is none."""
         session = self._session
         if not self.result.verified or self._evidence is None:
@@ -116,7 +122,7 @@ class Reduction:
         run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, TIMING_CACHE, "faults"))
         self._use_own_timings()
         is_pinned = (self._directory / TIMING_CACHE).exists()
-        diagnosis = self._diagnose(self._evidence)
+        diagnosis = self._diagnose(with_workarounds)
         if session.options.anonymize and not is_pinned:
             (self._directory / TIMING_CACHE).unlink(missing_ok=True)
         latest = base_result(session, self._scheduler, self._directory)
@@ -162,6 +168,23 @@ class Reduction:
         session.oracle.follow_renaming({})
         return published
 
+    def lab(self) -> Lab:
+        """For experiments on the verified repro."""
+        result, rebase = self.result, self._search.space.rebase
+        assert self._evidence and result.failure
+        return self._session.lab(
+            self._scheduler,
+            source_of(rebase(self._search.best)),
+            source_of(rebase(self.start)),
+            self._evidence,
+            result.failure,
+            is_minimal=result.status == "reduced" or len(result.nodes) == 1,
+            flaky=result.failed_builds < result.builds,
+        )
+
+    def failing_sites(self) -> list[Site]:
+        return failing_sites(self._search, self.start)
+
     def _use_own_timings(self) -> None:
         sides, failure = self._session.sides, self._first.failures[0]
         # A worker that died with the failing engine took its tactics along.
@@ -169,21 +192,16 @@ class Reduction:
         folder = sides.scratch.folder.parent / run_folder.TIMINGS
         sides.timings.keep_in(folder / f"{self._search.steps[0].trial.key}.cache")
 
-    def _diagnose(self, evidence: Evidence) -> Diagnosis | None:
-        session, result = self._session, self.result
-        if not self._is_diagnosed or result.failure is None or self._scheduler.budget.spent:
+    def _diagnose(self, with_workarounds: bool) -> Diagnosis | None:
+        if not self._is_diagnosed or self._scheduler.budget.spent:
             return None
         self._report_progress("diagnose")
-        lab = session.lab(
-            self._scheduler,
-            source_of(self._search.space.rebase(self._search.best)),
-            source_of(self._search.space.rebase(self.start)),
-            evidence,
-            result.failure,
-            is_minimal=result.status == "reduced" or len(result.nodes) == 1,
-            flaky=result.failed_builds < result.builds,
-        )
-        return diagnose(lab, self._directory)
+        lab = self.lab()
+        found, self.helpful_settings = diagnose(lab, self._directory)
+        if not with_workarounds:
+            return found
+        tried = workarounds(lab, self._session.oracle, self.helpful_settings, self._directory)
+        return replace(found, workarounds=tried)
 
     def _anonymize(self) -> None:
         search, oracle, before = self._search, self._session.oracle, self.result

@@ -1,9 +1,11 @@
 """What every command starts with: workers, the model, its samples and the check."""
 
+import copy
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
-from onnxreduce._core.settings import TRT
+from onnxreduce._core.settings import DEFAULTS, TRT
 from onnxreduce._diagnose.lab import Lab, quoted
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
@@ -96,6 +98,23 @@ class Session:
             self.sizes = Sizes(first, options, self.sides, self.float_model)
             self.cases += self.sizes.others
             self.notes += self.sizes.notes
+
+    def about(self, case: Case, settings: Mapping[str, Any]) -> "Session":
+        """For reducing a changed model, as its one sample, within `sides.targeting(settings)`."""
+        other = copy.copy(self)
+        known = {name: value for name, value in settings.items() if name in DEFAULTS}
+        other.options = replace(self.options, **known, fix=False, convert=None, freeze=())
+        other.notes, other.sizes, other.saved, other.conversion = [], None, None, None
+        if settings or case not in self.cases:
+            changed, rebuilds = (
+                repr(sorted(settings.items())) * bool(settings),
+                self.options.repeats,
+            )
+            other.trials = Trials(self.oracle, self.sides, rebuilds=bool(rebuilds), changed=changed)
+            other.cases, other.nodes = [case], case.size.nodes
+            other.trials.keep_evidence_of(other.cases)
+            self.oracle.meet(case)
+        return other
 
     def sample_label(self, case: Case) -> str:
         """Empty if it is the only one at its size."""

@@ -1,11 +1,11 @@
-"""A turn as the job's own process takes it: call `reduce`, and record what came of it."""
+"""A turn as the job's own process takes it: call `reduce` or `fix`, and record what came of it."""
 
 import contextlib
 import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +17,11 @@ from onnxreduce._batch.summary import Record, Repro
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
-from onnxreduce._core.results import Progress, Result
+from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.words import count
 from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
-from onnxreduce._report import wording
+from onnxreduce._report import fix, wording
 
 
 class _FailureSeen(Exception):
@@ -52,7 +52,7 @@ def attempt(
         if stamp != task.record.fingerprint:
             record = replace(task.record, files=files, fingerprint=stamp, failure=None)
             task = replace(task, record=record.reopened())
-        result = onnxreduce.reduce(
+        result = (onnxreduce.fix if job.options.fix else onnxreduce.reduce)(
             job.model,
             job.inputs or None,
             output_dir=task.directory,
@@ -69,6 +69,9 @@ def attempt(
         return Turn(
             task.failed(f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}")
         )
+    if isinstance(result, FixResult):
+        record = replace(_fix_record(task, result), finished=not result.is_cut_short)
+        return Turn(record, wants_more=result.is_cut_short)
     # Time may also have run out after the search, in the diagnosis or the hunt for more faults.
     unfinished = result.verified and is_cut_short()
     return Turn(replace(_record(task, result), finished=not unfinished), wants_more=unfinished)
@@ -88,13 +91,10 @@ def _files_read(job: Job) -> list[str]:
 
 
 def _record(task: Task, result: Result) -> Record:
-    warnings = filter(
-        None, ((each.anonymization or {}).get("warning") for each in (result, *result.further))
-    )
     record = replace(
         task.record,
         original_nodes=result.original_nodes,
-        notes=[*result.notes, *warnings],
+        notes=[*result.notes, *_warnings([result, *result.further])],
         repros=[],
     )
     if not result.verified:
@@ -108,6 +108,28 @@ def _record(task: Task, result: Result) -> Record:
     return replace(
         record, state="reduced" if result.status == "reduced" else "partial", repros=repros
     )
+
+
+def _fix_record(task: Task, result: FixResult) -> Record:
+    is_private = task.job.options.anonymize
+    reduced = (each for each in result.faults if each.status != "no-local-culprit")
+    shown = [each for each in reduced if each.anonymization or not is_private]
+    return replace(
+        task.record,
+        state=result.status,
+        failure=result.failure,
+        original_nodes=result.original_nodes,
+        notes=[
+            *fix.summary(result) * (result.status != "passes"),
+            *result.notes,
+            *_warnings(shown),
+        ],
+        repros=[_repro(task, each) for each in shown],
+    )
+
+
+def _warnings(results: Iterable[Result]) -> list[str]:
+    return list(filter(None, ((each.anonymization or {}).get("warning") for each in results)))
 
 
 def _repro(task: Task, result: Result) -> Repro:

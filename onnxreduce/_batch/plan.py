@@ -33,7 +33,7 @@ class Job:
 
     @property
     def options(self) -> Options:
-        return Options.from_keywords(self.keywords)
+        return Options.from_keywords(self.keywords, may_fix=True)
 
     @property
     def folder(self) -> str:

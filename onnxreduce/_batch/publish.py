@@ -30,8 +30,8 @@ def _junit(summary: Summary) -> str:
         case = ElementTree.SubElement(
             suite, "testcase", classname="onnxreduce", name=record.name, time=str(record.seconds)
         )
-        if record.state != "passes":
-            tag = "failure" if record.failure else "error" if record.error else "skipped"
+        if record.state not in ("passes", "fixed"):
+            tag = "failure" if record.is_failing else "error" if record.error else "skipped"
             message = record.detail.partition("\n")[0] or record.label
             outcome = ElementTree.SubElement(case, tag, type=record.state, message=message)
             outcome.text = _story(record)

@@ -21,11 +21,14 @@ State = Literal[
     "error",
     "out-of-time",
     "waiting",
+    "not-fixed",
+    "fixed",
     "passes",
 ]
 # In the order in which jobs are listed: what needs attention comes first.
 LABELS = {
     "running": "running",
+    "not-fixed": "not fixed",
     "reduced": "reduced",
     "partial": "partly reduced",
     "fails": "not yet reduced",
@@ -34,6 +37,7 @@ LABELS = {
     "error": "error",
     "out-of-time": "out of time",
     "waiting": "waiting",
+    "fixed": "fixed",
     "passes": "passed",
 }
 
@@ -100,6 +104,10 @@ class Record:
         if minutes >= 60:
             return f"{minutes // 60} h {minutes % 60} min"
         return f"{minutes} min {rest} s" if minutes else f"{self.seconds:.1f} s"
+
+    @property
+    def is_failing(self) -> bool:
+        return self.state == "not-fixed" or (self.failure is not None and self.state != "fixed")
 
     @property
     def has_work_left(self) -> bool:
@@ -184,7 +192,8 @@ class Summary:
         if errors and not failing and self.state == "finished":
             return f"{errors} of {total} could not be checked"
         faults = f", from {count(len(self.faults), 'fault')}" if self.faults else ""
-        return f"{failing} of {total} failed{faults}"
+        fixed = sum(record.state == "fixed" for record in self.records.values())
+        return f"{failing} of {total} failed{faults}" + f"; {fixed} fixed" * bool(fixed)
 
     @property
     def advice(self) -> str:
@@ -198,7 +207,7 @@ class Summary:
         records = self.records.values()
         if self.state != "finished":
             return 3
-        if any(record.failure for record in records):
+        if any(record.is_failing for record in records):
             return 1
         return 4 if any(record.error for record in records) else 0
 

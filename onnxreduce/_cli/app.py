@@ -16,6 +16,7 @@ from onnxreduce._cli.bisect import bisect
 from onnxreduce._cli.command import App
 from onnxreduce._cli.options import (
     common,
+    with_fixing_options,
     with_output_options,
     with_reducing_options,
     with_shared_options,
@@ -65,6 +66,27 @@ def reduce(
     Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up.
     """
     _reduce(model, output, options)
+
+
+@app.command(short_help="Change a failing model until it passes, with the same inputs and outputs.")
+@with_fixing_options
+def fix(
+    model: ModelPath,
+    options: dict[str, Any],
+    output: Annotated[
+        Path | None,
+        common("-o", "--output", metavar="DIR", help="The folder to write. Default: MODEL-fixed."),
+    ] = None,
+) -> None:
+    """Change a failing model until it passes, and write it as fixed.onnx, with a report.
+
+    Exits with 0 given a verified model or nothing to fix, 1 if a fault is left, 2 on bad input or
+    set-up.
+    """
+    with live.stop_on_signal() as stop, live.show_progress() as progress:
+        result = onnxreduce.fix(model, output_dir=output, progress=progress, stop=stop, **options)
+    show.fix_result(result)
+    raise typer.Exit(int(not result.passes))
 
 
 @app.command()

@@ -12,8 +12,8 @@ import onnxreduce
 from onnxreduce._cli import batch_show, live, show, values
 from onnxreduce._cli.options import (
     common,
+    with_fixing_options,
     with_output_options,
-    with_reducing_options,
     with_shared_options,
 )
 from onnxreduce._core.errors import InputError
@@ -31,7 +31,7 @@ def register(app: typer.Typer) -> None:
     app.command(short_help="Replay a repro, a bundle or a batch: is it fixed?")(verify)
 
 
-@with_reducing_options
+@with_fixing_options
 def batch(
     sources: Annotated[
         list[str],
@@ -50,6 +50,7 @@ def batch(
     scheduler: Annotated[
         str | None, common(metavar="ADDRESS", help="A Dask scheduler's address or .json file.")
     ] = None,
+    fix: Annotated[bool, common("--fix", help="Fix each failing model too.")] = False,
     dry_run: Annotated[bool, common("--dry-run", help="Print the plan and run nothing.")] = False,
 ) -> None:
     """Check many models, reduce those that fail, and group the repros by fault.
@@ -57,8 +58,8 @@ def batch(
     Here --max-time, --jobs and --gpus are the whole batch's; the other flags are defaults for
     every model. The same command goes on after an interruption.
 
-    Exits with 0 if all pass, 1 if some fail, 2 on bad input or set-up, 3 if work is left, 4 if
-    none fails but some could not be checked.
+    Exits with 0 if all pass or are fixed, 1 if some fail, 2 on bad input or set-up, 3 if work is
+    left, 4 if none fails but some could not be checked.
     """
     from onnxreduce._batch import folder, night, plan
     from onnxreduce._batch.local import Local
@@ -75,6 +76,8 @@ def batch(
     ends = [time.time() + own.max_time] if own.max_time is not None else []
     ends += [night.next_time(until)] if until is not None else []
     deadline = min(ends, default=None)
+    if fix:
+        options["fix"] = True
     if model_time is not None:
         options["max_time"] = values.duration("--model-time", model_time)
 

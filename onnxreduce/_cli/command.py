@@ -15,6 +15,7 @@ _GROUPS = (
     "Arguments",
     "Common",
     "Options",
+    "Fixing",
     "Inputs",
     "Comparison",
     "Runtimes",

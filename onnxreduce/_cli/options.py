@@ -114,6 +114,12 @@ _REDUCING = {
         _Flag("diagnose", None, "Find out why it fails. Default: on.", spelled=_DIAGNOSE),
     ],
 }
+_FIXING = {
+    "Fixing": [
+        _Flag("convert", "TYPE", "Make an FP32 model fp16 or bf16.", choices=("fp16", "bf16")),
+        _Flag("freeze", "INPUT...", "Make these inputs constants, at their given values."),
+    ]
+}
 _OUTPUT = [
     _Flag("json", None, "Print the result, or the error, as JSON."),
     _Flag("quiet", None, "Print nothing but errors.", spelled="--quiet -q"),
@@ -125,9 +131,11 @@ def common(*names: str, panel: str = "Common", **settings: Any) -> Any:
     return typer.Option(*names, rich_help_panel=panel, show_default=False, **settings)
 
 
-def with_shared_options(command: _Command, *, reducing: bool = False) -> _Command:
+def with_shared_options(
+    command: _Command, *, more: Sequence[dict[str, list[_Flag]]] = ()
+) -> _Command:
     """Add the shared flags to a command, whose `options` gets those given as the API's keywords."""
-    tables = (_REDUCING, _SHARED) if reducing else (_SHARED,)
+    tables = (*more, _SHARED)
     flags = [(panel, flag) for table in tables for panel, each in table.items() for flag in each]
 
     def wrapper(**arguments: Any) -> None:
@@ -140,7 +148,8 @@ def with_shared_options(command: _Command, *, reducing: bool = False) -> _Comman
     return with_output_options(_extending(command, flags, wrapper))
 
 
-with_reducing_options = functools.partial(with_shared_options, reducing=True)
+with_reducing_options = functools.partial(with_shared_options, more=[_REDUCING])
+with_fixing_options = functools.partial(with_shared_options, more=[_REDUCING, _FIXING])
 
 
 def with_output_options(command: _Command) -> _Command:

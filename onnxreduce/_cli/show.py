@@ -6,6 +6,7 @@ import json
 import os
 import re
 import sys
+import textwrap
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -14,7 +15,7 @@ import typer
 from onnxreduce._core.words import count
 
 if TYPE_CHECKING:
-    from onnxreduce import CheckResult, Diagnosis, Failure, Result
+    from onnxreduce import CheckResult, Diagnosis, Failure, FixResult, Result
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _MOST_NODES = 12
@@ -103,6 +104,31 @@ def reduce_result(result: Result) -> None:
     data.pop("criterion", None)
     emit({**data, "directory": result.directory})
     _reduction(result)
+
+
+def fix_result(result: FixResult) -> None:
+    from onnxreduce._report import fix, record
+
+    emit({**record.fix_data(fix.scrubbed(result)), "directory": result.directory})
+    say(
+        f"{fix.headline(result)} ({count(result.checks, 'check')}, {result.seconds:.1f} s).",
+        bold=True,
+    )
+    say(f"  {' '.join(fix.summary(result))}")
+    for label, value in fix.figures(result):
+        say(f"  {label}: {value}")
+    for change in result.changes:
+        say(f"Change: {change.description}\n  Why: {change.why}")
+    for operator, number, reason, examples, hint in fix.blocker_rows(result):
+        say(f"Left: {number} {operator}" + f", at {examples}" * bool(examples), bold=True)
+        say(textwrap.indent(f"{reason}\n{hint}", "  "))
+    if result.blockers:
+        say(fix.completeness(result))
+    _footer(result.notes, result.environment)
+    if result.status != "passes":
+        say(f"Report: {result.directory / 'report.html'}")
+    if result.status == "fixed":
+        say(f"Model: {result.file}")
 
 
 def diagnose_result(found: Diagnosis) -> None:

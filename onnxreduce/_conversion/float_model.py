@@ -61,11 +61,12 @@ class FloatModel:
 
     def comparison(self, case: Case) -> Comparison:
         """Only the latest is kept, as each holds every tensor of both models."""
-        if self._latest is None or self._latest.case is not case:
+        found = self._latest
+        if found is None or found.case is not case:
             beside = self._sides.in_scratch(Scratch(self.folder))
             original = self.on_inputs_of(case)
-            self._latest = Comparison(self._oracle, self._sides, case, beside, original)
-        return self._latest
+            found = self._latest = Comparison(self._oracle, self._sides, case, beside, original)
+        return found
 
     def loss(self, case: Case, evidence: Evidence) -> Loss:
         """`evidence` is from the usual check of the case, against itself on the reference."""

@@ -80,14 +80,20 @@ class Options(BuilderSettings):
     diagnose: bool = True
     anonymize: bool = False
 
+    fix: bool = False
+    convert: str | None = None
+    freeze: Sequence[str] = ()
+
     @classmethod
-    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+    def from_keywords(cls, keywords: Mapping[str, Any], *, may_fix: bool = False) -> Options:
         known = [each.name for each in fields(cls)]
         for name in keywords:
             if name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
                 hint = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
                 raise InputError(f"There is no option {name!r}. {hint}")
+        if keywords.get("fix") and not may_fix:
+            raise InputError("The option fix is for batches. Call onnxreduce.fix instead.")
         return cls(**keywords)
 
     def __post_init__(self) -> None:
@@ -138,6 +144,8 @@ class Options(BuilderSettings):
         for flag, tolerances in (("--atol", self.atol), ("--rtol", self.rtol)):
             for tolerance in by_name(tolerances).values():
                 _within(flag, tolerance, 0)
+        if self.convert is not None:
+            _one_of("--convert", self.convert, ("fp16", "bf16"))
         _within("--min-cosine", self.min_cosine, -1, 1)
         _within("--seed", self.seed, 0)
         _within("--iterations", self.iterations, 1, MOST_SAMPLES)
@@ -171,8 +179,18 @@ class Options(BuilderSettings):
             raise InputError("--check replaces the target, so it cannot go with --build-only.")
         if self.provider != "cpu" and self.target != "onnxruntime":
             raise InputError("--provider needs --target onnxruntime.")
+        self._check_fixing()
         self._check_what_is_compared()
         self._check_tensorrts_options()
+
+    def _check_fixing(self) -> None:
+        if (self.convert or self.freeze) and not self.fix:
+            raise InputError("--convert and --freeze go with onnxreduce fix, or batch --fix.")
+        if self.convert and (self.check is not None or self.build_only or self.reference_model):
+            raise InputError(
+                "--convert holds the target's outputs against the model's own in FP32, so it "
+                "cannot go with --check, --build-only or --reference-model."
+            )
 
     def _check_what_is_compared(self) -> None:
         for name in ("reference", "reference_model", "expected"):

@@ -233,3 +233,78 @@ class Result:
     @property
     def repro(self) -> Path | None:
         return self.directory / "repro.onnx" if self.verified else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class AppliedChange:
+    remedy: str
+    """A stable identifier, such as "neg-barrier"."""
+    description: str
+    why: str
+    nodes: tuple[str, ...]
+    is_last_resort: bool
+    """A setting or an extra output, so the application has to change too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blocker:
+    """What no remedy got past."""
+
+    operator: str
+    """Empty if no nodes were found to be the cause."""
+    reason: str
+    count: int
+    nodes: tuple[str, ...]
+    """One for each place."""
+    hint: str
+    repro: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeldBack:
+    """The samples that the search did not see, by their numbers from 1."""
+
+    samples: tuple[int, ...]
+    error: float | None
+    failed: tuple[int, ...] = ()
+    """These did not pass at first, and then joined the search. They are not among `samples`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixResult:
+    status: Literal["fixed", "passes", "not-fixed"]
+    directory: Path
+    model: str
+    original_nodes: int
+    environment: dict[str, Any]
+    options: dict[str, Any]
+    file: Path | None = None
+    """fixed.onnx, or if it is not fixed, the best so far."""
+    changes: tuple[AppliedChange, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that the build needs beside the `options`."""
+    minimal: bool = False
+    """Each change was seen to be needed, or is headroom."""
+    failure: Failure | None = None
+    """The original's; with `convert`, that of a conversion with no changes."""
+    error_before: float | None = None
+    error_after: float | None = None
+    """The largest relative L2 error of any output on any sample, if values were compared."""
+    samples: int = 0
+    held_back: HeldBack | None = None
+    original_ms: float | None = None
+    fixed_ms: float | None = None
+    fp32_nodes: tuple[str, ...] = ()
+    blockers: tuple[Blocker, ...] = ()
+    complete: bool = True
+    """With the nodes of the `blockers` cut out, the rest passes."""
+    faults: tuple[Result, ...] = ()
+    """The repros that were made on the way."""
+    checks: int = 0
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
+    is_cut_short: bool = False
+
+    @property
+    def passes(self) -> bool:
+        return self.status != "not-fixed"

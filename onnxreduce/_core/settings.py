@@ -13,6 +13,7 @@ TRT, ORT = "tensorrt", "onnxruntime"
 # What a repro calls its own copies.
 TIMING_CACHE, CALIBRATION_CACHE = "timing.cache", "calibration.cache"
 TWIN = "twin.onnx"
+FP32_NODES, TRTEXEC_FLAGS = "fp32_nodes.json", "trtexec_flags.txt"
 # In the scratch folder: the file that every candidate's large weights point into.
 WEIGHTS = "weights.bin"
 TRT_PROVIDER = "ONNX Runtime's TensorRT provider"
@@ -320,6 +321,8 @@ class Settings(BuilderSettings):
     command: tuple[str, ...] = _setting((), applied=_passed_as("command", "command"))
     inspect: bool = _setting(False)
     """Return the engine's layers."""
+    timed: str = _setting("", applied=_passed_as("timed", TRT, ORT))
+    """Measure the latency. The worker keeps what it has built under this name."""
 
 
 ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Settings)}

@@ -44,6 +44,8 @@ class Side:
     def action(self) -> str:
         if self.settings.build_only or self.settings.stop_after:
             return "build"
+        if self.settings.timed:
+            return "time"
         return "inspect" if self.settings.inspect else "run"
 
     @property

@@ -1,1 +1,1 @@
-"""Why a model fails: experiments, a verdict, and a workaround tried on the original."""
+"""Why a model fails: experiments, and a verdict."""

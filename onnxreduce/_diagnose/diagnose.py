@@ -1,4 +1,4 @@
-"""Run the experiments, settle on a verdict, and try remedies on the original model."""
+"""Run the experiments, and settle on a verdict."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,12 +7,10 @@ from pathlib import Path
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import OnnxReduceError
-from onnxreduce._core.results import Diagnosis, Verdict, Workaround
+from onnxreduce._core.results import Diagnosis, Verdict
 from onnxreduce._core.settings import TIMING_CACHE
-from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
-from onnxreduce._graph import weights
-from onnxreduce._graph.case import Case
-from onnxreduce._graph.source import Source, Uncarvable
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
+from onnxreduce._graph.source import Uncarvable
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
@@ -29,13 +27,10 @@ _OTHER_CAUSES = (
     "tf32",
     "support",
 )
-WORKAROUND_FILE = "workaround.onnx"
-# Each costs a build of the whole model.
-_MOST_REMEDIES = 3
 
 
-def diagnose(lab: Lab, directory: Path | None) -> Diagnosis:
-    """Run every experiment. `directory` gets any workaround model and timing cache."""
+def diagnose(lab: Lab, directory: Path | None) -> tuple[Diagnosis, list[Setting]]:
+    """The diagnosis, and the settings that helped. `directory` gets any timing cache."""
     results = lab.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
     # Alone, because other work on the GPU changes which tactics win.
     answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
@@ -43,14 +38,13 @@ def diagnose(lab: Lab, directory: Path | None) -> Diagnosis:
         if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():
             files.write_bytes(directory / TIMING_CACHE, answer.timing_cache)
     verdict, summary = _conclude(lab, answers)
-    remedies = [remedy for answer in answers for remedy in answer.remedies]
-    return Diagnosis(
+    found = Diagnosis(
         verdict=verdict,
         summary=summary,
         experiments=tuple(answer.experiment for answer in answers),
-        workarounds=_try_remedies(lab, remedies, directory),
         fusions=tuple(group for answer in answers for group in answer.fusions),
     )
+    return found, [each for answer in answers for each in answer.remedies]
 
 
 def _attempt(name: str, lab: Lab) -> Answer | None:
@@ -97,50 +91,3 @@ def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:
     unfinished = (each.experiment for each in answers if not each.is_finished)
     names = [each.name for each in unfinished if each.name in _OTHER_CAUSES]
     return f"the experiment {names[0]} did not finish" if names else ""
-
-
-def _try_remedies(
-    lab: Lab, remedies: Sequence[Remedy], directory: Path | None
-) -> tuple[Workaround, ...]:
-    """Look for one workaround that changes only settings, and one that changes the model."""
-    settings = [each for each in remedies if each.rewrite is None]
-    rewrites = [each for each in remedies if each.rewrite is not None]
-    originals = lab.originals()
-    found = lab.each(
-        lambda kind: _first_that_works(lab, originals, kind, directory), [rewrites, settings]
-    )
-    tried = [each for kind in found for each in kind]
-    return tuple(each for each in tried if each.verified) or tuple(tried)
-
-
-def _first_that_works(
-    lab: Lab, originals: Sequence[Source], remedies: Sequence[Remedy], directory: Path | None
-) -> list[Workaround]:
-    tried: dict[object, Workaround] = {}
-    for remedy in remedies:
-        try:
-            case = originals[0].case if remedy.rewrite is None else remedy.rewrite(*originals)
-            if case is None or (key := (case.key, repr(remedy.settings))) in tried:
-                continue
-            works = _passes_on_every_sample(lab, case, remedy)
-        except (OnnxReduceError, Uncarvable):
-            return [*tried.values(), Workaround(description=remedy.description, verified=None)]
-        tried[key] = Workaround(description=remedy.description, verified=works)
-        if works and remedy.rewrite is not None and directory is not None:
-            weights.save(case.model, lab.original.scratch.folder, directory / WORKAROUND_FILE)
-            tried[key] = replace(tried[key], file=WORKAROUND_FILE)
-        if works or len(tried) == _MOST_REMEDIES:
-            break
-    return list(tried.values())
-
-
-def _passes_on_every_sample(lab: Lab, changed: Case, remedy: Remedy) -> bool:
-    for sample in lab.samples:
-        # A rewrite may have made its inputs wider.
-        feeds = {
-            name: sample.feeds[name].astype(each.dtype, copy=False)
-            for name, each in changed.feeds.items()
-        }
-        if lab.effect(Case(changed.model, feeds, sample.profile), **remedy.settings) != "gone":
-            return False
-    return True

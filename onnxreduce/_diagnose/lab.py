@@ -1,7 +1,7 @@
 """What an experiment has to work with, and what it hands back."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -24,13 +24,11 @@ OUTCOMES: dict[Effect, Outcome] = {"gone": "confirmed", "same": "ruled-out", "ot
 
 
 @dataclass(frozen=True)
-class Remedy:
-    """A change to try on the original model. Names in `description` are quoted with `!r`."""
+class Setting:
+    """Other settings for the target, with which the failure is gone."""
 
     description: str
-    settings: dict[str, Any] = field(default_factory=dict)
-    rewrite: Callable[..., Case | None] | None = None
-    """It gets the user's model as a `Source` for each sample."""
+    settings: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Answer:
     experiment: Experiment
     verdict: Verdict | None = None
     """Set if the experiment points to a cause; its evidence then leads the diagnosis."""
-    remedies: Sequence[Remedy] = ()
+    remedies: Sequence[Setting] = ()
     fusions: Sequence[tuple[str, ...]] = ()
     timing_cache: bytes | None = None
     """One with which every build fails, where others pass."""
@@ -59,7 +57,7 @@ class Question:
         outcome: Outcome,
         evidence: str,
         verdict: Verdict | None = None,
-        remedies: Sequence[Remedy] = (),
+        remedies: Sequence[Setting] = (),
         **data: Any,
     ) -> Answer:
         experiment = Experiment(
@@ -124,11 +122,6 @@ class Lab:
         effects = (self.observe(None, case, n, **settings)[0] for n in range(self.tries))
         return next((each for each in effects if each != "gone"), "gone")
 
-    def originals(self) -> list[Source]:
-        """The user's whole model on each sample."""
-        own = self.original
-        return [own if each is own.case else own.derived(each) for each in self.samples]
-
     def error_of(
         self,
         outputs: dict[str, Any],
@@ -144,13 +137,7 @@ class Lab:
         return measure(expected, outputs[name], self.criterion).rel_l2
 
     def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        if self.scheduler.jobs == 1:
-            return [function(item) for item in items]
-        from joblib import Parallel, delayed
-
-        return list(
-            Parallel(self.scheduler.jobs, backend="threading")(map(delayed(function), items))
-        )
+        return self.scheduler.each(function, items)
 
 
 def fewest(items: Sequence[T], suffices: Callable[[list[T]], bool], limit: int = 8) -> list[T]:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
@@ -65,6 +65,17 @@ def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
     return digest.hexdigest()
 
 
+def append(value: np.ndarray, folder: Path) -> TensorProto:
+    """Add a weight to the file in `folder`, and return a tensor with no name that points at it."""
+    tensor = numpy_helper.from_array(value)
+    files.require_space(folder, value.nbytes, "A converted copy of the weights")
+    with (folder / WEIGHTS).open("ab") as file:
+        start = file.tell()
+        file.write(tensor.raw_data)
+        _point_at(tensor, WEIGHTS, start, file)
+    return tensor
+
+
 def external_bytes(model: ModelProto) -> int:
     return sum(_span(each)[1] for each in protos.all_tensors(model) if _is_external(each))
 
@@ -90,13 +101,18 @@ def inlined(model: ModelProto, folder: Path) -> ModelProto:
     return model
 
 
-def save(model: ModelProto, folder: Path, path: Path) -> None:
-    """Write a model that needs no workspace: one file, or past 1 GiB a `.data` file beside it."""
+def save(
+    model: ModelProto, folder: Path, path: Path, finish: Callable[[ModelProto], None] | None = None
+) -> None:
+    """Write a model that needs no workspace: one file, or past 1 GiB a `.data` file beside it.
+
+    `finish` may edit the copy that is written.
+    """
     size = external_bytes(model)
     data_path = path.with_name(f"{path.name}.data")
     files.require_space(path.parent, size, f"Writing {path.name}")
     if size <= _SINGLE_FILE_BYTES:
-        _write(inlined(model, folder), path)
+        _write(inlined(model, folder), path, finish)
         data_path.unlink(missing_ok=True)
         return
     model = provenance.unmarked(model)
@@ -105,7 +121,7 @@ def save(model: ModelProto, folder: Path, path: Path) -> None:
             start = file.tell()
             file.writelines(_chunks(folder / WEIGHTS, *_span(tensor)))
             _point_at(tensor, data_path.name, start, file)
-    _write(model, path)
+    _write(model, path, finish)
 
 
 def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
@@ -117,7 +133,11 @@ def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
     _write(model, path)
 
 
-def _write(model: ModelProto, path: Path) -> None:
+def _write(
+    model: ModelProto, path: Path, finish: Callable[[ModelProto], None] | None = None
+) -> None:
+    if finish:
+        finish(model)
     with files.atomic(path) as temporary:
         temporary.write_bytes(model.SerializeToString(deterministic=True))
 

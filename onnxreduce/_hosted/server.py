@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 _OUT_OF_MEMORY = re.compile(r"out.?of.?memory|bad.alloc|failed to allocate|ALLOC_FAILED", re.I)
+_TIMING_SECONDS = 0.02
 
 
 class _RuntimeRaised(Exception):
@@ -31,6 +33,7 @@ class Server:
         module += "_worker" * bool(importlib.util.find_spec(f"{module}_worker"))
         self._runner = importlib.import_module(module)
         self._stage_start = 0
+        self._timers: dict[str, Callable[[], float]] = {}
         self._model_error = getattr(self._runner, "ModelError", _RuntimeRaised)
 
     def answer(self, action: str, settings: Any, model: str, feeds: Any) -> dict[str, Any]:
@@ -61,11 +64,26 @@ class Server:
         if action == "describe":
             details = self._runner.describe(settings, self._log)
             return {"details": {**details, "tf32": details.get("tf32", False)}}
+        if action == "time":
+            return {"details": {"seconds": self._times(settings, model, feeds)}}
+        self._timers.clear()
         function = getattr(self._runner, f"{action}_{self._name}")
         result = function(model, feeds, settings, self._stage)
         if action == "inspect":
             return {"outputs": result[0], "details": result[1]}
         return {"outputs": result} if action == "run" else {}
+
+    def _times(self, settings: Any, model: str, feeds: Any) -> list[float]:
+        make = getattr(self._runner, f"timer_{self._name}", None)
+        if make is None:
+            raise NotImplementedError("it cannot be timed")
+        if settings["timed"] not in self._timers:
+            self._timers[settings["timed"]] = make(model, feeds, settings, self._stage)
+        timer, until = self._timers[settings["timed"]], time.monotonic() + _TIMING_SECONDS
+        seconds = [timer()]
+        while time.monotonic() < until:
+            seconds.append(timer())
+        return seconds
 
     @contextmanager
     def _stage(self, name: str) -> Iterator[None]:

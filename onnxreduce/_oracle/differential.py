@@ -99,8 +99,11 @@ class DifferentialOracle(Oracle):
         return self._sides.target.uses_gpu
 
     def admit(self, case: Case) -> list[str]:
-        self._names = protos.all_names(case.model)
+        self.meet(case)
         return [*self._sides.admit(case), *self._selection.admit(case)]
+
+    def meet(self, case: Case) -> None:
+        self._names |= protos.all_names(case.model)
 
     def follow_renaming(self, new_names: dict[str, str]) -> None:
         self._names.update(new_names.values())

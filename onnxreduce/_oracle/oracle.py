@@ -77,5 +77,8 @@ class Oracle(ABC):
         """Take note of the model under study, and return any notes for the user."""
         return []
 
+    def meet(self, case: Case) -> None:  # noqa: B027
+        """Take note of a changed form of that model."""
+
     def follow_renaming(self, new_names: dict[str, str]) -> None:  # noqa: B027
         """From now on, models have these names in place of the user's."""

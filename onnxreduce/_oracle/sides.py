@@ -1,8 +1,8 @@
 """The sides of a run, and running a case on one of them."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -132,6 +132,16 @@ class Sides:
         self.target = named.renamed(self._as_given, new_names) if new_names else self._as_given
         if self.target.settings.calibration:
             vars(self).pop("precision", None)  # It holds the scales by name.
+
+    @contextmanager
+    def targeting(self, settings: Mapping[str, Any]) -> Iterator[None]:
+        """Within this, the target has these settings too. The tolerances stay as they are."""
+        before, _ = self.target, self.precision if settings else None
+        self.target = self._as_given = before.having(**settings)
+        try:
+            yield
+        finally:
+            self.target = self._as_given = before
 
     def pace(self, failure: Failure, seconds: float) -> None:
         """Set the time-out by how long the whole model took, unless the user gave one.

@@ -24,8 +24,14 @@ _SHAPE_INPUT_SIZE = 64
 class Trials:
     """Makes trials for one oracle. One that runs out of memory is run again, alone."""
 
-    def __init__(self, oracle: Oracle, sides: Sides, *, rebuilds: bool = False) -> None:
-        """With `rebuilds`, a model is built for each repeat even where all its builds are alike."""
+    def __init__(
+        self, oracle: Oracle, sides: Sides, *, rebuilds: bool = False, changed: str = ""
+    ) -> None:
+        """With `rebuilds`, a model is built for each repeat even where all its builds are alike.
+
+        `changed` tells the target's settings from the run's own, if they are others.
+        """
+        self._changed = changed and "-" + hashlib.sha256(changed.encode()).hexdigest()[:16]
         self._oracle = oracle
         self._sides = sides
         self._rebuilds = rebuilds
@@ -58,12 +64,15 @@ class Trials:
 
     def of_whole(self, case: Case) -> Trial:
         """For a sample that can use the engine of another, which has just failed."""
-        return Trial(case.key, case.size, lambda: self.examine_whole(case).observation)
+        return Trial(
+            case.key + self._changed, case.size, lambda: self.examine_whole(case).observation
+        )
 
     def of(self, case: Case) -> Trial:
         """The case on the run's own target, whose settings are in the folder's fingerprint."""
         run = partial(self._observe, case, {}, None)
-        return Trial(case.key, case.size, run, stopping_after=partial(self._stopping_after, case))
+        stopping = partial(self._stopping_after, case)
+        return Trial(case.key + self._changed, case.size, run, stopping_after=stopping)
 
     @property
     def reuses_engine(self) -> bool:
@@ -75,7 +84,7 @@ class Trials:
         settings: dict[str, Any] = {}
         if self._is_tensorrt:
             self._attempts[case.key] += not self.reuses_engine
-            engine = f"{_what_is_built(case)}-{self._attempts[case.key]}"
+            engine = f"{what_is_built(case)}-{self._attempts[case.key]}{self._changed}"
             settings = {"retime": True, "engine": engine}
         evidence = self._oracle.examine(case, **settings)
         with self._turns:
@@ -92,7 +101,7 @@ class Trials:
     def experiment(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Trial:
         """The case with changed settings. These and the name of `read` become part of its key."""
         changes = repr((sorted(settings.items()), read and read.__qualname__))
-        key = f"{case.key}-{hashlib.sha256(changes.encode()).hexdigest()[:16]}"
+        key = f"{case.key}{self._changed}-{hashlib.sha256(changes.encode()).hexdigest()[:16]}"
         return Trial(key, case.size, partial(self._observe, case, settings, read), True)
 
     @property
@@ -131,7 +140,7 @@ class Trials:
         )
 
 
-def _what_is_built(case: Case) -> str:
+def what_is_built(case: Case) -> str:
     """Equal for two cases if one engine serves both."""
 
     def part(name: str, value: Any) -> object:

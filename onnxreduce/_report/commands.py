@@ -4,6 +4,7 @@ import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
@@ -245,6 +246,15 @@ def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
         words = [_TRTEXEC_8_5.get(flag, flag) + equals + rest for flag, equals, rest in parts]
     text = _join(finding.variables, [*words, "--verbose"])
     return ReproCommand(tool, text, remark, tuple(files.values()))
+
+
+def trtexec_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Its flags for these settings alone; none if it cannot take them."""
+    try:
+        flags = list(_spelled(Side(TRT).having(**settings), lambda row: row.trtexec))
+    except _Inexpressible:
+        return []
+    return [word for flag, values in flags for word in [f"{flag}={e}" for e in values] or [flag]]
 
 
 def _input_formats(finding: Finding) -> list[str]:

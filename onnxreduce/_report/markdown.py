@@ -6,7 +6,7 @@ Every part has a budget, and together they stay below GitHub's 65,536 characters
 import re
 from collections.abc import Iterable
 
-from onnxreduce._core.results import Result
+from onnxreduce._core.results import FixResult, Result
 from onnxreduce._report import wording
 from onnxreduce._report.commands import ReproCommand
 from onnxreduce._report.finding import Finding
@@ -49,6 +49,36 @@ def summary(result: Result) -> str:
         _context(result),
     ]
     return _document(result, f"No repro for {_text(result.model)}", parts)
+
+
+def fix(
+    result: FixResult,
+    headline: str,
+    summary: list[str],
+    figures: wording.Rows,
+    blocker_titles: list[str],
+    blockers: list[list[str]],
+    completeness: str,
+) -> str:
+    """The report of `fix`. It is for the user, so a reason stands in full."""
+    rows = [blocker_titles, ["---"] * len(blocker_titles)]
+    rows += [[_text(cell, _MESSAGE) for cell in row] for row in blockers]
+    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    changes = (f"- {_text(e.description)}\n  - Why: {_text(e.why)}" for e in result.changes)
+    repros = (
+        f"- [{_text(wording.title(each))}](faults/{each.directory.name}/report.md)"
+        for each in result.faults
+    )
+    sections = {
+        "What is left": _paragraphs(table, completeness) * bool(blockers),
+        "Changes": "\n".join(changes),
+        "Repros": "\n".join(repros),
+        "Notes": _bullets(result.notes),
+        "Environment": _fields(wording.environment(result)),
+    }
+    parts = [f"# {headline}: {_text(result.model)}", _text(" ".join(summary)), _fields(figures)]
+    parts += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
+    return _paragraphs(*parts) + "\n"
 
 
 def releases(summary: str, rows: wording.Rows) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from onnxreduce._core.commands import command_words
-from onnxreduce._core.results import Result
+from onnxreduce._core.results import FixResult, Result
 
 # These identify nobody, and are common words in a log.
 _GENERIC = frozenset(["root", "user", "admin", "ubuntu", "nvidia", "runner", "localhost"])
@@ -33,6 +33,8 @@ _FREE_TEXT = frozenset(
         "evidence",
         "data",
         "description",
+        "why",
+        "reason",
         "anonymization",
     ]
 )
@@ -66,13 +68,22 @@ class Scrubber:
         return text
 
     def result(self, result: Result) -> Result:
-        options = dict(result.options)
+        clean: Result = self._within(replace(result, further=()), is_free_text=False)
+        further = tuple(map(self.result, result.further))
+        return replace(clean, options=self._options(result.options), further=further)
+
+    def fix_result(self, result: FixResult) -> FixResult:
+        clean: FixResult = self._within(replace(result, faults=()), is_free_text=False)
+        faults = tuple(map(self.result, result.faults))
+        return replace(clean, options=self._options(result.options), faults=faults)
+
+    def _options(self, given: dict[str, Any]) -> dict[str, Any]:
+        options = dict(given)
         if "check" in options and options["check"] != "<function>":
             options["check"] = shlex.join(map(self._word, command_words(options["check"])))
         if "fail_regex" in options:
             options["fail_regex"] = [self.text(each) for each in options["fail_regex"]]
-        clean: Result = self._within(replace(result, further=()), is_free_text=False)
-        return replace(clean, options=options, further=tuple(map(self.result, result.further)))
+        return options
 
     def _within(self, value: Any, is_free_text: bool) -> Any:
         if is_dataclass(value) and not isinstance(value, type):

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.results import Result
+from onnxreduce._core.results import FixResult, Result
 from onnxreduce._oracle.compare import Criterion
 
 FORMAT = "onnxreduce-report"
+FIX_FORMAT = "onnxreduce-fix"
 VERSION = 1
 
 # A failure that comes and goes is tried until missing it every time is this unlikely.
@@ -28,7 +29,17 @@ def data(result: Result, criterion: Criterion | None = None) -> dict[str, Any]:
 
 
 def text(result: Result, criterion: Criterion | None = None) -> str:
-    return json.dumps(data(result, criterion), indent=2, allow_nan=False) + "\n"
+    return as_text(data(result, criterion))
+
+
+def fix_data(result: FixResult) -> dict[str, Any]:
+    return dict(
+        _plain({"format": FIX_FORMAT, "version": VERSION, **asdict(result)}, result.directory)
+    )
+
+
+def as_text(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2, allow_nan=False) + "\n"
 
 
 def tries(failed_builds: int, builds: int) -> int:

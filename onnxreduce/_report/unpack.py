@@ -57,6 +57,11 @@ def read_report(folder: Path, source: Path) -> dict[str, Any]:
         report = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         report = None
+    if isinstance(report, dict) and report.get("format") == record.FIX_FORMAT:
+        raise InputError(
+            f"{source} was written by onnxreduce fix. Name one of its repros, such as faults/1 in "
+            "it, or run onnxreduce check on its fixed.onnx."
+        )
     if not isinstance(report, dict) or report.get("format") != record.FORMAT:
         raise InputError(f"The report.json in {source} is damaged, or not one of onnxreduce's.")
     if report.get("version") != record.VERSION:

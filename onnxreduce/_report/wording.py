@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxreduce._core.results import CheckResult, Conversion, Diagnosis, Experiment, Result
+from onnxreduce._core.results import (
+    CheckResult,
+    Conversion,
+    Diagnosis,
+    Experiment,
+    FixResult,
+    Result,
+)
 from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TWIN, flag_of
 from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
@@ -51,7 +58,7 @@ def line(text: str, most: int = 200) -> str:
     return visible(text, most).replace("\n", " ")
 
 
-def runtime(result: Result | CheckResult, side: str = "target") -> str:
+def runtime(result: Result | CheckResult | FixResult, side: str = "target") -> str:
     return _runtime_name(result.environment[side])
 
 
@@ -110,8 +117,8 @@ def symptom(finding: Finding) -> str:
     )
 
 
-def reference(result: Result) -> str:
-    if result.blames_conversion:
+def reference(result: Result | FixResult) -> str:
+    if isinstance(result, Result) and result.blames_conversion:
         return "the float model"
     forms = {ORT: "unoptimised {}", TRT: "{} in FP32"}
     return forms.get(result.options.get("reference", ORT), "{}").format(
@@ -251,7 +258,7 @@ def container(result: Result) -> str:
     return "No container detected" if name is None else f"Container {name}".strip()
 
 
-def environment(result: Result) -> Rows:
+def environment(result: Result | FixResult) -> Rows:
     found, target = result.environment, result.environment["target"]
     rows = {
         "Target": runtime(result),

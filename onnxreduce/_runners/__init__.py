@@ -10,6 +10,7 @@ top-level name that another has, bar `describe` and `explain`. A runner called N
 - Optionally `inspect_NAME`, which returns details too; `explain(message, log)`, with which a worker
   may replace an error's message by a line of the log; and `handover()`, which adds details to any
   answer, even an error.
+- Optionally `timer_NAME`, which builds, and returns a function that gives the seconds of a run.
 
 `describe` may return `traits` too: what the runtime can do, which no report or fingerprint holds.
 Workers import NAME_worker in the runner's place if there is one, for all that repro.py never needs.

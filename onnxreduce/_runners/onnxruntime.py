@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+import timeit
 from contextlib import nullcontext
 from importlib import metadata
 from typing import Any
@@ -70,6 +71,11 @@ def run_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any) -> Any:
             return {name: from_ort(each, types[name]) for name, each in zip(names, results)}
     with stage("run"):
         return dict(zip(names, session.run(names, feeds)))
+
+
+def timer_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any) -> Any:
+    session = build_onnxruntime(model, feeds, settings, stage)
+    return lambda: timeit.timeit(lambda: session.run(None, feeds), number=1)
 
 
 def choose_provider(ort: Any, settings: Any) -> tuple[str, dict[str, str]]:

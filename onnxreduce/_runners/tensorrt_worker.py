@@ -24,6 +24,7 @@ _SKIPPED = re.compile(r"\[[EW]\] .*Skipping tactic \S+ due to (?:exception )?(.*
 # TensorRT logs these as errors, and goes on.
 _HARMLESS = re.compile(r"timing cache|myelinCache", re.I)
 _TIME = re.compile(r"\[\d+/\d+/\d+-(\d+):(\d+):(\d+)\]")
+_TIMED_RUNS = 10
 _NO_TACTIC = "Could not find any implementation"
 _SHORTAGE = re.compile(r"insuff?icient (\w+ )?(memory|workspace)|out.?of.?memory", re.I)
 _PARSED_NODE = re.compile(r'While parsing node number \d+ \[(\w+) -> "(.*)"\]')
@@ -38,6 +39,43 @@ class _Kept:
     Read back from those, one would lack 8.5's Myelin part."""
     in_use: tuple[bool, Any] | None = None
     layer_names: Any = None
+
+
+class _TimedEngine:
+    """Stands for an engine and its one context, and times the runs between two CUDA events."""
+
+    def __init__(self, engine: Any) -> None:
+        self.seconds = 0.0
+        self._engine, self._context = engine, None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def create_execution_context(self, *arguments: Any) -> Any:
+        # TensorRT-RTX compiles its kernels for each new one.
+        self._context = self._context or self._engine.create_execution_context(*arguments)
+        return self._context and _TimedContext(self._context, self)
+
+
+class _TimedContext:
+    def __init__(self, context: Any, owner: _TimedEngine) -> None:
+        self._context, self._owner = context, owner
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def execute_async_v3(self, stream: int) -> bool:
+        cu, run = cuda_driver(), self._context.execute_async_v3
+        start, end = (checked(cu.cuEventCreate(0)) for _ in range(2))
+        has_run = run(stream)
+        checked(cu.cuEventRecord(start, stream))
+        has_run = has_run and all(run(stream) for _ in range(_TIMED_RUNS))
+        checked(cu.cuEventRecord(end, stream))
+        checked(cu.cuEventSynchronize(end))
+        self._owner.seconds = checked(cu.cuEventElapsedTime(start, end)) / 1e3 / _TIMED_RUNS
+        for event in (start, end):
+            cu.cuEventDestroy(event)
+        return bool(has_run)
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> None:
@@ -61,6 +99,16 @@ def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple
     detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
     engine = _engine(model, feeds, {**settings, "config": detailed}, stage)
     return runner.run_engine(engine, feeds, settings, stage), {"layers": _layers(engine, settings)}
+
+
+def timer_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
+    engine = _TimedEngine(_engine(model, feeds, settings, stage))
+
+    def seconds() -> float:
+        runner.run_engine(engine, feeds, settings, stage)
+        return engine.seconds
+
+    return seconds
 
 
 def handover() -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """When trials run."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import TypeVar
 
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
 from onnxreduce._search.journal import Journal
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 class Overtaken(Exception):
@@ -72,6 +76,14 @@ class Scheduler:
             under_way = under_way or self.start([trial])
             # With a time-out, since an endless wait cannot be interrupted on Windows.
             wait([*under_way, *filter(None, [unless])], 0.5, FIRST_COMPLETED)
+
+    def each(self, function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """For work that waits for trials: up to `jobs` of the calls are made at once."""
+        if self.jobs == 1:
+            return [function(item) for item in items]
+        from joblib import Parallel, delayed
+
+        return list(Parallel(self.jobs, backend="threading")(map(delayed(function), items)))
 
     def abandon(self) -> None:
         """End every check that is under way."""

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Setting
 
 QUESTION = Question("calibration", "Does it come from the INT8 calibration?")
-_NO_INT8 = Remedy("Build without INT8.", {"calibration_cache": None})
+_NO_INT8 = Setting("Build without INT8.", {"calibration_cache": None})
 _LARGEST_STEP = 127
 
 

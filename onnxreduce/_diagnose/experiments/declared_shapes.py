@@ -1,6 +1,6 @@
 """A shape in `value_info` that is not the real one. Optimisers may trust it."""
 
-from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
@@ -22,17 +22,14 @@ def run(lab: Lab) -> Answer | None:
     )
     effect = lab.effect(_undeclared(source))
     if effect == "gone":
-        remedy = Remedy(
-            "Delete the model's value_info, and its outputs' wrong sizes.", rewrite=_undeclared
-        )
         evidence = f"{found}. Without that declaration the failure is gone."
-        return QUESTION.answer("confirmed", evidence, "model-problem", [remedy], tensor=wrong.name)
+        return QUESTION.answer("confirmed", evidence, "model-problem", tensor=wrong.name)
     if effect == "same":
         return QUESTION.answer("ruled-out", f"{found}, but it fails without that too.")
     return QUESTION.answer("untested", f"{found}, and without that it fails otherwise.", "unknown")
 
 
-def _undeclared(source: Source, *_: Source) -> Case:
+def _undeclared(source: Source) -> Case:
     model = protos.copy(source.case.model)
     wrong = {each.name for each in source.misdeclared(source.whole.nodes)}
     del model.graph.value_info[:]

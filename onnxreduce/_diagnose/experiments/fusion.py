@@ -1,7 +1,6 @@
 """A tensor that is an output cannot be fused away. Find the fewest that hide the failure."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from onnxreduce._diagnose.lab import (
     OUTCOMES,
@@ -9,12 +8,10 @@ from onnxreduce._diagnose.lab import (
     Effect,
     Lab,
     Question,
-    Remedy,
     fewest,
     quoted,
 )
 from onnxreduce._graph import ops
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
 
 QUESTION = Question("fusion", "Is a fusion to blame?")
@@ -50,27 +47,11 @@ def _narrow(lab: Lab, names: Sequence[str]) -> Answer:
     needed = fewest(names, lambda some: lab.effect(source.exposing(some)) == "gone")
     edges = {edge for name in needed for edge in _edges(source, name)}
     between = "; ".join(f"{first} and {second}" for first, second in sorted(edges))
-    remedies = [
-        Remedy(f"Make {quoted(needed)} an output of the model too.", rewrite=partial(_at, needed)),
-        Remedy(
-            f"Make an output of every tensor between {between}.", rewrite=partial(_at_all, edges)
-        ),
-    ]
     evidence = f"A fusion fault: it is gone once {quoted(needed)}, between {between}, is an output."
-    return QUESTION.answer("confirmed", evidence, "runtime-bug", remedies, tensors=needed)
+    return QUESTION.answer("confirmed", evidence, "runtime-bug", tensors=needed)
 
 
 def _edges(source: Source, name: str) -> set[tuple[str, str]]:
     nodes, topology = source.case.model.graph.node, source.topology
     first = nodes[topology.producer[name]].op_type
     return {(first, nodes[index].op_type) for index in topology.consumers[name]}
-
-
-def _at(names: Sequence[str], original: Source, *_: Source) -> Case | None:
-    return original.exposing(names) if set(names) <= set(original.inner_tensors()) else None
-
-
-def _at_all(edges: set[tuple[str, str]], original: Source, *_: Source) -> Case | None:
-    """Expose every tensor between such operators, as the fault may recur in many places."""
-    names = [name for name in original.inner_tensors() if edges & _edges(original, name)]
-    return original.exposing(names) if names else None

@@ -1,7 +1,7 @@
 """Whether the failure needs FP16 or BF16."""
 
 from onnxreduce._core.settings import WITHOUT_FP16
-from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Setting
 from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
 
@@ -18,16 +18,12 @@ def run(lab: Lab) -> Answer | None:
     in_model = not lab.case.element_types.isdisjoint(ops.HALF_TYPES)
     if not (in_model or target.fp16 or target.bf16):
         return None
-    remedy = Remedy(
-        "Run the model in FP32." if in_model else "Build without the FP16 and BF16 flags.",
-        {**WITHOUT_FP16, "bf16": False},
-        (lambda source, *_: widen(source.case)) if in_model else None,
-    )
+    remedy = Setting("Build without the FP16 and BF16 flags.", {**WITHOUT_FP16, "bf16": False})
     effect = lab.effect(widen(lab.case), **remedy.settings)
     is_rounding = effect == "gone" and lab.failure.rounding
     return QUESTION.answer(
         OUTCOMES[effect],
         _EVIDENCE[effect] + (" Rounding to them explains the error's size." if is_rounding else ""),
         "precision-loss" if is_rounding else None,
-        [remedy] if effect == "gone" else [],
+        [remedy] if effect == "gone" and not in_model else [],
     )

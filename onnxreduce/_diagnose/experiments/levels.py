@@ -1,7 +1,7 @@
 """Sweep the optimisation levels."""
 
 from onnxreduce._core.settings import ORT_LEVELS
-from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
 
 QUESTION = Question("optimization-level", "Does it depend on the optimisation level?")
 _DEFAULT_LEVEL = 3
@@ -32,5 +32,5 @@ def run(lab: Lab) -> Answer | None:
     evidence = (
         f"It fails at optimisation level {current} and passes at {', '.join(map(str, passing))}."
     )
-    remedy = Remedy(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
+    remedy = Setting(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
     return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], levels=data)

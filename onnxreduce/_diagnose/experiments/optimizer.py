@@ -2,7 +2,7 @@
 
 import re
 
-from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy, fewest
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting, fewest
 from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("optimizer", "Is one of ONNX Runtime's optimisers to blame?")
@@ -45,7 +45,7 @@ def run(lab: Lab) -> Answer | None:
         list(families), lambda names: lab.effect(disabled_optimizers=switches(names)) == "gone"
     )
     disabled = switches(guilty)
-    remedy = Remedy(
+    remedy = Setting(
         f"Pass disabled_optimizers={list(disabled)} to InferenceSession.".replace("'", '"'),
         {"disabled_optimizers": disabled},
     )

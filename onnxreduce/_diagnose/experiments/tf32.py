@@ -6,17 +6,17 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core.results import Verdict
-from onnxreduce._diagnose.lab import Answer, Lab, Question, Remedy
+from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.rounding import FP32_BITS, with_rounding
 from onnxreduce._oracle.oracle import Evidence
 
 QUESTION = Question("tf32", "Is TF32 rounding the cause?")
-_FLAG = Remedy(
+_FLAG = Setting(
     "Turn TF32 off: clear BuilderFlag.TF32, trtexec --noTF32, or use_tf32=0 for ONNX Runtime.",
     {"tf32": False},
 )
-_OVERRIDE = Remedy(
+_OVERRIDE = Setting(
     "Turn TF32 off: set NVIDIA_TF32_OVERRIDE=0 in the environment, to build and to run.",
     {"tf32": False, "environment": (("NVIDIA_TF32_OVERRIDE", "0"),)},
 )

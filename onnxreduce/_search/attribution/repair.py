@@ -10,7 +10,7 @@ from onnxreduce._core.assessment import Assessment
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.sameness import Match
 from onnxreduce._core.words import count
-from onnxreduce._search.attribution.sites import Site, without
+from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.passes.probe import named_in
 from onnxreduce._search.search import Search, Step
 
@@ -78,3 +78,24 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
         f"The original's failure stays with {count(len(others), 'other place')} of this pattern "
         "cut out, and is gone once these nodes are too.",
     )
+
+
+def failing_sites(search: Search, host: Candidate) -> list[Site]:
+    """The nodes to blame in the host: the repro's, and then each recurrence that fails by itself.
+
+    Where the error names one of the repro's nodes, the others only lead up to that.
+    """
+    topology, site = host.topology, site_in(host, search.best)
+    named = [i for i in named_in(search.steps[0].failure.message, host)[:1] if i in site]
+    kinds = {topology.nodes[index].kind for index in named}
+
+    def fails(nodes: Site) -> bool:
+        windows = dict.fromkeys([nodes, frozenset(topology.with_support(nodes, host.nodes))])
+        cuts = (host.keeping(each, idle_support=True) for each in windows)
+        return any(cut and search.match(cut) is Match.SAME for cut in cuts)
+
+    others = filter(fails, recurrences(host, site))
+    blamed = (
+        frozenset(i for i in e if not kinds or topology.nodes[i].kind in kinds) for e in others
+    )
+    return [frozenset(named) or site, *filter(None, blamed)]

@@ -1,0 +1,127 @@
+"""The tensors that overflow FP16 on some sample, or would on inputs a few times as large."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import networkx as nx
+import numpy as np
+
+from onnxreduce._fix.plan import Plan, Workshop
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import FP16_MAX, HEADROOM, beyond
+from onnxreduce._graph.inject import injected
+from onnxreduce._graph.source import Source
+from onnxreduce._graph.widen import widen
+from onnxreduce._oracle.compare import compare
+from onnxreduce._oracle.differential import DifferentialOracle
+from onnxreduce._oracle.sides import Sides
+from onnxreduce._remedies import precision, scaling
+
+_LIMIT = FP16_MAX / HEADROOM
+# A weight this large stands for infinity, as in a mask, and does so at FP16's largest value too.
+_ENDLESS = 1e9
+# Once it is rescaled, a tensor's median value must keep 6 bits, with the same headroom below.
+_LEAST_MEDIAN = HEADROOM * 2.0**-18
+_MOST_FOR_A_MEDIAN = 1 << 16
+
+
+class Headroom:
+    """What the recorder's values say about FP16's range. It takes no build."""
+
+    def __init__(
+        self, samples: Sequence[Case], sides: Sides, oracle: DifferentialOracle, fp32_as_fp16: bool
+    ) -> None:
+        self._sides, self._oracle = sides, oracle
+        self._peaks: dict[str, float] = {}
+        self._medians: dict[str, float] = {}
+        self._powers: dict[str, float] = {}
+        harmful: set[str] = set()
+        for source in map(sides.source, samples):
+            for group in _groups(source, self._large(source, fp32_as_fp16)):
+                if not harmful.isdisjoint(group) or self._does_harm(source, group):
+                    harmful |= group
+        self._groups = [each for each in _groups(source, self._peaks) if each & harmful]
+        self.tensors = [name for name in self._peaks if any(name in e for e in self._groups)]
+        """Those whose overflow would change an output."""
+
+    @property
+    def overflows(self) -> bool:
+        return any(self._peaks[name] > FP16_MAX for name in self.tensors)
+
+    def in_fp32(self, workshop: Workshop, plan: Plan) -> Plan:
+        return self._in_fp32(workshop, plan, self.tensors)
+
+    def rescaled(self, workshop: Workshop, plan: Plan) -> Plan:
+        """With FP32 only where the operators, or the span of the values, allow nothing else."""
+        case = workshop.draft(plan).case
+        exponents = {n: math.ceil(math.log2(self._peaks[n] / _LIMIT)) for n in self.tensors}
+        fitting = {
+            name
+            for group in self._groups
+            if scaling.can_carry(case, group, self._powers)
+            if all(self._medians[each] / 2.0 ** exponents[each] >= _LEAST_MEDIAN for each in group)
+            for name in group
+        }
+        if fitting:
+            remedy = scaling.rescaling({n: e for n, e in exponents.items() if n in fitting})
+            places, why = precision.around(case, fitting), self._why(sorted(fitting))
+            plan = workshop.extended(plan, remedy, places, why=why, basis="headroom")
+        return self._in_fp32(workshop, plan, [e for e in self.tensors if e not in fitting])
+
+    def _in_fp32(self, workshop: Workshop, plan: Plan, tensors: list[str]) -> Plan:
+        places = precision.around(workshop.draft(plan).case, tensors)
+        why = self._why(tensors) if tensors else ""
+        return workshop.extended(plan, precision.IN_FP32, places, why=why, basis="headroom")
+
+    def _why(self, tensors: list[str]) -> str:
+        name = max(tensors, key=self._peaks.__getitem__)
+        return (
+            f"Values there pass FP16's {FP16_MAX:,.0f}, or would if they were {HEADROOM} times as "
+            f"large. {name!r} reaches {self._peaks[name]:.3g}."
+        )
+
+    def _large(self, source: Source, fp32_as_fp16: bool) -> dict[str, float]:
+        graph, found = source.case.model.graph, {}
+        constants = {each.name for each in graph.initializer}
+        constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
+        # An input that is FP16 already has not overflowed.
+        given = {name for name, each in source.case.feeds.items() if each.dtype == np.float16}
+        for name, low, high in beyond(source, _LIMIT, fp32_as_fp16):
+            peak = max(-low, high)
+            if name not in given and (name not in constants or FP16_MAX < peak < _ENDLESS):
+                found[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
+        for name in self._peaks:
+            self._medians[name] = min(_median(source, name), self._medians.get(name, math.inf))
+        for name in {n.input[1] for n in graph.node if n.op_type == "Pow"} & constants:
+            if (value := source.value(name)).size == 1:
+                self._powers[name] = float(value.item())
+        return found
+
+    def _does_harm(self, source: Source, group: set[str]) -> bool:
+        """Whether an output changes once the large values are infinite. For a mask, none does."""
+        if not group <= source.topology.producer.keys():
+            return True
+        errors = {}
+        for name in group:
+            value = np.asarray(source.recording.unrounded(name), np.float32)
+            errors[name] = np.where(np.abs(value) > _LIMIT, np.copysign(np.inf, value), 0)
+        expected = source.recorded_run.outputs
+        actual = self._sides.record(injected(widen(source.case), {}, errors)).outputs
+        criteria = self._oracle.criteria(source.case, expected).items()
+        return any(compare(name, expected[name], actual.get(name), each) for name, each in criteria)
+
+
+def _median(source: Source, name: str) -> float:
+    value = source.recording.unrounded(name)
+    values = np.ravel(source.value(name) if value is None else value)
+    # An odd step, so that it does not meet the same channel every time.
+    sizes = np.abs(values[:: values.size // _MOST_FOR_A_MEDIAN | 1].astype(np.float64))
+    return float(np.median(sizes[sizes > 0])) if (sizes > 0).any() else math.inf
+
+
+def _groups(source: Source, tensors: dict[str, float]) -> Iterator[set[str]]:
+    """Those that one node makes or reads belong together."""
+    graph = nx.empty_graph(tensors)
+    for node in source.topology.nodes:
+        nx.add_path(graph, (name for name in (*node.inputs, *node.outputs) if name in tensors))
+    yield from nx.connected_components(graph)

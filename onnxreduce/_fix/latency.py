@@ -1,0 +1,47 @@
+"""How long some builds of a model take to run. They take turns, so all meet the same noise."""
+
+import hashlib
+import statistics
+import time
+from collections.abc import Sequence
+
+from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Trial
+from onnxreduce._fix.plan import Build
+from onnxreduce._oracle.sides import Sides
+from onnxreduce._search.scheduler import Scheduler
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_SECONDS = 3
+
+
+def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) -> list[float | None]:
+    """The median time of each, or None for one that does not run or cannot be timed."""
+    names = [
+        hashlib.sha256(repr((case.key, sorted(settings.items()))).encode()).hexdigest()[:16]
+        for case, settings in builds
+    ]
+
+    def measure() -> Observation:
+        rounds: dict[int, list[float]] = {number: [] for number in range(len(builds))}
+        started = time.monotonic()
+        for done in range(_MOST_ROUNDS + 1):
+            for number in list(rounds):
+                case, settings = builds[number]
+                # With no limit on its threads, as in the user's application.
+                run = sides.run(
+                    case, sides.target.having(**settings, timed=names[number], threads=0)
+                )
+                if run.problem:
+                    del rounds[number]
+                else:
+                    rounds[number].append(1e3 * statistics.median(run.details["seconds"]))
+            # The first round builds, and warms up.
+            started = started if done else time.monotonic()
+            if not rounds or (done >= _LEAST_ROUNDS and time.monotonic() - started > _SECONDS):
+                break
+        found = (rounds.get(number) for number in range(len(builds)))
+        return Observation(reading=[each and statistics.median(each[1:]) for each in found])
+
+    trial = Trial(f"latency-{'-'.join(names)}", builds[0].case.size, measure, is_experiment=True)
+    return list(scheduler.result(trial, 0).reading)

@@ -1,0 +1,51 @@
+"""Nodes that change no value, and that a runtime does not remove, so that no fusion crosses them.
+
+An Identity, a Mul by 1 and a Reshape there and back are all optimised away.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case
+from onnxreduce._remedies.patch import Patch
+from onnxreduce._remedies.remedy import Remedy, at_nodes
+
+_SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
+_Barrier = Callable[[Patch, str, str], str | None]
+
+
+def remedies(case: Case) -> list[Remedy]:
+    forms = (
+        ("neg-barrier", "Put two Neg nodes after {}, so that no fusion crosses there.", _negated),
+        ("max-barrier", "Put a Max with -Inf after {}, so that no fusion crosses there.", _maximum),
+    )
+    return [
+        at_nodes(name, action, partial(_after, barrier), acts_on="result")
+        for name, action, barrier in forms
+    ]
+
+
+def _after(barrier: _Barrier, patch: Patch, node: NodeProto) -> list[str] | None:
+    is_inner = [patch.is_read(name) and patch.value(name) is None for name in node.output]
+    results = patch.again()
+    behind = [
+        barrier(patch, name, result) if inner else None
+        for name, result, inner in zip(node.output, results, is_inner, strict=True)
+    ]
+    return [new or own for new, own in zip(behind, results, strict=True)] if any(behind) else None
+
+
+def _negated(patch: Patch, name: str, result: str) -> str | None:
+    element = patch.element(name)
+    op = "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
+    return patch.add(op, patch.add(op, result)) if op else None
+
+
+def _maximum(patch: Patch, name: str, result: str) -> str | None:
+    if patch.element(name) not in ops.SIGNIFICANT_BITS or patch.opset < 8:
+        return None
+    return patch.add("Max", result, patch.like(name, -np.inf))

@@ -1,0 +1,57 @@
+"""A linear GridSample of an image, as four gathers."""
+
+import itertools
+from functools import partial, reduce
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._remedies.patch import Patch
+from onnxreduce._remedies.remedy import Remedy, at_nodes
+
+_LINEAR = (b"linear", b"bilinear")
+
+
+def remedies(case: Case) -> list[Remedy]:
+    return [at_nodes("gathers", "Replace {} with four gathers and their weights.", _gathered)]
+
+
+def _gathered(patch: Patch, node: NodeProto) -> str | None:
+    padding = protos.attribute(node, "padding_mode", b"zeros")
+    if node.op_type != "GridSample" or protos.attribute(node, "mode", b"linear") not in _LINEAR:
+        return None
+    image, grid = node.input
+    ranks = {len(dims) for name in node.input if (dims := patch.dims(name))}
+    if padding == b"reflection" or ranks != {4} or not patch.element(image):
+        return None
+    add, one, half = patch.add, np.float32(1), np.float32(0.5)
+    shape, points = add("Shape", image), add("Cast", grid, to=TensorProto.FLOAT)
+
+    def neighbours(coordinate: int) -> list[tuple[str, str]]:
+        """The two pixels along one axis, each with its weight."""
+        size = add("Cast", add("Gather", shape, np.array(3 - coordinate)), to=TensorProto.FLOAT)
+        last, at = add("Sub", size, one), add("Gather", points, np.array(coordinate), axis=3)
+        at = add("Mul", add("Add", at, one), half)
+        if protos.attribute(node, "align_corners"):
+            at = add("Mul", at, last)
+        else:
+            at = add("Sub", add("Mul", at, size), half)
+        low = add("Floor", at)
+        share, found = add("Sub", at, low), []
+        for pixel, weight in ((low, add("Sub", one, share)), (add("Add", low, one), share)):
+            inside = add("Min", add("Max", pixel, np.float32(0)), last)
+            if padding == b"zeros":
+                weight = add("Where", add("Equal", inside, pixel), weight, np.float32(0))
+            found.append((add("Cast", inside, to=TensorProto.INT64), weight))
+        return found
+
+    pixels, axis = add("Transpose", image, perm=[0, 2, 3, 1]), np.array([3])
+    terms = []
+    for (x, across), (y, down) in itertools.product(neighbours(0), neighbours(1)):
+        index = add("Concat", add("Unsqueeze", y, axis), add("Unsqueeze", x, axis), axis=3)
+        weight = add("Cast", add("Mul", across, down), to=patch.element(image))
+        values = add("GatherND", pixels, index, batch_dims=1)
+        terms.append(add("Mul", values, add("Unsqueeze", weight, axis)))
+    return add("Transpose", reduce(partial(add, "Add"), terms), perm=[0, 3, 1, 2])

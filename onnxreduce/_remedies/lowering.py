@@ -1,0 +1,160 @@
+"""An FP32 model in FP16 or BF16, but for some nodes. Its inputs and outputs keep their types.
+
+The existing converters will not do. ModelOpt's needs PyTorch, and ONNX Runtime's has no BF16, needs
+all weights in memory, and clips each to 10,000.
+"""
+
+from collections.abc import Sequence, Set
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from onnxreduce._graph import ops, protos, weights
+from onnxreduce._graph.case import Case
+from onnxreduce._remedies.patch import tidy
+
+HALF_TYPES = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
+_FLOAT = int(TensorProto.FLOAT)
+
+
+class Lowering:
+    """Converts a model, and any rewrite of it. Large weights are converted once, on disk."""
+
+    def __init__(self, case: Case, kind: str, folder: Path) -> None:
+        self._kind, self._half, self._folder = kind, HALF_TYPES[kind], folder
+        stored = (each for each in _constants(case).values() if each.external_data)
+        self._stored = {_place(each): weights.append(self._value(each), folder) for each in stored}
+
+    def __call__(self, case: Case, in_fp32: Set[str]) -> Case:
+        model, half = protos.copy(case.model), self._half
+        graph, taken, constants = model.graph, protos.all_names(model), _constants(case)
+        operands = self._lowered_operands(case, in_fp32)
+        # These have to stay FP32 under their own names.
+        kept = {each.name for each in graph.output}.union(
+            *(protos.captures(body) for node in graph.node for body in protos.bodies(node))
+        )
+        forms: dict[tuple[str, int], str] = {}
+        nodes: list[NodeProto] = []
+
+        def new_name(name: str, element: int) -> str:
+            return protos.unused_name(f"{name}_{self._kind if element == half else 'fp32'}", taken)
+
+        def form(name: str, element: int, called: str = "") -> str:
+            if element == _FLOAT and (name, half) not in forms:
+                return name
+            if (name, element) not in forms:
+                forms[name, element] = new = called or new_name(name, element)
+                if name in constants:
+                    graph.initializer.append(self._weight(constants[name], new))
+                    forms[name, _FLOAT] = name
+                else:
+                    source = forms.setdefault((name, _FLOAT + half - element), name)
+                    cast = protos.unused_name(f"{new}_cast", taken)
+                    nodes.append(helper.make_node("Cast", [source], [new], cast, to=element))
+            return forms[name, element]
+
+        for node in graph.node:
+            lowered = operands.get(node.name)
+            for position, name in enumerate(node.input):
+                node.input[position] = form(name, half if position in (lowered or ()) else _FLOAT)
+            nodes.append(node)
+            for position, name in enumerate(node.output if lowered is not None else ()):
+                if case.element_type(name) == _FLOAT:
+                    own = new_name(name, half) if name in kept else name
+                    node.output[position] = forms[name, half] = own
+                    if name in kept:
+                        form(name, _FLOAT, name)
+            if lowered is not None and node.op_type == "Cast":
+                next(each for each in node.attribute if each.name == "to").i = half
+        protos.assign(graph.node, nodes)
+        for each in (
+            each for each in graph.value_info if forms.get((each.name, half)) == each.name
+        ):
+            each.type.tensor_type.elem_type = half
+        tidy(graph)
+        return Case(model, case.feeds, case.profile)
+
+    def _lowered_operands(self, case: Case, in_fp32: Set[str]) -> dict[str, set[int]]:
+        """For each node that is converted, the positions of the inputs that are."""
+        graph, opset = case.model.graph, protos.opset(case.model)
+        fixed, found = ops.fixed_tensors(graph), {}
+        exact: set[str] = set()
+        for node in reversed(graph.node):
+            # It costs no time, and it may be a size or an index, which FP16 would round.
+            is_exact = fixed.issuperset(node.output) and not exact.isdisjoint(node.output)
+            is_kept = is_exact or node.name in in_fp32
+            positions = None if is_kept else self._positions(case, node, opset)
+            if positions is not None:
+                found[node.name] = positions
+            if node.op_type not in ops.SHAPE_READERS:
+                exact.update(n for at, n in enumerate(node.input) if at not in (positions or ()))
+        return found
+
+    def _positions(self, case: Case, node: NodeProto, opset: int) -> set[int] | None:
+        names = [name for name in (*node.input, *node.output) if name]
+        is_plain = not (node.domain or node.op_type in ops.QDQ or any(protos.bodies(node)))
+        if not (is_plain and all(map(case.element_type, names))):
+            return None
+        if not onnx.defs.has(node.op_type, opset):
+            return None
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        wanted = f"tensor({TensorProto.DataType.Name(self._half).lower()})"
+
+        def floats(tensors: Sequence[str], formals: Sequence[Any]) -> dict[int, Any]:
+            return {
+                at: formals[min(at, len(formals) - 1)]
+                for at, name in enumerate(tensors)
+                if case.element_type(name) == _FLOAT
+            }
+
+        results = floats(node.output, schema.outputs).values()
+        given = floats(node.input, schema.inputs)
+        given = {at: e for at, e in given.items() if wanted in e.types and e.name != "roi"}
+        tied = {each.type_str for each in given.values()}
+        follows = all(e.type_str in tied or node.op_type == "Cast" for e in results)
+        is_possible = results and follows and all(wanted in each.types for each in results)
+        return set(given) if is_possible else None
+
+    def _weight(self, tensor: TensorProto, name: str) -> TensorProto:
+        stored = self._stored.get(_place(tensor)) if tensor.external_data else None
+        found = protos.copy(stored) if stored else numpy_helper.from_array(self._value(tensor))
+        found.name = name
+        return found
+
+    def _value(self, tensor: TensorProto) -> np.ndarray:
+        """A mask of -3e38 stays finite, as in TensorRT's own conversion, and an epsilon above 0."""
+        value = weights.array(tensor, self._folder)
+        dtype = helper.tensor_dtype_to_np_dtype(self._half)
+        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        least = float(limits.smallest_subnormal) if value.size == 1 else 0
+        sizes = np.clip(np.abs(value), np.float32(least), np.float32(limits.max))
+        is_kept = (value == 0) | ~np.isfinite(value)
+        return np.asarray(np.where(is_kept, value, np.copysign(sizes, value)).astype(dtype))
+
+
+def fp32_nodes(case: Case) -> list[str]:
+    """Those that make or read an FP32 tensor, Casts and Constants apart."""
+    return [
+        node.name
+        for node in case.model.graph.node
+        if node.op_type not in {"Cast", "Constant", *ops.SHAPE_READERS}
+        if _FLOAT in map(case.element_type, (*node.input, *node.output))
+    ]
+
+
+def _constants(case: Case) -> dict[str, TensorProto]:
+    graph = case.model.graph
+    given = {each.name for each in graph.input}
+    found = {each.name: each for each in graph.initializer if each.name not in given}
+    for node in (each for each in graph.node if each.op_type == "Constant"):
+        if tensor := protos.attribute(node, "value"):
+            found[node.output[0]] = tensor
+    return {name: each for name, each in found.items() if each.data_type == _FLOAT}
+
+
+def _place(tensor: TensorProto) -> tuple[str, ...]:
+    return tuple(each.value for each in tensor.external_data)

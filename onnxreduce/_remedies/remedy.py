@@ -1,0 +1,68 @@
+"""What a remedy is, and the draft of a model that it works on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from onnxreduce._graph.case import Case
+from onnxreduce._remedies.patch import NodeRewrite, patched
+
+WHOLE = ""
+"""The one place of a remedy that changes the whole model, or a setting."""
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A model with some changes made. Precisions are only noted, and are applied last."""
+
+    case: Case
+    folder: Path
+    """Where its large weights lie."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    in_fp32: frozenset[str] = frozenset()
+
+
+Applied = tuple[Draft, list[str]]
+"""The new draft, and those of the places at which the remedy did something."""
+
+
+@dataclass(frozen=True)
+class Remedy:
+    """One kind of change. Its places are nodes, by their names."""
+
+    name: str
+    action: str = field(compare=False)
+    """An order in a sentence, with {} for the places."""
+    apply: Callable[[Draft, Collection[str]], Applied] = field(compare=False)
+    acts_on: Literal["node", "result", "model"] = "node"
+    """One that acts on a result recurs where the same two operators meet."""
+    is_last_resort: bool = False
+    """The user's application has to change too."""
+    costs_speed: bool = False
+    """It buys accuracy by degrees, so only as much of it is kept as the tolerance asks for."""
+
+
+def at_nodes(name: str, action: str, rewrite: NodeRewrite, **more: Any) -> Remedy:
+    def apply(draft: Draft, places: Collection[str]) -> Applied:
+        case, done = patched(draft.case, draft.folder, rewrite, places)
+        return replace(draft, case=case), done
+
+    return Remedy(name, action, apply, **more)
+
+
+def of_the_model(name: str, action: str, rewrite: Callable[[Case], Case | None]) -> Remedy:
+    def apply(draft: Draft, places: Collection[str]) -> Applied:
+        case = rewrite(draft.case)
+        return (replace(draft, case=case), [WHOLE]) if case else (draft, [])
+
+    return Remedy(name, action, apply, "model")
+
+
+def setting(action: str, settings: Mapping[str, Any]) -> Remedy:
+    def apply(draft: Draft, places: Collection[str]) -> Applied:
+        return replace(draft, settings={**draft.settings, **settings}), [WHOLE]
+
+    return Remedy(f"setting {dict(settings)}", action, apply, "model", is_last_resort=True)
