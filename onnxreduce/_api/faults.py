@@ -41,8 +41,13 @@ class Fault:
     @property
     def why(self) -> str:
         found = self.result.diagnosis
-        cause = found.summary if found and found.verdict == "runtime-bug" else ""
-        return cause or blockers.reason(self.result.original_failure or self.lab.failure)
+        is_telling = found and found.verdict != "unknown" and self.lab.is_mismatch
+        return found.summary if found and is_telling else blockers.reason(self.failure)
+
+    @property
+    def failure(self) -> Failure:
+        """As the whole model shows it."""
+        return self.reduction.result.original_failure or self.lab.failure
 
     def rewrites(self) -> list[cures.Cure]:
         with self.scope():
@@ -115,7 +120,9 @@ class Faults:
             return False
         with fault.scope():
             sites = reduction.failing_sites()
-            row = blockers.blocker(fault.lab, reduction.source, sites, fault.result.diagnosis)
+            row = blockers.blocker(
+                fault.failure, fault.lab, reduction.source, sites, fault.result.diagnosis
+            )
         number = self._rows.setdefault(
             f"{row.operator} {fault.lab.failure.signature}", len(self.blockers)
         )

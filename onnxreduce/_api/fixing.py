@@ -64,6 +64,7 @@ class Fixing:
 
     def search(self) -> None:
         trouble = self._first_check()
+        self.report_progress("first check", self.failure)
         run_folder.remove_results(self._run.directory)
         if trouble is None and not (self.plan or self.workshop.converts):
             self.passing.append(())
@@ -80,10 +81,10 @@ class Fixing:
                 self.faults.is_complete = False
                 self._session.note(f"The search for further faults ended early: {error}")
 
-    def report_progress(self, phase: str) -> None:
+    def report_progress(self, phase: str, failure: Failure | None = None) -> None:
         scheduler, nodes = self._run.cursor.scheduler, self._session.nodes
         checks, seconds = scheduler.journal.checks, scheduler.budget.elapsed
-        self._run.progress(Progress(phase, nodes, nodes, checks, seconds, self.failure))
+        self._run.progress(Progress(phase, nodes, nodes, checks, seconds, failure))
 
     def _first_check(self) -> _Trouble | None:
         session, cursor, trouble = self._session, self._run.cursor, None

@@ -1,7 +1,9 @@
 """A fault that no remedy gets past, as a row of the table: where it is, and what to do."""
 
-import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+
+import onnx
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Blocker, Diagnosis
@@ -12,8 +14,8 @@ from onnxreduce._remedies.constants import FOLD, FREEZE
 from onnxreduce._remedies.remedy import Draft
 
 _SMALL_INPUT = 64
-_MOST_INPUTS = 3
 _DYNAMIC = "Quantise the float model again, statically, to symmetric INT8 Q/DQ."
+_PLUGIN = "Name its plugin's library with --plugins, or export the model without this operator."
 _BY_OPERATOR = {
     "NonZero": "Indexing with a boolean mask exports as NonZero. Select with torch.where instead.",
     **dict.fromkeys(("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _DYNAMIC),
@@ -22,7 +24,6 @@ _BY_OPERATOR = {
 _BY_MESSAGE = {
     "is a shape tensor": "A size is computed from floating-point data. Split the model there, or "
     "pass the size in as an integer input.",
-    "lugin": "Name the plugin's library with --plugins, or export the model without this operator.",
 }
 _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
@@ -33,14 +34,19 @@ _BY_VERDICT = {
 
 
 def blocker(
-    lab: Lab, host: Source, sites: Sequence[frozenset[int]], diagnosis: Diagnosis | None
+    failure: Failure,
+    lab: Lab,
+    host: Source,
+    sites: Sequence[frozenset[int]],
+    diagnosis: Diagnosis | None,
 ) -> Blocker:
     """`sites` are nodes of the `host`, the first of them the repro's own."""
-    nodes, failure = host.case.model.graph.node, lab.failure
+    nodes = host.case.model.graph.node
     operators = list(dict.fromkeys(nodes[index].op_type for index in sorted(sites[0])))
     hints = [
-        _freezing(lab, host, sites[0]) if failure.kind == "error" else "",
+        _freezing(failure, lab, host, sites[0]) if failure.kind == "error" else "",
         *(_BY_OPERATOR.get(each, "") for each in operators if failure.kind == "error"),
+        *(_PLUGIN for each in operators if not onnx.defs.has(each)),
         *(hint for words, hint in _BY_MESSAGE.items() if words in failure.message),
         _BY_VERDICT.get(diagnosis.verdict if diagnosis else "", ""),
         "See the repro's report.",
@@ -66,22 +72,33 @@ def reason(failure: Failure) -> str:
     return f"{failure.signature} in {failure.output!r}: {failure.message}"
 
 
-def _freezing(lab: Lab, host: Source, site: frozenset[int]) -> str:
+def _freezing(failure: Failure, lab: Lab, host: Source, site: frozenset[int]) -> str:
     """The advice to freeze small inputs, if the nodes get past their error with those constant."""
     topology, feeds = host.topology, host.case.feeds
-    upstream = set().union(*(topology.ancestors(index, host.whole.nodes) for index in site))
-    read = {name for index in upstream for name in topology.nodes[index].inputs}
-    inputs = [name for name in feeds if name in read]
-    small = [name for name in inputs if feeds[name].size <= _SMALL_INPUT][-_MOST_INPUTS:]
-    names = [topology.nodes[index].name for index in site]
+
+    def before(tensors: Iterable[str]) -> set[int]:
+        makers = (topology.producer[name] for name in tensors if name in topology.producer)
+        return set().union(*(topology.ancestors(index, host.whole.nodes) for index in makers))
+
+    def inputs_of(tensor: str) -> tuple[str, ...]:
+        read = {name for index in before([tensor]) for name in topology.nodes[index].inputs}
+        return tuple(name for name in feeds if name == tensor or name in read)
+
+    nodes = [topology.nodes[index] for index in sorted(site)]
+    words = set(re.split(r"[\s'\"(),]+", failure.message))
+    suspects: list[tuple[str, ...]] = [(name,) for name in feeds if name in words]
+    suspects += [inputs_of(operand) for node in nodes for operand in node.inputs[1:]]
+    upstream = before(node.outputs[0] for node in nodes)
     cut = host.whole.keeping(upstream, idle_support=True) or host.whole
-    for count in range(1, min(len(small) + 1, len(inputs))):
-        for frozen in itertools.combinations(small, count):
-            draft, _ = FREEZE.apply(Draft(host.carve(cut), host.scratch.folder), frozen)
-            trial = lab.trials.experiment(FOLD.apply(draft, names)[0].case, {}, None)
-            if Sought(lab.failure).match(lab.scheduler.result(trial, 0)) is Match.ABSENT:
+    settings = {"stop_after": "parse"} if failure.stage == "parse" else {}
+    for inputs in dict.fromkeys(suspects):
+        if 0 < len(inputs) < len(feeds) and all(feeds[e].size <= _SMALL_INPUT for e in inputs):
+            draft, _ = FREEZE.apply(Draft(host.carve(cut), host.scratch.folder), inputs)
+            case = FOLD.apply(draft, [node.name for node in nodes])[0].case
+            seen = lab.scheduler.result(lab.trials.experiment(case, settings, None), 0)
+            if Sought(failure).match(seen) is Match.ABSENT:
                 return (
-                    f"The input {quoted(frozen)} has to be a constant. If it never changes, give "
+                    f"The input {quoted(inputs)} has to be a constant. If it never changes, give "
                     "its value with --inputs, and name it with --freeze."
                 )
     return ""

@@ -10,9 +10,10 @@ from onnxreduce._fix.plan import Change, Plan, Workshop
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._remedies import precision, remedies_for
+from onnxreduce._remedies.constants import FOLD, FREEZE
 from onnxreduce._remedies.declarations import INLINE
 from onnxreduce._remedies.outputs import MARK_OUTPUTS
-from onnxreduce._remedies.remedy import WHOLE, Remedy, setting
+from onnxreduce._remedies.remedy import WHOLE, Draft, Remedy, setting
 
 _MOST_SINGLES = 12
 _MOST_ALTERNATIVES = 2
@@ -30,7 +31,17 @@ def rewrites(lab: Lab) -> Iterator[Cure]:
     # No other spelling of the nodes rounds less.
     remedies = [] if lab.failure.rounding else remedies_for(lab.case)
     has_low_precision = Workshop(lab.case, lab.sides).has_low_precision
-    return _cures(lab, [*remedies, *[precision.IN_FP32] * has_low_precision])
+    yield from _folding(lab) if remedies else ()
+    yield from _cures(lab, [*remedies, *[precision.IN_FP32] * has_low_precision])
+
+
+def _folding(lab: Lab) -> Iterator[Cure]:
+    """What the original computes from constants may be an input of the repro."""
+    computed = [name for name in lab.case.feeds if name in lab.original.fixed]
+    draft, _ = FREEZE.apply(Draft(lab.case, lab.sides.scratch.folder), computed)
+    if computed and lab.effect(draft.case) == "gone":
+        nodes = lab.case.model.graph.node
+        yield Cure(FOLD, [node.name for node in nodes if not set(computed).isdisjoint(node.input)])
 
 
 def extra_outputs(lab: Lab) -> Iterator[Cure]:

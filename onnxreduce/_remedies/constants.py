@@ -27,12 +27,14 @@ def _folded(patch: Patch, node: NodeProto) -> list[str] | None:
 def _frozen(draft: Draft, inputs: Collection[str]) -> Applied:
     case, model = draft.case, protos.copy(draft.case.model)
     taken = protos.all_names(model)
-    names = {name: protos.unused_name(f"{name}_frozen", taken) for name in inputs}
+    names = {
+        name: protos.unused_name(f"{name}_frozen", taken) for name in inputs if name in case.feeds
+    }
     protos.redirect(model.graph.node, names)
     model.graph.initializer.extend(
         numpy_helper.from_array(case.feeds[old], new) for old, new in names.items()
     )
-    return replace(draft, case=Case(model, case.feeds, case.profile)), list(inputs)
+    return replace(draft, case=Case(model, case.feeds, case.profile)), list(names)
 
 
 FOLD = at_nodes("fold-constants", "Fold the constant operands of {}.", _folded)
