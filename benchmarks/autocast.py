@@ -25,7 +25,8 @@ ROUNDS = 100
 SENTENCES = {
     "given": [
         "Translate to German: the house is wonderful.",
-        "Summarize: the committee met on Tuesday and agreed to postpone the vote until the budget is known.",
+        "Summarize: the committee met on Tuesday and agreed to postpone the vote until the "
+        "budget is known.",
         "What is the boiling point of water at sea level?",
         "Answer yes or no: can a dog drive a car?",
         "The quick brown fox jumps over the lazy dog.",

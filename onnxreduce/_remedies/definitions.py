@@ -51,7 +51,9 @@ def _body(patch: Patch, node: NodeProto) -> Case | None:
     names = [inner.name for inner in model.graph.node]
     # Bodies are written for any type and rank, in ways that parsers refuse.
     case = patched(Case(model, {}), patch.folder, _with_plain_casts, names)[0]
-    return patched(case, patch.folder, _with_constants, names)[0]
+    case = patched(case, patch.folder, _with_constants, names)[0]
+    # LayerNormalization's, for one, does not broadcast a scale as the operator does.
+    return case if case.infers else None
 
 
 def _with_plain_casts(patch: Patch, node: NodeProto) -> str | None:
