@@ -73,7 +73,7 @@ class Fixing:
             try:
                 if self.workshop.converts:
                     self._make_room(trouble)
-                if self.plan:
+                if self.plan or self.workshop.converts:
                     trouble = self._trouble()
                 while self._remove_faults(trouble) and (trouble := self._refine()):
                     pass

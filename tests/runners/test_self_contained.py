@@ -1,6 +1,7 @@
 """Runners need nothing of ours, so that repro.py can embed them and any Python can host them."""
 
 import ast
+import importlib
 import re
 import subprocess
 import sys
@@ -43,9 +44,9 @@ def test_no_two_define_a_name_that_one_script_could_need_twice():
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_target_has_a_runner(target):
     name = Side(target).runner
-    body = parse(f"{name}_worker" if f"{name}_worker" in MODULES else name).body
-    functions = {node.name for node in body if isinstance(node, ast.FunctionDef)}
-    assert functions >= {"describe", f"build_{name}", f"run_{name}"}
+    module = f"{name}_worker" if f"{name}_worker" in MODULES else name
+    offered = vars(importlib.import_module(f"onnxreduce._runners.{module}"))
+    assert offered.keys() >= {"describe", f"build_{name}", f"run_{name}"}
 
 
 @pytest.mark.parametrize("target", TARGETS)

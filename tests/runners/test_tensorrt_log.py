@@ -4,7 +4,7 @@ import pytest
 
 from onnxreduce._oracle.signature import signature
 from onnxreduce._runners.tensorrt import SEE_LOG
-from onnxreduce._runners.tensorrt_worker import explain
+from onnxreduce._runners.tensorrt_worker_log import explain
 
 NO_TACTIC = "[E] 10: Error Code 10: Internal Error (Could not find any implementation for node %s.)"
 SKIPPED = "[E] 9: Skipping tactic 0x0000000000000000 due to exception %s"

@@ -1,0 +1,125 @@
+"""FP16 overflow, --convert, pinned layers and Q/DQ pairs that lose too much."""
+
+import json
+
+import numpy as np
+import pytest
+from onnx import TensorProto, load
+from onnx.reference import ReferenceEvaluator
+
+import onnxreduce
+from benchmarks.exports import quantized
+from benchmarks.networks import FIXTURES, Network
+from tests.api.test_conversion import cnn, nodes_of, rescaled
+from tests.fix.helpers import TRUE_FP16, fix, remedies, run, shipped
+from tests.helpers import parsed
+
+RMS_NORM = """g (float[n,8] x) => (float[n,8] y) <float two = {2}, float eps = {1e-6}> {
+    [first] a = Relu(x)  [square] q = Pow(a, two)  [mean] m = ReduceMean<axes = [1]>(q)
+    [add] e = Add(m, eps)  [root] r = Sqrt(e)  [div] d = Div(a, r)  [last] y = Tanh(d)
+}"""
+SOFTPLUS = """g (float[8] x) => (float[8] y) <float one = {1}> {
+    [first] a = Relu(x)  [exp] e = Exp(a)  [add] s = Add(e, one)
+    [log] l = Log(s)  [last] y = Neg(l)
+}"""
+
+
+def samples(shape, *peaks):
+    random = np.random.default_rng(0)
+    return [{"x": np.float32(random.uniform(0.5, 1, shape) * peak)} for peak in peaks]
+
+
+def error_in_true_fp16(model, net, feeds):
+    (actual,), (expected,) = (
+        ReferenceEvaluator(model).run(None, feeds),
+        run(net.model, feeds, False),
+    )
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def test_two_overflows_are_both_fixed_though_each_sample_has_one(tmp_path):
+    path = FIXTURES / "answers" / "two_overflows.onnx"
+    net = Network(load(path), path.with_suffix(""))
+    result = fix(net, tmp_path, **TRUE_FP16)
+    shipped(result, net)
+    assert result.samples == 2 and result.error_after < 5e-3
+    assert not onnxreduce.check(result.file, net.inputs, **TRUE_FP16).fails
+
+
+def test_a_conversion_has_room_for_larger_inputs_than_it_saw(tmp_path):
+    net = parsed(RMS_NORM)
+    result = fix(net, tmp_path, samples((2, 8), 200), convert="fp16", **TRUE_FP16)
+    model = shipped(result, net)
+    assert error_in_true_fp16(model, net, samples((5, 8), 390)[0]) < 5e-3
+    assert not {"first", "last"} & set(result.fp32_nodes)
+    block_list = json.loads((tmp_path / "out" / "fp32_nodes.json").read_text())
+    assert block_list == ["square", "mean", "add", "root"]
+    flags = (tmp_path / "out" / "trtexec_flags.txt").read_text()
+    assert "--layerPrecisions=square:fp32,mean:fp32,add:fp32,root:fp32" in flags
+
+
+def test_what_cannot_be_rescaled_stays_in_fp32_and_samples_are_held_back(tmp_path):
+    net = parsed(SOFTPLUS)
+    result = fix(net, tmp_path, samples(8, 20, 21, 22, 23), convert="fp16", **TRUE_FP16)
+    shipped(result, net)
+    assert result.fp32_nodes == ("exp", "add", "log")
+    assert (result.held_back.samples, result.held_back.failed) == ((4,), ())
+    assert result.held_back.error < 5e-3
+
+
+def test_a_held_back_sample_that_fails_joins_the_search_and_is_said_to(tmp_path):
+    net, given = parsed(SOFTPLUS), samples(8, 1, 20)
+    result = fix(net, tmp_path, given, convert="fp16", **TRUE_FP16)
+    assert error_in_true_fp16(shipped(result, net), net, given[1]) < 5e-3
+    assert (result.held_back.samples, result.held_back.failed) == ((), (2,))
+    assert "never saw" not in (tmp_path / "out" / "report.md").read_text()
+
+
+def test_only_the_nodes_whose_rounding_matters_stay_in_fp32(tmp_path):
+    net = parsed(
+        """g (float[64] x) => (float[64] y) <float k = {300}> {
+            [grow] a = Mul(x, k)  [sin] s = Sin(a)  [abs] b = Abs(s)  [last] y = Exp(b)
+        }"""
+    )
+    result = fix(net, tmp_path, convert="fp16", **TRUE_FP16)
+    assert error_in_true_fp16(shipped(result, net), net, net.inputs) < 5e-3
+    assert (result.fp32_nodes, result.minimal) == (("grow", "sin"), True)
+
+
+@pytest.mark.parametrize(("kind", "element"), [("fp16", "FLOAT16"), ("bf16", "BFLOAT16")])
+def test_a_harmless_conversion_needs_no_change(kind, element, tmp_path):
+    net = parsed("g (float[8] x) => (float[8] y) <float k = {3}> { a = Abs(x)  y = Mul(a, k) }")
+    result = fix(net, tmp_path, convert=kind, **TRUE_FP16)
+    (weight,) = shipped(result, net).graph.initializer
+    assert TensorProto.DataType.Name(weight.data_type) == element
+    assert not (result.changes or result.fp32_nodes)
+
+
+def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path):
+    classic("10")
+    net = parsed(SOFTPLUS)
+    result = fix(net, tmp_path, samples(8, 20), fp16=True, repeats=1)
+    assert shipped(result, net).graph.node == net.model.graph.node
+    assert result.settings["layer_precisions"] == dict.fromkeys(("exp", "add", "log"), "fp32")
+    options = {"fp16": True, "repeats": 1, **result.settings}
+    assert not onnxreduce.check(result.file, samples(8, 20), **options).fails
+
+
+def test_a_weakly_typed_build_of_a_conversion_needs_its_flag(classic, tmp_path):
+    classic("10")
+    with pytest.raises(onnxreduce.InputError, match="Add --fp16"):
+        fix(parsed(SOFTPLUS), tmp_path, convert="fp16")
+
+
+@pytest.mark.parametrize("which", [1, -2], ids=["a weight", "an activation"])
+def test_only_the_pair_with_a_bad_scale_is_left_in_float(which, tmp_path):
+    original = cnn()
+    sound = quantized(original, ["Conv", "Add", "Relu"])
+    bad = nodes_of(sound, "DequantizeLinear")[which]
+    net, path = rescaled(sound, bad, 0.05), original.save(tmp_path)[0]
+    result = fix(net, tmp_path, reference_model=path, **ORT)
+    shipped(result, net)
+    assert remedies(result) == ["leave-in-float"] and bad.name in result.changes[0].nodes
+    # Between two pairs, ONNX Runtime would quantise a float weight itself, and wrongly.
+    assert len(result.changes[0].nodes) == (2 if bad.name.startswith("w") else 1)
+    assert result.error_after < 0.05 < result.error_before
