@@ -39,10 +39,14 @@ def _after(barrier: _Barrier, patch: Patch, node: NodeProto) -> list[str] | None
     return [new or own for new, own in zip(behind, results, strict=True)] if any(behind) else None
 
 
+def negated_twice(patch: Patch, tensor: str, op: str = "Neg") -> str:
+    return patch.add(op, patch.add(op, tensor))
+
+
 def _negated(patch: Patch, name: str, result: str) -> str | None:
     element = patch.element(name)
     op = "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
-    return patch.add(op, patch.add(op, result)) if op else None
+    return negated_twice(patch, result, op) if op else None
 
 
 def _maximum(patch: Patch, name: str, result: str) -> str | None:

@@ -9,6 +9,7 @@ from onnx import NodeProto
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._remedies.barriers import negated_twice
 from onnxreduce._remedies.patch import Operand, Patch, patched
 from onnxreduce._remedies.remedy import Applied, Draft, Remedy
 
@@ -110,7 +111,11 @@ class _Carrier:
 
 
 def _times(patch: Patch, tensor: str, like: str, exponent: int) -> str:
+    """With a barrier on the small side. TensorRT would move the factor past the next operator."""
     while exponent:
         step = max(-_LARGEST_STEP, min(_LARGEST_STEP, exponent))
-        tensor, exponent = patch.add("Mul", tensor, patch.like(like, 2.0**step)), exponent - step
+        tensor = negated_twice(patch, tensor) if step > 0 else tensor
+        tensor = patch.add("Mul", tensor, patch.like(like, 2.0**step))
+        tensor = negated_twice(patch, tensor) if step < 0 else tensor
+        exponent -= step
     return tensor

@@ -73,7 +73,7 @@ def test_an_overflow_inside_an_fp32_graph_is_named_and_pinned(tmp_path):
     result = reduce(cnn(6, channels=128, side=56), tmp_path, fp16=True, keep_values=True)
     assert len(result.nodes) <= 3 and result.attribution == "confirmed"
     assert result.diagnosis.verdict == "precision-loss" and "'layer4/" in result.diagnosis.summary
-    (workaround,) = result.diagnosis.workarounds
+    workaround = result.diagnosis.workarounds[0]
     assert workaround.verified and "--layerPrecisions" in workaround.description
 
 

@@ -48,26 +48,26 @@ def inside_encoder(name):
     ],
 )
 def test_the_optimiser_is_named(tmp_path, name, optimizer, hidden_by_outputs):
-    found = reduced(inside_encoder(name), tmp_path, target="onnxruntime").diagnosis
+    found = reduced(net := inside_encoder(name), tmp_path, target="onnxruntime").diagnosis
     assert found.verdict == "runtime-bug"
     assert experiment(found, "optimizer").data["optimizers"] == [optimizer]
     assert (experiment(found, "fusion").outcome == "confirmed") == hidden_by_outputs
     assert experiment(found, "optimization-level").outcome == "confirmed"
     assert all(each.verified for each in found.workarounds)
     assert optimizer in found.workarounds[-1].description
-    assert (tmp_path / "workaround.onnx").exists() == hidden_by_outputs
+    assert len(onnx.load(tmp_path / "workaround.onnx").graph.output) == len(net.model.graph.output)
 
 
 @ort_faults
-def test_the_fewest_outputs_that_hide_a_fusion_fault_mend_the_original(tmp_path):
+def test_a_fusion_fault_is_placed_and_its_workaround_adds_no_output(tmp_path):
     net = inside_encoder("transpose_matvec")
     model, inputs = net.save(tmp_path)
     flags = ["--inputs", inputs, "--target", "onnxruntime"]
     done = cli("diagnose", model, *flags, "-o", tmp_path / "out", expect=1)
     assert "gone once 'fault/t', between Transpose and MatMul, is an output" in done.stdout
-    mended = tmp_path / "out" / "workaround.onnx"
-    assert [each.name for each in onnx.load(mended).graph.output] == ["hidden_states", "fault/t"]
-    cli("check", mended, *flags, expect=0)
+    changed = tmp_path / "out" / "workaround.onnx"
+    assert [each.name for each in onnx.load(changed).graph.output] == ["hidden_states"]
+    cli("check", changed, *flags, expect=0)
 
 
 @ort_faults
@@ -78,11 +78,8 @@ def test_the_workaround_covers_every_place_with_the_fault(tmp_path):
           c = Transpose<perm=[0,2,1]>(z) d = MatMul(c, v) y = Add(b, d) }"""
     )
     reduced(net, tmp_path, target="onnxruntime")
-    assert [each.name for each in onnx.load(tmp_path / "workaround.onnx").graph.output] == [
-        "y",
-        "a",
-        "c",
-    ]
+    nodes = onnx.load(tmp_path / "workaround.onnx").graph.node
+    assert [each.op_type for each in nodes[:-1]] == ["Transpose", "Neg", "Neg", "MatMul"] * 2
 
 
 @ort_faults

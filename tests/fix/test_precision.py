@@ -11,7 +11,7 @@ import onnxreduce
 from benchmarks.exports import quantized
 from benchmarks.networks import FIXTURES, Network
 from tests.api.test_conversion import cnn, nodes_of, rescaled
-from tests.fix.helpers import TRUE_FP16, fix, remedies, run, shipped
+from tests.fix.helpers import ORT, TRUE_FP16, fix, remedies, run, shipped
 from tests.helpers import parsed
 
 RMS_NORM = """g (float[n,8] x) => (float[n,8] y) <float two = {2}, float eps = {1e-6}> {

@@ -239,8 +239,9 @@ def test_an_overflow_inside_the_engine_is_named_and_its_layers_are_pinned(classi
     result = reduce(parsed(text), tmp_path, fp16=True, keep_values=True, repeats=1)
     assert result.diagnosis.verdict == "precision-loss"
     assert "With the layers there pinned to FP32" in result.diagnosis.summary
-    (workaround,) = result.diagnosis.workarounds
-    assert workaround.verified and "precision of 'grow', 'back', 'big'" in workaround.description
+    pinning, setting = result.diagnosis.workarounds
+    assert pinning.verified and "'grow', 'back', 'big' in FP32" in pinning.description
+    assert setting.verified and setting.description.startswith("As a last resort")
 
 
 def calibration(path, **limits):
