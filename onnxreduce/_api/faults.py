@@ -42,7 +42,9 @@ class Fault:
     def why(self) -> str:
         found = self.result.diagnosis
         is_telling = found and found.verdict != "unknown" and self.lab.is_mismatch
-        return found.summary if found and is_telling else blockers.reason(self.failure)
+        if found and is_telling:
+            return f"In its repro: {self.lab.failure.signature}. {found.summary}"
+        return blockers.reason(self.failure)
 
     @property
     def failure(self) -> Failure:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from onnxreduce._api.fix_setup import require_usable
 from onnxreduce._api.fixing import Fixing
 from onnxreduce._api.run import open_run
 from onnxreduce._api.session import Model
@@ -29,7 +30,7 @@ def fix(
     the run with the best model so far. Raises `OnnxReduceError` for bad input or a broken set-up.
     """
     parsed = Options.from_keywords({**options, "fix": True}, may_fix=True)
-    with open_run(model, inputs, parsed, output_dir, progress, stop) as run:
+    with open_run(model, inputs, parsed, output_dir, progress, stop, require_usable) as run:
         fixing = Fixing(run)
         fixing.search()
         return ship(run, fixing, model)

@@ -17,10 +17,26 @@ from onnxreduce._remedies.lowering import Lowering, fp32_nodes
 _HELD_BACK_EVERY = 4
 
 
-def workshop(session: Session) -> Workshop:
-    case, sides, kind = session.cases[0], session.sides, session.options.convert
-    if kind is None:
-        return Workshop(case, sides)
+def require_usable(session: Session) -> None:
+    """Before anything in the folder is touched."""
+    for name in session.options.freeze:
+        _require_one_value(session, name)
+    if session.options.convert:
+        _require_convertible(session, session.options.convert)
+
+
+def _require_one_value(session: Session, name: str) -> None:
+    first = session.cases[0].feeds
+    if name not in first:
+        raise InputError(f"--freeze names {name!r}, but the inputs are {list(first)}.")
+    if session.samples.generated:
+        raise InputError(f"--freeze needs the value of {name!r}. Give it with --inputs.")
+    if not all(np.array_equal(each.feeds[name], first[name]) for each in session.cases):
+        raise InputError(f"--freeze names {name!r}, but the samples differ in it. Give one value.")
+
+
+def _require_convertible(session: Session, kind: str) -> None:
+    case, sides = session.cases[0], session.sides
     if not case.element_types.isdisjoint(ops.HALF_TYPES) or not fp32_nodes(case):
         raise InputError("--convert takes a model in FP32. Leave it out to fix this one as it is.")
     is_weak = sides.traits.get("has_weak_typing") and not sides.target_details["strongly_typed"]
@@ -28,6 +44,17 @@ def workshop(session: Session) -> Workshop:
         raise InputError(
             f"This TensorRT builds {kind.upper()} only if it is told to. Add --{kind} or, from "
             "release 10 on, --strongly-typed, as your application must too."
+        )
+
+
+def workshop(session: Session) -> Workshop:
+    case, sides, kind = session.cases[0], session.sides, session.options.convert
+    if kind is None:
+        return Workshop(case, sides)
+    if case.size.dynamic_dims:
+        session.note(
+            "The precisions suit the sizes of the samples. A sum can overflow at larger ones, so "
+            "give a sample of the largest size that you will use."
         )
     case = without_functions(case)
     return Workshop(case, sides, Lowering(case, kind, sides.scratch.folder))
@@ -37,24 +64,15 @@ def judge(run: Run, workshop: Workshop) -> Judge:
     session = run.session
 
     def against_saved(sample: Case, found: Evidence) -> Evidence:
-        return session.saved.judged(sample, found)[0] if session.saved else found
+        converted = workshop.build(()).on(sample)
+        return session.saved.judged(sample, found, converted)[0] if session.saved else found
 
     scheduler, float_model = run.cursor.scheduler, session.float_model
     return Judge(session.oracle, session.sides, scheduler, workshop, float_model, against_saved)
 
 
 def asked_for(session: Session, workshop: Workshop) -> Plan:
-    first, names = session.cases[0].feeds, session.options.freeze
-    for name in names:
-        if name not in first:
-            raise InputError(f"--freeze names {name!r}, but the inputs are {list(first)}.")
-        if session.samples.generated:
-            raise InputError(f"--freeze needs the value of {name!r}. Give it with --inputs.")
-        if not all(np.array_equal(each.feeds[name], first[name]) for each in session.cases):
-            raise InputError(
-                f"--freeze names {name!r}, but the samples differ in it. Give one value."
-            )
-    why = "--freeze asks for it."
+    names, why = session.options.freeze, "--freeze asks for it."
     return workshop.extended((), FREEZE, dict.fromkeys(names), why=why, basis="request")
 
 

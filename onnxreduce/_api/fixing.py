@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from onnxreduce._api import conversion, fix_setup
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api.faults import Fault, Faults
 from onnxreduce._api.run import Run
 from onnxreduce._core.errors import InputError, Stopped
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.results import HeldBack, Progress
 from onnxreduce._fix import cures, degrees
+from onnxreduce._fix.blind_spots import kept_where_blind
 from onnxreduce._fix.choice import Chooser
 from onnxreduce._fix.headroom import Headroom
 from onnxreduce._fix.judge import Grade
@@ -65,7 +65,6 @@ class Fixing:
     def search(self) -> None:
         trouble = self._first_check()
         self.report_progress("first check", self.failure)
-        run_folder.remove_results(self._run.directory)
         if trouble is None and not (self.plan or self.workshop.converts):
             self.passing.append(())
             return
@@ -219,8 +218,11 @@ class Fixing:
         if self.workshop.converts and not grade.has_margin and self._raise(grade):
             self.passing.append(self.plan)
         self.report_progress("take back")
-        pruner = Pruner(self.workshop, self._grade, self._session.sides, self._run.cursor.scheduler)
+        scheduler = self._run.cursor.scheduler
+        pruner = Pruner(self.workshop, self._grade, self._session.sides, scheduler)
         self.is_minimal = False
+        self.plan = kept_where_blind(self.plan, self._samples, self.judge, scheduler)
+        self.passing.append(self.plan)
         for self.plan in pruner.smaller(self.plan):  # noqa: B020
             self.passing.append(self.plan)
         self.is_minimal = pruner.is_minimal

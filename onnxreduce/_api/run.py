@@ -37,6 +37,7 @@ def open_run(
     output_dir: str | os.PathLike[str] | None,
     progress: Callable[[Progress], None] | None,
     stop: threading.Event | None,
+    require_usable: Callable[[Session], None] = lambda session: None,
 ) -> Iterator[Run]:
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     usual = f"{stem}-{'fixed' if options.fix else 'repro'}"
@@ -47,6 +48,7 @@ def open_run(
         run_folder.claim(Path(usual if output_dir is None else output_dir), sources) as folder,
         open_session(model, inputs, options, folder.scratch, stop) as session,
     ):
+        require_usable(session)
         progress = progress or (lambda _: None)
         progress(Progress("first check", session.nodes, session.nodes, 0, 0))
         try:

@@ -23,13 +23,18 @@ class SavedOutputs:
         self._values = values
         self._oracle, self._sides = oracle, sides
 
-    def judged(self, case: Case, evidence: Evidence) -> tuple[Evidence, str]:
-        """The usual check's evidence, held against them; and what that says of the export."""
+    def judged(
+        self, case: Case, evidence: Evidence, converted: Case | None = None
+    ) -> tuple[Evidence, str]:
+        """The usual check's evidence, held against them; and what that says of the export.
+
+        If the target ran a `converted` form of the case, the tolerance is that of its precision.
+        """
         seen = evidence.observation
         if seen.unresolved or any(each.output is None for each in seen.failures):
             return replace(evidence, observation=replace(seen, reference_error="")), ""
         direct = self._oracle.judge(
-            case, Run(self._outputs(case)), Run(evidence.actual), probes=False
+            converted or case, Run(self._outputs(case)), Run(evidence.actual), probes=False
         )
         if seen.reference_error:
             return direct, "The reference cannot run this model, so only --expected was compared."

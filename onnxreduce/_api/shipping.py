@@ -7,6 +7,7 @@ from pathlib import Path
 
 import onnx
 
+from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fixing import Fixing
 from onnxreduce._api.folder import FIXED, PARTLY_FIXED
 from onnxreduce._api.run import Run
@@ -26,6 +27,10 @@ def ship(run: Run, fixing: Fixing, given: Model) -> FixResult:
     session, scheduler = run.session, run.cursor.scheduler
     scheduler.abandon()
     is_cut_short = bool(scheduler.budget.spent)
+    # The folder is this run's, so a model in it was verified for just these inputs and options.
+    if is_cut_short and not fixing.passing and (earlier := run.directory / FIXED).exists():
+        raise Stopped(f"Stopped before the end. {earlier} and its report are the last run's.")
+    run_folder.remove_results(run.directory, keep=["faults"])
     is_needless = fixing.passing == [()] and not (fixing.failure or fixing.workshop.converts)
     plan, grade = ((), None) if is_needless else _verified(run, fixing, given)
     if grade is None and plan:

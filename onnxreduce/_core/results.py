@@ -284,7 +284,7 @@ class FixResult:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that the build needs beside the `options`."""
     minimal: bool = False
-    """Each change was seen to be needed, or is headroom."""
+    """Each change was seen to be needed, or is for inputs that the samples do not cover."""
     failure: Failure | None = None
     """The original's; with `convert`, that of a conversion with no changes."""
     error_before: float | None = None

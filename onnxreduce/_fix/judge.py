@@ -95,14 +95,14 @@ class Judge:
         with self._sides.workers.fresh():
             return _graded(samples, builds, lambda s, n: self._observe(plan, s, n, path, True))
 
-    def keeps_the_function(self, plan: Plan, sample: Case) -> bool:
+    def keeps_the_function(self, plan: Plan, sample: Case, bits: int = TF32_BITS) -> bool:
         """On the reference. It is taken for granted where that cannot run the original."""
         original = self._baseline(sample)
         if original.problem:
             return True
         changed = self._on_the_reference(self._workshop.unconverted(plan, sample))
         compared = original.outputs.keys() - random_tensors(self._sides.source(sample))
-        usual = Criterion.usual(Precision(TF32_BITS).lowest(sample))
+        usual = Criterion.usual(Precision(bits).lowest(sample))
         return not changed.problem and not any(
             compare(name, original.outputs[name], changed.outputs.get(name), usual)
             for name in compared

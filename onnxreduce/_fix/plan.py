@@ -23,7 +23,7 @@ class Change:
     remedy: Remedy
     place: str
     why: str = field(default="", compare=False)
-    basis: Literal["repro", "likeness", "headroom", "request"] = field(
+    basis: Literal["repro", "likeness", "precaution", "headroom", "request"] = field(
         default="repro", compare=False
     )
     """With "likeness", the place only looks like the one that was seen to fail."""
@@ -31,7 +31,7 @@ class Change:
     @property
     def is_firm(self) -> bool:
         """Whether it stays even if the samples pass without it."""
-        return self.basis in ("headroom", "request")
+        return self.basis in ("precaution", "headroom", "request")
 
 
 Plan = tuple[Change, ...]
@@ -107,7 +107,8 @@ def groups(plan: Plan) -> Iterator[tuple[Change, list[str]]]:
     found: dict[tuple[Remedy, str], list[Change]] = {}
     for change in plan:
         found.setdefault((change.remedy, change.why), []).append(change)
-    return ((changes[0], [each.place for each in changes]) for changes in found.values())
+    ordered = sorted(found.values(), key=lambda changes: changes[0].basis == "precaution")
+    return ((changes[0], [each.place for each in changes]) for changes in ordered)
 
 
 def description(remedy: Remedy, places: list[str]) -> str:

@@ -78,6 +78,21 @@ class Case:
         return [_declared_types(graph) for graph in protos.all_graphs(model)]
 
     @cached_property
+    def proven_types(self) -> list[dict[str, TypeProto]]:
+        """The same, with only the sizes that follow from the inputs', where those can vary.
+
+        An exporter may have declared the sizes of its example as fixed.
+        """
+        if not self.size.dynamic_dims:
+            return self.types_by_graph
+        bare = protos.copy(self.model)
+        for number, graph in enumerate(protos.all_graphs(bare)):
+            for each in (*graph.value_info, *graph.output, *(graph.input if number else ())):
+                for dim in each.type.tensor_type.shape.dim:
+                    dim.ClearField("dim_value")
+        return Case(bare, self.feeds).types_by_graph
+
+    @cached_property
     def infers(self) -> bool:
         """Whether its types and shapes agree with each other."""
         try:

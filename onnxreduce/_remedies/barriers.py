@@ -43,10 +43,14 @@ def negated_twice(patch: Patch, tensor: str, op: str = "Neg") -> str:
     return patch.add(op, patch.add(op, tensor))
 
 
-def _negated(patch: Patch, name: str, result: str) -> str | None:
+def opposite(patch: Patch, name: str) -> str:
+    """The operator that negates this tensor, if there is one."""
     element = patch.element(name)
-    op = "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
-    return negated_twice(patch, result, op) if op else None
+    return "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
+
+
+def _negated(patch: Patch, name: str, result: str) -> str | None:
+    return negated_twice(patch, result, op) if (op := opposite(patch, name)) else None
 
 
 def _maximum(patch: Patch, name: str, result: str) -> str | None:

@@ -82,11 +82,14 @@ class Lowering:
         """For each node that is converted, the positions of the inputs that are."""
         graph, opset = case.model.graph, protos.opset(case.model)
         fixed, found = ops.fixed_tensors(graph), {}
-        exact: set[str] = set()
+        counted, exact = _counted(case, fixed), set[str]()
+        cheap = fixed | counted
         for node in reversed(graph.node):
             # It costs no time, and it may be a size or an index, which FP16 would round.
-            is_exact = fixed.issuperset(node.output) and not exact.isdisjoint(node.output)
-            is_kept = is_exact or node.name in in_fp32
+            is_exact = cheap.issuperset(node.output) and not exact.isdisjoint(node.output)
+            # Such an angle grows with the position, beyond what any sample may show.
+            is_rotary = node.op_type in ("Sin", "Cos") and node.input[0] in counted
+            is_kept = is_exact or is_rotary or node.name in in_fp32
             positions = None if is_kept else self._positions(case, node, opset)
             if positions is not None:
                 found[node.name] = positions
@@ -144,6 +147,17 @@ def fp32_nodes(case: Case) -> list[str]:
         if node.op_type not in {"Cast", "Constant", *ops.SHAPE_READERS}
         if _FLOAT in map(case.element_type, (*node.input, *node.output))
     ]
+
+
+def _counted(case: Case, fixed: Set[str]) -> set[str]:
+    """The FP32 tensors that are computed from integers, such as positions, and fixed ones alone."""
+    found: set[str] = set()
+    for node in case.model.graph.node:
+        floats = {name for name in node.input if case.element_type(name) == _FLOAT}
+        starts = node.op_type == "Range" or (node.op_type == "Cast" and not floats)
+        if starts or (floats & found and all(e in found or e in fixed for e in floats)):
+            found.update(name for name in node.output if case.element_type(name) == _FLOAT)
+    return found
 
 
 def _constants(case: Case) -> dict[str, TensorProto]:

@@ -163,7 +163,7 @@ def patched(
     """The case with the rewrite made at the nodes of these names, and where it applied."""
     model, wanted = protos.copy(case.model), set(places)
     graphs = protos.all_graphs(model)
-    types = {id(graph): each for graph, each in zip(graphs, case.types_by_graph, strict=True)}
+    types = {id(graph): each for graph, each in zip(graphs, case.proven_types, strict=True)}
     done: list[str] = []
 
     def visit(graph: GraphProto, outer: Patch | None) -> None:

@@ -19,6 +19,7 @@ from onnxreduce._report.rendering import render
 
 BLOCKER_TITLES = ["Operator", "Count", "Reason", "For example", "What to do"]
 _EXAMPLES = 3
+_PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
 
 
 def publish(result: FixResult, original: Case, block_list: Set[str]) -> FixResult:
@@ -45,7 +46,7 @@ def scrubbed(result: FixResult, names: Set[str] = frozenset()) -> FixResult:
 def _parts(result: FixResult) -> dict[str, Any]:
     return {
         "headline": headline(result),
-        "summary": summary(result),
+        "summary": [*summary(result), *[_PRIVATE] * ("anonymize" in result.options)],
         "figures": figures(result),
         "blocker_titles": BLOCKER_TITLES,
         "blockers": blocker_rows(result),
@@ -88,6 +89,10 @@ def summary(result: FixResult) -> list[str]:
     else:
         against = "the float model" if "reference_model" in options else "the original"
         sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
+    if compared := options.get("outputs"):
+        sentences.append(
+            f"Only {', '.join(map(repr, compared))} was compared: any other output may be wrong."
+        )
     if all(each.remedy != "extra-outputs" for each in result.changes):
         sentences.append("Its inputs and outputs are the original's.")
     if "layer_precisions" in result.settings:

@@ -60,6 +60,30 @@ def test_a_place_that_only_looks_alike_is_left_alone(tmp_path):
 
 
 @ort_faults
+@pytest.mark.parametrize(
+    "second",
+    [
+        "t = Transpose(past)  q = MatMul(t, v)",
+        f"""q = If(c) <then_branch = b () => (float[3] r) {{ {WRONG_PRODUCT.format("r")} }},
+                       else_branch = e () => (float[3] s) {{ s = Abs(v) }}>""",
+    ],
+    ids=["zeros", "a branch that is not taken"],
+)
+def test_a_place_that_no_sample_depends_on_keeps_its_change(second, tmp_path):
+    net = parsed(
+        f"""g (float[3,3] a, float[3,3] past, float[3] v, bool c) => (float[3] y) {{
+            {WRONG_PRODUCT.format("p")}  {second}  y = Add(p, q)
+        }}""",
+        past=np.zeros((3, 3)),
+        c=False,
+    )
+    result = fix(net, tmp_path, **ORT)
+    later = {**net.inputs, "past": net.inputs["a"], "c": np.array(True)}
+    assert_right_when_optimized(shipped(result, net), net, later)
+    assert "no sample would show" in result.changes[-1].why
+
+
+@ort_faults
 def test_dynamic_shapes_metadata_and_unused_inputs_stay(tmp_path):
     net = parsed(
         f"""g (float[n,m] a, float[n] v, float[1] unused) => (float[m] y) {{
@@ -118,6 +142,13 @@ def test_a_stopped_run_goes_on_and_a_finished_one_repeats_no_check(tmp_path):
     second, journal = fix(net, tmp_path, **ORT), tmp_path / "out" / "journal.jsonl"
     model, lines = shipped(second, net), journal.read_text()
     assert shipped(fix(net, tmp_path, **ORT), net) == model and journal.read_text() == lines
+
+    stop.clear()
+    with pytest.raises(onnxreduce.Stopped, match="are the last run's"):
+        fix(net, tmp_path, stop=stop, progress=progress, **ORT)
+    with pytest.raises(onnxreduce.InputError):
+        fix(net, tmp_path, freeze=["typo"], **ORT)
+    assert onnx.load(second.file) == model and report(tmp_path / "out")["status"] == "fixed"
 
 
 @ort_faults

@@ -1,13 +1,17 @@
 """`fix` with real TensorRT on a real GPU."""
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxreduce
 from benchmarks.networks import Network, fixture
 from onnxreduce._api.demo import convolutions
+from onnxreduce._remedies import scaling
+from onnxreduce._remedies.lowering import Lowering
 from tests.fix.helpers import fix, remedies, shipped
 from tests.helpers import not_on_tensorrt_8, parsed, rtx_faults, weak_typing
+from tests.remedies.rewriting import applied, case_of
 
 pytestmark = pytest.mark.gpu
 
@@ -35,17 +39,21 @@ def test_a_real_fault_is_fixed_by_a_change_to_the_model(name, tmp_path):
 
 
 @not_on_tensorrt_8("has no strong typing")
-def test_the_builder_does_not_undo_a_rescaled_product(tmp_path):
+def test_the_builder_does_not_undo_a_rescaling(tmp_path):
     net = parsed(
         """g (float[64,64] x, float[64,64] w) => (float[64,64] y) <float two = {2}> {
             p = MatMul(x, w)  s = Add(p, x)  q = Pow(s, two)  m = ReduceMean<axes = [1]>(q)
             r = Sqrt(m)  y = Div(s, r)
         }"""
     )
-    net.inputs["x"] *= 3000
-    result = fix(net, tmp_path, convert="fp16", strongly_typed=True)
-    shipped(result, net)
-    assert result.error_after < 5e-3
+    net.inputs["x"] *= 5000
+    case, exponents = case_of(net), {"p": 4, "s": 4, "q": 22, "m": 18, "r": 2}
+    rescaled, _ = applied(scaling.rescaling(exponents), case, tmp_path)
+    onnx.save(
+        Lowering(case, "fp16", tmp_path)(rescaled, set()).model, path := tmp_path / "half.onnx"
+    )
+    found = onnxreduce.check(path, net.inputs, strongly_typed=True, repeats=1)
+    assert not found.fails and found.differences["y"].rel_l2 < 5e-3
 
 
 @weak_typing

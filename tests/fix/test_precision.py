@@ -95,6 +95,31 @@ def test_a_harmless_conversion_needs_no_change(kind, element, tmp_path):
     assert not (result.changes or result.fp32_nodes)
 
 
+def test_saved_outputs_get_the_tolerance_of_the_conversion(tmp_path):
+    net = parsed("g (float[8] x) => (float[8] y) { a = Abs(x)  y = Sqrt(a) }")
+    np.savez(saved := tmp_path / "y.npz", y=np.sqrt(np.abs(net.inputs["x"])))
+    result = fix(net, tmp_path, convert="fp16", expected=[saved], **TRUE_FP16)
+    assert (result.status, result.fp32_nodes) == ("fixed", ())
+
+
+def test_the_report_says_what_was_not_compared_and_that_it_is_private(tmp_path):
+    net = parsed("g (float[8] x) => (float[8] y, float[8] z) { y = Abs(x)  z = Exp(x) }")
+    fix(net, tmp_path, convert="fp16", outputs=["y"], anonymize=True, **TRUE_FP16)
+    text = (tmp_path / "out" / "report.md").read_text()
+    assert "Only 'y' was compared" in text and "your model's own names" in text
+
+
+def test_an_unused_input_with_a_default_stays(tmp_path):
+    net = parsed(
+        """g (float16[8] x, float16[1] spare) => (float16[8] y) <float16[1] spare = {0}> {
+            e = Exp(x)  y = Log(e)
+        }""",
+        x=np.arange(8, 16),
+    )
+    model = shipped(fix(net, tmp_path, {"x": net.inputs["x"]}, **TRUE_FP16), net)
+    assert [each.name for each in model.graph.initializer] == ["spare"]
+
+
 def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path):
     classic("10")
     net = parsed(SOFTPLUS)

@@ -82,6 +82,18 @@ def test_a_size_that_is_computed_in_floating_point_is_not_rounded(tmp_path):
     assert outputs(lowered, tmp_path)["y"].shape == (4099,)
 
 
+def test_the_angles_of_a_rotary_embedding_stay_in_fp32(tmp_path):
+    net = parsed(
+        """g (float[n] x, int64[n] position) => (float[n] y) <float frequency = {0.3}> {
+            p = Cast<to = 1>(position)  angle = Mul(p, frequency)  c = Cos(angle)  y = Mul(x, c)
+        }""",
+        position=[1, 30001],
+    )
+    lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
+    assert fp32_nodes(lowered) == ["Mul_1", "Cos_2"]
+    assert_same_function(case, lowered, tmp_path, 2e-3)
+
+
 def test_a_body_still_finds_what_it_reads_in_fp32(tmp_path):
     net = parsed(
         """g (float[2] x, bool c) => (float[2] y) {

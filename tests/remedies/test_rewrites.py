@@ -67,6 +67,15 @@ def test_folding_takes_static_sizes_and_leaves_dynamic_ones(tmp_path):
     assert applied("fold-constants", case_of(parsed(text.format("n", "n"))), tmp_path)[1] == []
 
 
+def test_folding_does_not_trust_a_size_that_is_only_declared(tmp_path):
+    net = parsed(
+        """g (float[n,3] x) => (float[n,3] y) <float[2,3] r> {
+            r = Relu(x)  s = Shape(r)  y = Reshape(x, s)
+        }"""
+    )
+    assert applied("fold-constants", case_of(net), tmp_path)[1] == []
+
+
 @pytest.mark.parametrize(
     "operand",
     [
