@@ -75,10 +75,12 @@ def main():
     parser.add_argument("--classic", action="store_const", dest="cases", const=CLASSIC)
     parser.add_argument("--only", default="")
     parser.add_argument("--keep", type=Path, help="A folder for the runs.")
+    parser.add_argument("--target-python", help="The Python that has TensorRT, if not this one.")
     given = parser.parse_args()
     print("| Model | Outcome | Changes | Error before | after | ms before | after | s |")
     with tempfile.TemporaryDirectory() as temporary:
         for name, build, options in (each for each in given.cases if given.only in each[0]):
+            options = {**options, "target_python": given.target_python}
             print(row(name, build(), options, (given.keep or Path(temporary)) / name), flush=True)
 
 
