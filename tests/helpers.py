@@ -16,6 +16,7 @@ from benchmarks.networks import Network
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "onnxreduce"]
+BUILD_ONLY = {"target": "tensorrt", "build_only": True, "repeats": 1}
 
 
 def _version(*distributions):

@@ -63,8 +63,7 @@ def workshop(session: Session) -> Workshop:
 def judge(run: Run, workshop: Workshop) -> Judge:
     session = run.session
 
-    def against_saved(sample: Case, found: Evidence) -> Evidence:
-        converted = workshop.build(()).on(sample)
+    def against_saved(sample: Case, found: Evidence, converted: Case) -> Evidence:
         return session.saved.judged(sample, found, converted)[0] if session.saved else found
 
     scheduler, float_model = run.cursor.scheduler, session.float_model

@@ -66,7 +66,7 @@ class Judge:
         scheduler: Scheduler,
         workshop: Workshop,
         float_model: FloatModel | None = None,
-        against_saved: Callable[[Case, Evidence], Evidence] = lambda sample, found: found,
+        against_saved: Callable[[Case, Evidence, Case], Evidence] = lambda _, found, __: found,
     ) -> None:
         self._oracle, self._sides, self._scheduler = oracle, sides, scheduler
         self._workshop, self._float_model = workshop, float_model
@@ -128,7 +128,8 @@ class Judge:
         run = sides.run(case, sides.target.having(**settings), path=path)
         # That decides on the tolerance and on what rounding explains, so no remedy may be in it.
         yardstick = self._workshop.build(()).on(sample)
-        found = self._against_saved(sample, oracle.judge(yardstick, self._baseline(sample), run))
+        found = oracle.judge(yardstick, self._baseline(sample), run)
+        found = self._against_saved(sample, found, yardstick)
         seen, figures = found.observation, _figures(found)
         if self._workshop.converts and seen.forgiven and not seen.failures:
             # This rounding is of our own making, so it is no excuse.

@@ -1,4 +1,4 @@
-"""What loading and rewriting drop as of no effect, and a model to ship gets back."""
+"""Loading strips a model of its notes, which a model to ship gets back."""
 
 from typing import Any
 
@@ -9,10 +9,6 @@ from onnxreduce._graph import protos
 
 def restore(model: ModelProto, loaded: ModelProto, given: ModelProto) -> None:
     """Into `model`, which was made from `loaded`, which is the user's `given` one as loaded."""
-    graph = model.graph
-    unused = {each.name for each in loaded.graph.input} - {each.name for each in graph.input}
-    graph.initializer.extend(each for each in loaded.graph.initializer if each.name in unused)
-    protos.assign(graph.input, loaded.graph.input)
     # Loading names the nodes that have no name, and keeps those of their outputs.
     by_outputs = {tuple(node.output): node for node in protos.all_nodes(given)}
     nodes = {node.name: by_outputs.get(tuple(node.output)) for node in protos.all_nodes(loaded)}

@@ -46,16 +46,20 @@ class Surgery:
         self.tensor(name).inputs.clear()
         self._proto.initializer.append(numpy_helper.from_array(value, name))
 
-    def close(self) -> set[str]:
-        """Drop the nodes and weights that no output needs, and return the names still in use."""
+    def close(self, *, keeps_defaults: bool = False) -> set[str]:
+        """Drop the nodes and weights that no output needs, and return the names still in use.
+
+        With `keeps_defaults`, an unused input keeps its default value, and so stays optional.
+        """
         graph, proto = self._graph.cleanup(), self._proto
         nodes = sorted(graph.nodes, key=lambda node: self._messages[node][0])
         protos.assign(proto.node, map(self._rewired, nodes))
         for declared, tensor in zip(proto.output, graph.outputs, strict=True):
             declared.name = tensor.name
         used = set(graph.tensors())
-        protos.keep(proto.initializer, lambda tensor: tensor.name in used)
-        protos.keep(proto.sparse_initializer, lambda tensor: tensor.values.name in used)
+        kept = used.union(each.name for each in proto.input) if keeps_defaults else used
+        protos.keep(proto.initializer, lambda tensor: tensor.name in kept)
+        protos.keep(proto.sparse_initializer, lambda tensor: tensor.values.name in kept)
         del proto.value_info[:]
         return used
 

@@ -115,7 +115,5 @@ def widen_nodes(case: Case, indices: Set[int], *, rounds_each: bool = False) -> 
             wide |= {} if rounds_each else {name: result}
             for each in (each for each in message.attribute if each.name in TYPE_ATTRIBUTES):
                 each.i = TensorProto.FLOAT
-    surgery.close()
-    listed = protos.constant_names(model.graph).union(case.feeds)
-    protos.keep(model.graph.input, lambda each: each.name in listed)
+    surgery.close(keeps_defaults=True)
     return Case(model, case.feeds, case.profile)

@@ -187,8 +187,5 @@ def patched(
 def tidy(graph: GraphProto) -> None:
     """Drop what no output needs any more. The inputs and the rest's declarations stay."""
     declared = [protos.copy(each) for each in graph.value_info]
-    given = {each.name for each in graph.input}
-    defaults = [protos.copy(each) for each in graph.initializer if each.name in given]
-    used = Surgery(graph).close()
+    used = Surgery(graph).close(keeps_defaults=True)
     graph.value_info.extend(each for each in declared if each.name in used)
-    graph.initializer.extend(each for each in defaults if each.name not in used)

@@ -11,12 +11,11 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import FIXTURES
-from tests.helpers import operators, ort_faults, report, rtx_faults
+from tests.helpers import BUILD_ONLY, operators, ort_faults, report, rtx_faults
 from tests.report.reports import run_script
 
 ANSWERS = FIXTURES / "answers"
 LAYER_NORM = ["ReduceMean", "Sub", "Pow", "ReduceMean", "Add", "Sqrt", "Div", "Mul", "Add"]
-BUILD_ONLY = {"target": "tensorrt", "build_only": True, "repeats": 1}
 
 
 @pytest.fixture

@@ -73,8 +73,9 @@ def test_an_overflow_inside_an_fp32_graph_is_named_and_pinned(tmp_path):
     result = reduce(cnn(6, channels=128, side=56), tmp_path, fp16=True, keep_values=True)
     assert len(result.nodes) <= 3 and result.attribution == "confirmed"
     assert result.diagnosis.verdict == "precision-loss" and "'layer4/" in result.diagnosis.summary
-    workaround = result.diagnosis.workarounds[0]
-    assert workaround.verified and "--layerPrecisions" in workaround.description
+    pinning, setting = result.diagnosis.workarounds
+    assert pinning.verified and "--layerPrecisions" in pinning.description
+    assert setting.verified and setting.description.startswith("As a last resort")
 
 
 def test_a_sound_qdq_model_passes_with_int8():

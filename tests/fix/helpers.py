@@ -1,16 +1,17 @@
 """Calling `fix`, and checking its model as the user's application would."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
-import onnxruntime
 
 import onnxreduce
 from benchmarks.fix import interface
+from onnxreduce._runners.onnxruntime import run_onnxruntime
 
 ORT = {"target": "onnxruntime"}
 # It computes FP16 in FP16, which ONNX Runtime's CPU provider mostly does not.
 TRUE_FP16 = {"target": "onnx-reference"}
-BUILD_ONLY = {"build_only": True, "repeats": 1}
 
 
 def fix(net, folder, inputs=None, **options):
@@ -32,13 +33,8 @@ def shipped(result, net):
 
 
 def run(model, feeds, optimized):
-    options = onnxruntime.SessionOptions()
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    providers = ["CPUExecutionProvider"]
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers).run(
-        None, feeds
-    )
+    settings = {"level": "ORT_ENABLE_ALL" if optimized else "ORT_DISABLE_ALL"}
+    return run_onnxruntime(model.SerializeToString(), feeds, settings, nullcontext).values()
 
 
 def assert_right_when_optimized(model, net, feeds=None):

@@ -9,14 +9,13 @@ import pytest
 import onnxreduce
 from benchmarks.networks import FIXTURES, fixture, spliced
 from tests.fix.helpers import (
-    BUILD_ONLY,
     ORT,
     assert_right_when_optimized,
     fix,
     remedies,
     shipped,
 )
-from tests.helpers import cli, ort_faults, parsed, report, rtx_faults
+from tests.helpers import BUILD_ONLY, cli, ort_faults, parsed, report, rtx_faults
 
 WRONG_PRODUCT = "t{0} = Transpose(a)  {0} = MatMul(t{0}, v)"
 

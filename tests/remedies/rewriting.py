@@ -8,6 +8,7 @@ import onnx
 from benchmarks.fix import interface
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.load import _name_nodes
 from onnxreduce._remedies import remedies_for
 from onnxreduce._remedies.remedy import Draft
 from onnxreduce._runners.onnxruntime import run_onnxruntime
@@ -15,16 +16,14 @@ from onnxreduce._runners.onnxruntime import run_onnxruntime
 
 def case_of(net):
     model = protos.copy(net.model)
-    for number, node in enumerate(protos.all_nodes(model)):
-        node.name = node.name or f"{node.op_type}_{number}"
+    _name_nodes(model)
     return Case(model, net.inputs)
 
 
-def outputs(case, folder, feeds=None):
+def outputs(case, feeds=None):
     onnx.checker.check_model(case.model, full_check=True)
-    onnx.save(case.model, path := folder / "model.onnx")
     settings = {"level": "ORT_DISABLE_ALL", "threads": 1}
-    return run_onnxruntime(str(path), feeds or case.feeds, settings, nullcontext)
+    return run_onnxruntime(case.serialized, feeds or case.feeds, settings, nullcontext)
 
 
 def operators(case):
@@ -42,9 +41,9 @@ def applied(remedy, case, folder):
     return draft.case, done
 
 
-def assert_same_function(case, changed, folder, tolerance=0.0, feeds=None):
+def assert_same_function(case, changed, tolerance=0.0, feeds=None):
     assert interface(changed.model) == interface(case.model)
-    expected, actual = outputs(case, folder, feeds), outputs(changed, folder, feeds)
+    expected, actual = outputs(case, feeds), outputs(changed, feeds)
     for name, value in expected.items():
         if tolerance:
             np.testing.assert_allclose(actual[name], value, tolerance, tolerance, strict=True)
@@ -56,5 +55,5 @@ def rewritten(remedy, net, folder, tolerance=0.0):
     case = case_of(net)
     changed, done = applied(remedy, case, folder)
     assert done
-    assert_same_function(case, changed, folder, tolerance)
+    assert_same_function(case, changed, tolerance)
     return changed

@@ -30,7 +30,7 @@ def test_rescaling_any_tensors_by_any_powers_keeps_the_function(tmp_path):
         remedy, places = scaling.rescaling(exponents), precision.around(case, tensors)
         draft, done = remedy.apply(Draft(case, tmp_path), places)
         assert done == places
-        assert_same_function(case, draft.case, tmp_path, 1e-6)
+        assert_same_function(case, draft.case, 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -50,13 +50,13 @@ def test_only_operators_with_a_rule_are_rescaled(nodes, can):
 
 def test_a_conversion_keeps_just_the_named_nodes_and_the_interface_in_fp32(tmp_path):
     case = case_of(parsed(BLOCK))
-    names, expected = [node.name for node in case.model.graph.node], outputs(case, tmp_path)["y"]
+    names, expected = [node.name for node in case.model.graph.node], outputs(case)["y"]
     for seed in range(12):
         random = np.random.default_rng(seed)
         kept = [name for name in names if random.random() < 0.4]
         lowered = Lowering(case, "fp16", tmp_path)(case, set(kept))
         assert (fp32_nodes(lowered), interface(lowered.model)) == (kept, interface(case.model))
-        np.testing.assert_allclose(outputs(lowered, tmp_path)["y"], expected, atol=0.02)
+        np.testing.assert_allclose(outputs(lowered)["y"], expected, atol=0.02)
 
 
 def test_a_mask_stays_finite_and_an_epsilon_above_zero(tmp_path):
@@ -79,7 +79,7 @@ def test_a_size_that_is_computed_in_floating_point_is_not_rounded(tmp_path):
         x=np.ones(4100),
     )
     lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
-    assert outputs(lowered, tmp_path)["y"].shape == (4099,)
+    assert outputs(lowered)["y"].shape == (4099,)
 
 
 def test_the_angles_of_a_rotary_embedding_stay_in_fp32(tmp_path):
@@ -91,7 +91,7 @@ def test_the_angles_of_a_rotary_embedding_stay_in_fp32(tmp_path):
     )
     lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
     assert fp32_nodes(lowered) == ["Mul_1", "Cos_2"]
-    assert_same_function(case, lowered, tmp_path, 2e-3)
+    assert_same_function(case, lowered, 2e-3)
 
 
 def test_a_body_still_finds_what_it_reads_in_fp32(tmp_path):
@@ -104,7 +104,7 @@ def test_a_body_still_finds_what_it_reads_in_fp32(tmp_path):
     )
     lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
     assert TensorProto.FLOAT16 in lowered.element_types
-    assert_same_function(case, lowered, tmp_path, 1e-3)
+    assert_same_function(case, lowered, 1e-3)
 
 
 def test_bf16_is_used_only_where_the_opset_has_it(tmp_path):

@@ -35,7 +35,7 @@ def test_whatever_applies_to_a_real_case_keeps_its_function(path, tmp_path):
     changes = [applied(each, case, tmp_path) for each in remedies_for(case)]
     assert any(done for _, done in changes)
     for changed, _ in changes:
-        assert_same_function(case, changed, tmp_path, ROUNDING)
+        assert_same_function(case, changed, ROUNDING)
 
 
 @pytest.mark.parametrize("barrier", ["neg-barrier", "max-barrier"])
@@ -92,8 +92,8 @@ def test_neither_chance_nor_quantisation_is_folded(operand, tmp_path):
 def test_a_frozen_input_stays_and_is_ignored(tmp_path):
     case = case_of(parsed("g (float[2] x, float[2] k) => (float[2] y) { y = Mul(x, k) }"))
     frozen = FREEZE.apply(Draft(case, tmp_path), ["k"])[0].case
-    assert_same_function(case, frozen, tmp_path)
-    other = outputs(frozen, tmp_path, {**case.feeds, "k": np.zeros(2, "f4")})
+    assert_same_function(case, frozen)
+    other = outputs(frozen, {**case.feeds, "k": np.zeros(2, "f4")})
     np.testing.assert_array_equal(other["y"], case.feeds["x"] * case.feeds["k"])
 
 
@@ -123,7 +123,7 @@ def test_a_definition_has_no_trace_of_its_operator(node, tmp_path):
     changed = rewritten("definition", net, tmp_path, ROUNDING)
     assert not {net.model.graph.node[0].op_type, "CastLike"} & set(operators(changed))
     larger = {**net.inputs, "x": np.tile(net.inputs["x"], (3, 1, 1))}
-    assert_same_function(case_of(net), changed, tmp_path, ROUNDING, larger)
+    assert_same_function(case_of(net), changed, ROUNDING, larger)
 
 
 @pytest.mark.parametrize(("op", "count"), [("Mean", 1), ("Mean", 3), ("Sum", 2), ("Max", 3)])
@@ -261,4 +261,4 @@ def test_quantisation_as_arithmetic(parameters, tmp_path):
 def test_a_pair_that_is_left_in_float_rounds_nothing(tmp_path):
     case = case_of(parsed(PAIR.format("", "0.5", "int8", "0")))
     changed, _ = applied(left_in_float(lambda name: None), case, tmp_path)
-    np.testing.assert_array_equal(outputs(changed, tmp_path)["y"], case.feeds["x"])
+    np.testing.assert_array_equal(outputs(changed)["y"], case.feeds["x"])

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -46,7 +47,8 @@ def test_each_target_has_a_runner(target):
     name = Side(target).runner
     module = f"{name}_worker" if f"{name}_worker" in MODULES else name
     offered = vars(importlib.import_module(f"onnxreduce._runners.{module}"))
-    assert offered.keys() >= {"describe", f"build_{name}", f"run_{name}"}
+    functions = {name for name, each in offered.items() if inspect.isfunction(each)}
+    assert functions >= {"describe", f"build_{name}", f"run_{name}"}
 
 
 @pytest.mark.parametrize("target", TARGETS)
