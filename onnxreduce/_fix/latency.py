@@ -1,7 +1,6 @@
 """How long some builds of a model take to run. They take turns, so all meet the same noise."""
 
 import hashlib
-import statistics
 import time
 from collections.abc import Sequence
 
@@ -11,12 +10,15 @@ from onnxreduce._fix.plan import Build
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._search.scheduler import Scheduler
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 _SECONDS = 3
 
 
 def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) -> list[float | None]:
-    """The median time of each, or None for one that does not run or cannot be timed."""
+    """The shortest time of each, or None for one that does not run or cannot be timed.
+
+    A busy host only ever adds time, and on a fast model it adds more than remedies differ by.
+    """
     names = [
         hashlib.sha256(repr((case.key, sorted(settings.items()))).encode()).hexdigest()[:16]
         for case, settings in builds
@@ -35,13 +37,13 @@ def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) ->
                 if run.problem:
                     del rounds[number]
                 else:
-                    rounds[number].append(1e3 * statistics.median(run.details["seconds"]))
+                    rounds[number].append(1e3 * min(run.details["seconds"]))
             # The first round builds, and warms up.
             started = started if done else time.monotonic()
             if not rounds or (done >= _LEAST_ROUNDS and time.monotonic() - started > _SECONDS):
                 break
         found = (rounds.get(number) for number in range(len(builds)))
-        return Observation(reading=[each and statistics.median(each[1:]) for each in found])
+        return Observation(reading=[each and min(each[1:]) for each in found])
 
     trial = Trial(f"latency-{'-'.join(names)}", builds[0].case.size, measure, is_experiment=True)
     return list(scheduler.result(trial, 0).reading)
