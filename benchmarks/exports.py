@@ -57,7 +57,7 @@ def segformer_network(batch=2):
     return _export(module, {"pixel_values": torch.randn(batch, 3, 224, 224)}, None, False)
 
 
-def quantized(net, operators=("Conv", "Add"), **more):
+def quantized(net, operators=("Conv", "Add"), reduce_range=False, **more):
     """With Q/DQ around these operators, by ONNX Runtime's quantiser, as TensorRT takes them."""
     from onnxruntime import quantization
 
@@ -75,6 +75,7 @@ def quantized(net, operators=("Conv", "Add"), **more):
             result := path.with_name("quantized.onnx"),
             Reader(),
             per_channel=True,
+            reduce_range=reduce_range,
             op_types_to_quantize=list(operators),
             extra_options=options | more,
         )

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from onnxreduce._core.observation import Difference, Failure
     from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "CheckResult",
     "Diagnosis",

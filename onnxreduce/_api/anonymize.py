@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from onnxreduce._core.results import Diagnosis, Result
+from onnxreduce._core import renaming
+from onnxreduce._core.patterns import spelled_out
+from onnxreduce._core.results import Result
 from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.source import Source
-from onnxreduce._oracle.named import LAYER_SETTINGS, spelled_out
+from onnxreduce._oracle.named import LAYER_SETTINGS
 
 _HIDDEN = "(hidden)"
 _FILE_NAMES = {
@@ -21,6 +23,7 @@ _FILE_NAMES = {
     "calibration_cache": CALIBRATION_CACHE,
     "reference_model": _HIDDEN,
     "expected": _HIDDEN,
+    "data_loader_script": _HIDDEN,
 }
 _SHOWN_VALUES = 8
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Equal", "Less", "Greater")
@@ -80,8 +83,8 @@ def anonymized(
             evidence,
             other_sites=tuple(replace(each, nodes=()) for each in evidence.other_sites),
         ),
-        diagnosis=result.diagnosis and _diagnosis(result.diagnosis, names),
-        notes=tuple(_text(note, names) for note in result.notes),
+        diagnosis=result.diagnosis and renaming.in_diagnosis(result.diagnosis, names),
+        notes=tuple(renaming.in_text(note, names) for note in result.notes),
         anonymization={
             "replaced": replaced,
             "remains": remains,
@@ -120,8 +123,8 @@ def _options(options: dict[str, Any], names: Mapping[str, str]) -> dict[str, Any
     for name in found.keys() & LAYER_SETTINGS:
         shown = {old for old, new in names.items() if new != _HIDDEN}
         found[name] = _per_tensor(spelled_out(options[name], shown), names)
-    if "outputs" in found:
-        found["outputs"] = list(_per_tensor(dict.fromkeys(found["outputs"]), names))
+    for name in found.keys() & {"outputs", "freeze"}:
+        found[name] = list(_per_tensor(dict.fromkeys(found[name]), names))
     if "ignore_padding" in found:
         found["ignore_padding"] = names.get(found["ignore_padding"], _HIDDEN)
     return found
@@ -131,37 +134,3 @@ def _per_tensor(value: Any, names: Mapping[str, str]) -> Any:
     if not isinstance(value, dict):
         return value
     return {names.get(key, key): each for key, each in value.items() if names.get(key) != _HIDDEN}
-
-
-def _diagnosis(found: Diagnosis, names: Mapping[str, str]) -> Diagnosis:
-    return replace(
-        found,
-        summary=_text(found.summary, names),
-        experiments=tuple(
-            replace(each, evidence=_text(each.evidence, names), data=_data(each.data, names))
-            for each in found.experiments
-        ),
-        workarounds=tuple(
-            replace(each, description=_text(each.description, names)) for each in found.workarounds
-        ),
-        fusions=_data(found.fusions, names),
-    )
-
-
-def _text(text: str, names: Mapping[str, str]) -> str:
-    """Replace the names in one of our own sentences, which always quote them."""
-    mentioned = [name for name in names if repr(name) in text]
-    # Through placeholders, since a new name may equal another old one.
-    for number, name in enumerate(mentioned):
-        text = text.replace(repr(name), f"\0{number}\0")
-    for number, name in enumerate(mentioned):
-        text = text.replace(f"\0{number}\0", repr(names[name]))
-    return text
-
-
-def _data(value: Any, names: Mapping[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _data(each, names) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_data(each, names) for each in value)
-    return names.get(value, value) if isinstance(value, str) else value

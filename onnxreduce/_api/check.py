@@ -13,6 +13,7 @@ from onnxreduce._core.errors import Stopped
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
+from onnxreduce._diagnose.appearance import appearance
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.samples import Inputs
 from onnxreduce._oracle.compare import differences
@@ -82,6 +83,9 @@ def check_session(session: Session) -> CheckResult:
     if loss and (loss.failures or not fails):
         case, measured = loss.comparison.case, loss.differences
         failures = tuple(each for each, _ in loss.failures)
+    elif failures and (name := failures[0].output):
+        looks = appearance(failures[0], evidence.expected.get(name), evidence.actual.get(name))
+        session.notes += [f"In {name!r}: {looks}"] * bool(looks)
     if failures and (sample := session.sample_label(case)):
         session.note(f"{sample} fails.")
     return CheckResult(

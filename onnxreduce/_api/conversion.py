@@ -25,7 +25,7 @@ from onnxreduce._core.results import (
     Result,
 )
 from onnxreduce._core.settings import TWIN
-from onnxreduce._diagnose.lab import quoted
+from onnxreduce._core.words import quoted
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, all_finite
@@ -169,7 +169,7 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
         raise SetupError("The target's outputs differ from build to build. Run it again.")
     weights.save(pair.twin.model, session.float_model.folder, directory / TWIN)
     result = replace(
-        with_nodes(base(), pair.converted, evidence.observation.failures[0]),
+        with_nodes(base(), pair.converted, evidence.observation.failures[0], session.exported_from),
         status="no-local-culprit" if pair.converted is found.case else "reduced",
         original_failure=loss.failures[0][0],
         verified=True,

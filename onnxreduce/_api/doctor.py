@@ -1,4 +1,4 @@
-"""Which runtimes and GPUs work here, and how to mend those that do not."""
+"""Which runtimes and GPUs work here, and how to fix those that do not."""
 
 import importlib.util
 import tempfile

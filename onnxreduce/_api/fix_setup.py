@@ -5,6 +5,7 @@ import numpy as np
 from onnxreduce._api.run import Run
 from onnxreduce._api.session import Session
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.words import quoted
 from onnxreduce._fix.judge import Judge
 from onnxreduce._fix.plan import Plan, Workshop
 from onnxreduce._graph import ops
@@ -28,7 +29,7 @@ def require_usable(session: Session) -> None:
 def _require_one_value(session: Session, name: str) -> None:
     first = session.cases[0].feeds
     if name not in first:
-        raise InputError(f"--freeze names {name!r}, but the inputs are {list(first)}.")
+        raise InputError(f"--freeze names {name!r}, but the inputs are {quoted(list(first))}.")
     if session.samples.generated:
         raise InputError(f"--freeze needs the value of {name!r}. Give it with --inputs.")
     if not all(np.array_equal(each.feeds[name], first[name]) for each in session.cases):

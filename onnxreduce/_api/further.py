@@ -7,7 +7,7 @@ from onnxreduce._api.reduction import Reduction
 from onnxreduce._api.session import Session
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.results import Progress, Result
-from onnxreduce._diagnose.lab import quoted
+from onnxreduce._core.words import quoted
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._search.cursor import JournalCursor

@@ -1,6 +1,7 @@
 """Turns the state of a run into its public `Result`."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,12 +39,16 @@ def base_result(session: Session, scheduler: Scheduler, directory: Path) -> Resu
     )
 
 
-def with_repro(result: Result, search: Search, case: Case) -> Result:
+def with_repro(
+    result: Result, search: Search, case: Case, exported_from: Mapping[str, str]
+) -> Result:
     steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
-    return replace(with_nodes(result, case, search.failure), history=tuple(steps))
+    return replace(with_nodes(result, case, search.failure, exported_from), history=tuple(steps))
 
 
-def with_nodes(result: Result, case: Case, failure: Failure) -> Result:
+def with_nodes(
+    result: Result, case: Case, failure: Failure, exported_from: Mapping[str, str]
+) -> Result:
     nodes = list(protos.all_nodes(case.model))
     # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
     operators = [] if failure.kind == "error" else sorted(n.op_type for n in nodes)
@@ -52,7 +57,10 @@ def with_nodes(result: Result, case: Case, failure: Failure) -> Result:
         result,
         failure=failure,
         fault=fault.hexdigest()[:12],
-        nodes=tuple(ReproNode(n.name, n.op_type, provenance.position_of(n)) for n in nodes),
+        nodes=tuple(
+            ReproNode(n.name, n.op_type, provenance.position_of(n), exported_from.get(n.name, ""))
+            for n in nodes
+        ),
         profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
     )
 

@@ -15,7 +15,7 @@ from onnxreduce._api.session import Session
 from onnxreduce._api.verification import Verification
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.results import (
     Diagnosis,
     Progress,
@@ -23,6 +23,7 @@ from onnxreduce._core.results import (
     Status,
 )
 from onnxreduce._core.settings import TIMING_CACHE
+from onnxreduce._diagnose.appearance import appearance
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
 from onnxreduce._diagnose.lab import Lab, Setting
@@ -217,13 +218,17 @@ class Reduction:
             self.result = replace(
                 before,
                 failure=failure,
-                nodes=tuple(replace(node, position=None) for node in now.nodes),
+                nodes=tuple(replace(node, position=None, exported_from="") for node in now.nodes),
                 profile=now.profile,
                 repro_bytes=write.repro_bytes(self._directory),
             )
         oracle.follow_renaming(names if failure else {})
         repro = source_of(search.space.rebase(self._repro))
-        old_names = protos.all_names(self.source.case.model) | names.keys()
+        original = self.source.case.model
+        dims = (dim for each in original.graph.input for dim in protos.dims(each.type) or ())
+        old_names = (
+            protos.all_names(original) | names.keys() | {d for d in dims if isinstance(d, str)}
+        )
         self.result = anonymized(self.result, repro, names if failure else None, old_names)
 
     def discard(self) -> None:
@@ -294,6 +299,7 @@ class Reduction:
             result,
             unfinished=tuple(self._unfinished),
             failure=failure,
+            appearance=self._appearance(failure),
             verified=True,
             seconds_to_repro=result.seconds,
             minimal=status == "reduced" and not unchecked,
@@ -304,13 +310,17 @@ class Reduction:
             notes=(*result.notes, *self._hunt.notes, *notes, *filter(None, [found.note])),
         )
 
+    def _appearance(self, failure: Failure) -> str:
+        seen, name = self._evidence, failure.output or ""
+        return appearance(failure, seen.expected.get(name), seen.actual.get(name)) if seen else ""
+
     def _check_written_files(self, status: Status) -> Verification:
         session, search = self._session, self._search
         found = Verification(session, self._directory, search.sought, self._needless)
         # The search's builds count if they had the same names, settings and chance of tactics.
         if not (self._renamed or self._needless or session.sides.times_tactics):
             found.failed, found.builds = search.tally()
-        # One failure may be a fluke, so a candidate that was never confirmed has to show more.
+        # Where builds can differ, one failure may be a fluke: a flaky or shrunk model fails thrice.
         wanted = 1 if session.repeats == 1 else 3 if search.flaky or len(search.steps) > 1 else 2
         self._saved = search.steps[-1]
         found.may_pin = not self._renamed
@@ -349,4 +359,4 @@ class Reduction:
     def _describe(self, status: Status) -> Result:
         base = base_result(self._session, self._scheduler, self._directory)
         base = replace(base, status=status, original_failure=self._first.failures[0])
-        return with_repro(base, self._search, case_of(self._repro))
+        return with_repro(base, self._search, case_of(self._repro), self._session.exported_from)

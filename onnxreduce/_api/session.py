@@ -19,12 +19,13 @@ from onnxreduce._api.saved import SavedOutputs
 from onnxreduce._api.sizes import Sizes
 from onnxreduce._conversion.float_model import FloatModel
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.errors import SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
 from onnxreduce._core.settings import DEFAULTS, TRT
-from onnxreduce._diagnose.lab import Lab, quoted
+from onnxreduce._core.words import quoted
+from onnxreduce._diagnose.lab import Lab
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.source import Source
@@ -32,8 +33,9 @@ from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._graph.workspace import Scratch
 from onnxreduce._hosted import system
 from onnxreduce._inputs.expected import load_expected
-from onnxreduce._inputs.profile import check_shape_options, profile_for
+from onnxreduce._inputs.profile import profile_for
 from onnxreduce._inputs.samples import Inputs, load_samples
+from onnxreduce._inputs.wildcards import without_wildcards
 from onnxreduce._oracle.choose import oracle_for
 from onnxreduce._oracle.differential import DifferentialOracle, is_unsupported
 from onnxreduce._oracle.in_place import InPlace
@@ -56,21 +58,23 @@ class Session:
     def __init__(
         self, model: Model, inputs: Inputs, options: Options, folder: Path, workers: Workers
     ) -> None:
-        self.options = options
         self.is_replay = False
         """A repro whose right output is all NaN, or empty, is fixed once it gives that."""
         self._void: set[Case] = set()
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
         self.sides = Sides(options, workers, Scratch(folder), min(system.cores(), 8))
-        self.oracle = oracle_for(options)(options, self.sides)
-        self.trials = Trials(self.oracle, self.sides, rebuilds=options.repeats is not None)
-        for side in (*self.oracle.sides_in_use, self.sides.recorder):
+        # The workers start while the model loads.
+        for side in (*oracle_for(options)(options, self.sides).sides_in_use, self.sides.recorder):
             workers.warm(side)
 
-        proto, self.weights_digest = load(model, folder)
-        check_shape_options(proto, options)
+        proto, self.weights_digest, self.exported_from = load(model, folder)
+        self.options = options = without_wildcards(options, proto)
+        self.oracle = oracle_for(options)(options, self.sides)
+        self.trials = Trials(self.oracle, self.sides, rebuilds=options.repeats is not None)
         self.samples = load_samples(proto, inputs, options)
-        self.cases = [Case(proto, each, profile_for(each, options)) for each in self.samples.feeds]
+        self.cases = [
+            Case(proto, each, profile_for(proto, each, options)) for each in self.samples.feeds
+        ]
         self.nodes = self.cases[0].size.nodes
         self.notes = [*self.samples.notes, *self.oracle.admit(self.cases[0])]
         self.notes += require_two_sides(self.sides, self.cases[0])
@@ -200,9 +204,10 @@ class Session:
             on_tensorrt = observation.failures and self.options.target == "tensorrt"
             name = self.sides.baseline_details["runtime"]
             if not (on_tensorrt and (is_unsupported(rejection) or self.options.reference == TRT)):
-                raise InputError(
-                    f"The reference, {name}, cannot run this model on these inputs: {rejection}\n"
-                    "Mend the model or the inputs, or choose another --reference: tensorrt takes "
+                raise self.samples.refusal(
+                    f"The reference, {name}, cannot run this model on these inputs: "
+                    f"{rejection.strip()}\n"
+                    "Fix the model or the inputs, or choose another --reference: tensorrt takes "
                     "plugins. --build-only and --check need none."
                 )
             self.note(
@@ -221,7 +226,7 @@ class Session:
     def _refuse_if_all_void(self, case: Case, reason: str) -> None:
         self._void.add(case)
         if len(self._void) == len(self.cases):
-            raise InputError(
+            raise self.samples.refusal(
                 f"Nothing can be compared, as {reason}. Give other inputs, make an output of a "
                 "tensor that has values, or use --build-only to see only whether it builds."
             )
@@ -295,5 +300,5 @@ def disk_errors() -> Iterator[None]:
         where = f" ({error.filename})" if error.filename else ""
         raise SetupError(
             f"A file could not be written or read{where}: {error.strerror or error}. Once that is "
-            "mended, the same command goes on from where it stopped."
+            "fixed, the same command goes on from where it stopped."
         ) from error

@@ -8,9 +8,11 @@ from onnxreduce._core.observation import Observation
 from onnxreduce._core.options import Options, Shapes
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.generate import other_sizes, sample_at
+from onnxreduce._inputs.shapes import Dimensions
 from onnxreduce._oracle.sides import Sides
 
 _MOST_INPUTS = 3
+_MOST_DIMS = 6
 
 
 class Sizes:
@@ -20,6 +22,7 @@ class Sizes:
         self, first: Case, options: Options, sides: Sides, float_model: FloatModel | None
     ) -> None:
         self._first = first
+        self._dimensions = Dimensions(first.model)
         self._sizes = other_sizes(first, options)
         self.others: list[Case] = []
         self.notes: list[str] = []
@@ -46,8 +49,10 @@ class Sizes:
             for name, value in self._first.feeds.items()
             if any(each[name] != value.shape for each in self._sizes)
         ]
+        if len(varied) > _MOST_INPUTS and (sizes := self._dimensions.by_dimension(shapes)):
+            return ", ".join(f"{dim!r}={size}" for dim, size in list(sizes.items())[:_MOST_DIMS])
         shown = (f"{name!r} {list(shapes[name])}" for name in varied[:_MOST_INPUTS])
-        return ", ".join(shown) + ", ..." * (len(varied) > _MOST_INPUTS)
+        return ", ".join(shown) + " and others" * (len(varied) > _MOST_INPUTS)
 
     def when_passing(self) -> list[str]:
         sizes = self._labels([self._first, *self.others])

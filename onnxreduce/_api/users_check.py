@@ -84,7 +84,7 @@ class CheckProbe:
         trial = self._session.trials.of(case)
         known = self._journal.get(trial.key, 0)
         seen = known or trial.run()
-        # A check that fails on these is often mended before the next run.
+        # A check that fails on these is often fixed before the next run.
         if known is None and not seen.failures:
             self._journal.add(trial, seen)
         return seen

@@ -62,7 +62,7 @@ def run_batch(
         except OSError as error:
             raise SetupError(
                 f"The batch in {path} cannot go on: {error.strerror or error}. Once that is "
-                "mended, the same command goes on from where it stopped."
+                "fixed, the same command goes on from where it stopped."
             ) from error
         return night.summary
 

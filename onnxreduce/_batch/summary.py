@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onnxreduce._core.observation import Failure
+from onnxreduce._core.reasons import reason
 from onnxreduce._core.words import count
 
 FORMAT = {"format": "onnxreduce-summary", "version": 1}
@@ -243,7 +244,4 @@ def title(failure: Failure) -> str:
     """One line for a failure. An error gets its message, since its signature lacks the names."""
     if failure.kind != "error":
         return failure.signature
-    text = " ".join(failure.message.split())
-    # The cause tends to come last, after source paths and C++ signatures.
-    text = text if len(text) <= 190 else f"{text[:70]} ... {text[-115:]}"
-    return f"error in {failure.stage}: {text}"
+    return f"error in {failure.stage}: {reason(failure.message)}"

@@ -4,6 +4,7 @@ import atexit
 import gc
 import sys
 import traceback
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -165,7 +166,7 @@ def doctor(
         str | None, common(metavar="CMD", help="Look for the reference in this Python.")
     ] = None,
 ) -> None:
-    """Say which runtimes and GPUs work here, and how to mend those that do not."""
+    """Say which runtimes and GPUs work here, and how to fix those that do not."""
     from onnxreduce._api.doctor import advice
     from onnxreduce._api.doctor import doctor as examine
 
@@ -191,6 +192,9 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
 def main() -> None:
     # Collecting a large graph only to exit takes a noticeable share of a short run.
     atexit.register(gc.freeze)
+    if not sys.warnoptions:
+        # A failing model is full of NaN and overflows, and the result says so where it matters.
+        warnings.simplefilter("ignore")
     try:
         app(prog_name="onnxreduce")
     except OnnxReduceError as error:

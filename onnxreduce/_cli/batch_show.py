@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 _WIDEST_COLUMN = 48
 _LEAST_LAST_COLUMN = 30
-_LINE_IN_A_LOG = 300
 _MOST_NAMES = 5
 
 
@@ -47,7 +46,7 @@ def start(jobs: int, place: str, deadline: float | None) -> None:
 
 def turn(record: Record) -> None:
     label = "fails" if record.state == "fails" else record.label
-    detail = f" ({' '.join(record.detail.split())[:_LINE_IN_A_LOG]})" if record.detail else ""
+    detail = f" ({' '.join(record.detail.split())})" if record.detail else ""
     _log(f"{record.name}: {label}{detail}")
 
 

@@ -25,14 +25,31 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
 _IMPLIED = ("--trt", "--onnxrt", "--sparsity=disable")
 # What these stand for when no value follows.
 _ALONE = {"--use-dla": "--dla-core=0", "--tactic-sources": "--tactic-sources=none"}
-_ELSEWHERE = {
-    "--best": "Name the precisions: --fp16, --bf16, --int8.",
+_ADVICE = {
+    "--best --fp8 --int4": "Name the precisions: --fp16, --bf16, --int8. Q/DQ nodes need no more.",
     "--pool-limit": "Use --workspace SIZE.",
     "--sparsity": "Use --sparsity=enable. force changes the weights, and so the right outputs.",
     "--save-timing-cache": "--timing-cache reads one, and a repro that needs one comes with it.",
     "--mode": "One search does the work of both modes.",
     "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
+    "--saveEngine --save-engine": "Leave it out: no engine is kept. Build fixed.onnx or repro.onnx "
+    "as you build any model.",
+    "--loadEngine --model-type": "Name the ONNX model: an engine cannot be cut.",
+    "--validate": "Leave it out: NaN and Inf are always compared.",
+    "--trt-outputs --onnx-outputs --markDebug": "Leave it out: reduce finds the wrong nodes, and "
+    "extra outputs can hide a fusion fault. --outputs chooses among the model's own.",
+    "--save-inputs --save-outputs --save-results --dumpOutput --exportOutput": "Leave it out: "
+    "reduce writes inputs.npz, expected.npz and actual.npz for the repro.",
+    "--inputIOFormats --outputIOFormats": "Leave it out: the model's own I/O types are used.",
+    "--warmUp --warm-up --duration --avgRuns --useCudaGraph --useSpinWait --noDataTransfers "
+    "--dumpProfile --exportProfile --separateProfileRun --exportTimes": "Leave it out: it is for "
+    "timing. fix reports the latency before and after.",
+    "--profilingVerbosity --dumpLayerInfo --exportLayerInfo": "Leave it out: reduce writes "
+    "build.log, and its report shows the fused layers.",
+    "--fail-fast --explicitBatch --no-reduce-inputs --no-reduce-outputs --show-output": "Leave it "
+    "out: onnxreduce has no need of it.",
 }
+_ELSEWHERE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
 
 
 def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -57,6 +74,7 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
     result: list[str] = []
     further: list[int] = []
     """Where `result` holds a second or later value of a flag."""
+    refused: dict[str, list[str]] = {}
     has_argument, collecting = False, ""
     pending = list(words)
     while pending:
@@ -76,7 +94,7 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
         typed, equals, value = _canonical(word, takes).partition("=")
         flag, collecting = _canonical(typed, takes), ""
         if flag in _ELSEWHERE and flag not in takes:
-            raise InputError(f"There is no {flag}. {_ELSEWHERE[flag]}")
+            refused.setdefault(_ELSEWHERE[flag], []).append(flag)
         if flag == "--onnx" and equals:
             result.append(value)
             has_argument = True
@@ -89,6 +107,9 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
         else:
             result += [flag, pending.pop(0)]
             collecting = flag if takes[flag] == MANY else ""
+    if refused:
+        lines = (f"There is no {' or '.join(flags)}. {advice}" for advice, flags in refused.items())
+        raise InputError("\n".join(lines))
     if further and not has_argument:
         # As in `--atol 1e-3 model.onnx`: one of the values was the command's argument.
         values = {index: result[index].partition("=")[2] for index in reversed(further)}

@@ -8,10 +8,12 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from onnxreduce._cli import show
+from onnxreduce._core.reasons import reason
 from onnxreduce._core.words import count
 
 if TYPE_CHECKING:
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
 
 _LEAST_PAUSE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 60
-_LONGEST_FAILURE = 300
 
 
 @contextmanager
@@ -76,7 +77,8 @@ def _naming_the_failure(
         nonlocal named
         if state.failure is not None and state.failure != named:
             named = state.failure
-            say(f"The model fails: {show.failure_line(named).splitlines()[0][:_LONGEST_FAILURE]}")
+            brief = named if named.output else replace(named, message=reason(named.message))
+            say(f"The model fails: {show.failure_line(brief)}")
         update(state)
 
     return updated

@@ -40,6 +40,7 @@ def _setting_flag(setting: dataclasses.Field[Any]) -> _Flag:
 
 _SETTINGS = dataclasses.fields(BuilderSettings)
 _INPUTS = ".npz, .npy, JSON, a folder of samples, or NAME:FILE. Default: random values."
+_SHAPES = "Shapes of dynamic inputs: x:1x3x224x224, 'past.*:1x8x4x64', or by dimension, batch=2."
 _TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}."
 _PYTHON = "The Python that has the target: old/bin/python, 'ssh orin python3'."
 _REFERENCE = "onnxruntime (default, unoptimised), tensorrt (in FP32) or onnx-reference."
@@ -59,7 +60,7 @@ _SHARED = {
         _Flag("max_time", "T", "Stop with the best so far after 90s, 20m, 1h30m.", duration),
     ],
     "Inputs": [
-        _Flag("input_shapes", "NAME:SHAPE...", "Shapes for dynamic inputs.", shapes),
+        _Flag("input_shapes", "NAME:SHAPE...", _SHAPES, shapes),
         _Flag("seed", "N", "Seed of the random inputs.", kind=int),
         _Flag("val_range", "[NAME:][LO,HI]...", "Range of the random inputs.", ranges_by_name),
         _Flag("iterations", "N", "Random samples to try, or given ones at most.", kind=int),

@@ -151,8 +151,9 @@ def _reduction(result: Result) -> None:
     say(_headline(result), bold=True)
     if result.failure is not None:
         say(f"  {failure_line(result.failure)}")
-        for node in result.nodes if len(result.nodes) <= _MOST_NODES or style.verbose else ():
-            say(f"    {node.op_type}  {node.name}")
+        if result.appearance:
+            say(f"  {result.appearance}")
+        _nodes(result)
         say(
             f"  It failed in {result.failed_builds} of {count(result.builds, 'build')}, "
             "last from the written files in a fresh process."
@@ -175,6 +176,19 @@ def _reduction(result: Result) -> None:
     for further in result.further:
         say("")
         _reduction(further)
+
+
+def _nodes(result: Result) -> None:
+    """Of a long repro the last ones, where the failure comes out."""
+    nodes = result.nodes if style.verbose else result.nodes[-_MOST_NODES:]
+    width, place = max((len(node.op_type) for node in nodes), default=0), ""
+    if len(nodes) < len(result.nodes):
+        say(f"    ... {count(len(result.nodes) - len(nodes), 'node')}, then")
+    for node in nodes:
+        say(f"    {node.op_type:{width}}  {node.name}")
+        if node.exported_from not in ("", place):
+            say(f"    {'':{width}}    from {node.exported_from}")
+        place = node.exported_from
 
 
 def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from onnxreduce._core.errors import InputError
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-_MEBIBYTES = {"k": 2**-10, "": 1, "m": 1, "g": 2**10}
+_MEBIBYTES = {"b": 2**-20, "k": 2**-10, "": 1, "m": 1, "g": 2**10}
 _NUMBER = r"\d+(?:\.\d+)?"
 _SHAPE = r"\[ *(?:\d+ *, *)*(?:\d+ *)?\]|\d+(?:x\d+)*|scalar"
 _LIST_ITEM = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^\]]*\]|[^,])+""")
@@ -22,10 +22,12 @@ def duration(flag: str, text: str) -> float:
 
 
 def mebibytes(flag: str, text: str) -> int:
-    match = re.fullmatch(rf"(?:workspace:)?({_NUMBER})\s*([kmg]?)(?:i?b)?", text.lower())
+    match = re.fullmatch(rf"(?:workspace:)?({_NUMBER})\s*([bkmg]?)(?:i?b)?", text.lower())
     if match is None:
         raise InputError(f"{flag} takes a size such as 512M or 2G, not {text!r}.")
-    return round(float(match[1]) * _MEBIBYTES[match[2]])
+    if 0 < (size := float(match[1]) * _MEBIBYTES[match[2]]) < 1:
+        raise InputError(f"{flag} takes 0, or at least 1 MiB, not {text!r}.")
+    return round(size)
 
 
 def words(flag: str, items: list[str]) -> list[str]:
@@ -83,10 +85,12 @@ def ranges_by_name(flag: str, items: list[str]) -> dict[str, list[float]]:
 
 
 def shapes(flag: str, items: list[str]) -> dict[str, list[int]]:
-    pairs = words(flag, items)
+    pairs = [re.sub(r"=(\d+)$", r":\1", each) for each in words(flag, items)]
     for pair in pairs:
         if not re.fullmatch(rf".+:(?:{_SHAPE})", pair):
-            raise InputError(f"{flag} takes NAME:[1,3,224,224] or NAME:1x3x224x224, not {pair!r}.")
+            raise InputError(
+                f"{flag} takes NAME:[1,3,224,224], NAME:1x3x224x224 or DIMENSION=2, not {pair!r}."
+            )
     return {
         name: [int(size) for size in re.findall(r"\d+", shape)]
         for name, shape in words_by_name(flag, pairs).items()

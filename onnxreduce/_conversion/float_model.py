@@ -11,7 +11,7 @@ from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.workspace import Scratch
-from onnxreduce._inputs.fit import allows, dtype_of, required_inputs
+from onnxreduce._inputs.declared import allows, dtype_of, required_inputs
 from onnxreduce._oracle.compare import Criterion
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.oracle import Evidence
@@ -38,7 +38,7 @@ class FloatModel:
     ) -> None:
         self.folder = sides.scratch.folder / "float"
         self.folder.mkdir()
-        self._model, _ = load(path, self.folder)
+        self._model = load(path, self.folder).model
         self._oracle, self._sides = oracle, sides
         self._latest: Comparison | None = None
 

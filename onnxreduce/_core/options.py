@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import math
+import numbers
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,7 @@ from onnxreduce._core.side import TARGETS, Side
 
 ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
 MOST_SAMPLES = 1000
+SHAPE_OPTIONS = ("input_shapes", "min_shapes", "opt_shapes", "max_shapes")
 PYTHON_OPTIONS = ("target_python", "reference_python")
 PATH_OPTIONS = (*PATH_SETTINGS, "reference_model", "expected")
 
@@ -97,6 +99,11 @@ class Options(BuilderSettings):
         return cls(**keywords)
 
     def __post_init__(self) -> None:
+        for name in SHAPE_OPTIONS:
+            if isinstance(shapes := getattr(self, name), Mapping):
+                # The size of a named dimension is kept as a list of one, as the flags give it.
+                sizes = {key: [e] for key, e in shapes.items() if isinstance(e, numbers.Integral)}
+                object.__setattr__(self, name, {**shapes, **sizes})
         for name, kind in _TYPES.items():
             object.__setattr__(self, name, conform(name, getattr(self, name), kind))
         self._check_values()

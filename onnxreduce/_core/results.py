@@ -26,6 +26,8 @@ _HEADLINES = {
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a run is, for the `progress` function."""
+
     phase: str
     nodes: int
     original_nodes: int
@@ -65,6 +67,8 @@ class Conversion:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
+    """Whether the model fails, and each output's error."""
+
     failures: tuple[Failure, ...]
     """The most telling comes first. Empty if the runtimes agree."""
     differences: dict[str, Difference]
@@ -99,6 +103,8 @@ class Workaround:
 
 @dataclass(frozen=True, kw_only=True)
 class Diagnosis:
+    """Why the model fails, with the experiments and any workarounds."""
+
     verdict: Verdict
     summary: str
     experiments: tuple[Experiment, ...] = ()
@@ -117,6 +123,8 @@ class ReproNode:
     op_type: str
     position: int | None
     """Its index in the original's main graph, if it stood there."""
+    exported_from: str = ""
+    """Its module and source line, if the exporter left them. No JSON or bundle holds this."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +187,8 @@ class Releases:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """What `reduce` found: the repro, its evidence and its diagnosis."""
+
     status: Status
     directory: Path
     model: str
@@ -188,6 +198,8 @@ class Result:
     """The options that differ from their defaults, as plain data with no local paths."""
     original_failure: Failure | None = None
     failure: Failure | None = None
+    appearance: str = ""
+    """What the repro's wrong values look like, where a pattern fits them."""
     verified: bool = False
     """The written files showed the failure in fresh processes."""
     minimal: bool = False
@@ -272,6 +284,8 @@ class HeldBack:
 
 @dataclass(frozen=True, kw_only=True)
 class FixResult:
+    """What `fix` changed, and whether the model now passes."""
+
     status: Literal["fixed", "passes", "not-fixed"]
     directory: Path
     model: str

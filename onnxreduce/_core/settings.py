@@ -307,6 +307,7 @@ class Settings(BuilderSettings):
     verbose: bool = _setting(False, applied=_passed_as("verbose", TRT, ORT))
     threads: int = _setting(0, applied=_passed_as("threads", ORT))
     disabled_optimizers: tuple[str, ...] = _setting((), applied=_passed_as("disabled", ORT))
+    exact_int8: bool = _setting(False, applied=_passed_as("exact_int8", ORT))
     calibration: Calibration | None = _setting(
         None, applied={TRT: lambda scales: {"calibration": scales.text}}
     )

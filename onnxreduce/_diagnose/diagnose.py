@@ -14,8 +14,9 @@ from onnxreduce._graph.source import Uncarvable
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
-    "declared_shapes sane_reference undefined overflow calibration tf32 edge support optimizer "
-    "quantization fusion half_precision third_opinion regression levels drift random_inputs"
+    "declared_shapes sane_reference undefined overflow calibration saturation tf32 edge support "
+    "optimizer quantization fusion half_precision third_opinion regression levels drift "
+    "random_inputs"
 )
 # Unless these have finished, the runtime is not blamed.
 _OTHER_CAUSES = (
@@ -24,6 +25,7 @@ _OTHER_CAUSES = (
     "undefined",
     "fp16-overflow",
     "calibration",
+    "int8-saturation",
     "tf32",
     "support",
 )

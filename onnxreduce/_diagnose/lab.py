@@ -155,8 +155,3 @@ def fewest(items: Sequence[T], suffices: Callable[[list[T]], bool], limit: int =
         needed.append(rest[high - 1])
         rest = rest[: high - 1]
     return needed + rest
-
-
-def quoted(names: Sequence[str], most: int = 6) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more

@@ -8,7 +8,8 @@ import onnx
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Blocker, Diagnosis
 from onnxreduce._core.sameness import Match, Sought
-from onnxreduce._diagnose.lab import Lab, quoted
+from onnxreduce._core.words import quoted
+from onnxreduce._diagnose.lab import Lab
 from onnxreduce._graph.source import Source
 from onnxreduce._remedies.constants import FOLD, FREEZE
 from onnxreduce._remedies.remedy import Draft

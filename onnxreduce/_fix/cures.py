@@ -71,7 +71,7 @@ def _enough(lab: Lab, workshop: Workshop, remedy: Remedy) -> Iterator[list[str]]
     places = [each.place for each in workshop.extended((), remedy, names)]
     if not places or (everywhere := effect(places)) == "same":
         return
-    # One change may break what another mends, as a barrier inside a Q/DQ group does.
+    # One change may break what another fixes, as a barrier inside a Q/DQ group does.
     alone = [[place] for place in places] if 1 < len(places) <= _MOST_SINGLES else []
     enough = (each for each in alone if effect(each) == "gone")
     if (first := next(enough, None)) is not None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from onnxreduce._core.settings import TRT
-from onnxreduce._diagnose.lab import quoted
+from onnxreduce._core.words import quoted
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.sides import Sides

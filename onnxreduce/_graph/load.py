@@ -4,13 +4,14 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import networkx as nx
 from google.protobuf.message import DecodeError
 from onnx import FunctionProto, GraphProto, ModelProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._graph import protos, provenance, validate, weights
+from onnxreduce._graph import exporters, protos, provenance, validate, weights
 
 LFS_POINTER = b"version https://git-lfs"
 _PROTOBUF_LIMIT = 2**31
@@ -33,8 +34,15 @@ _OTHER_FORMATS = (
 )
 
 
-def load(model: str | os.PathLike[str] | ModelProto, folder: Path) -> tuple[ModelProto, str]:
-    """The normalised model, with its weights moved into `folder`, and a digest of those."""
+class Loaded(NamedTuple):
+    model: ModelProto
+    weights_digest: str
+    exported_from: dict[str, str]
+    """By node, its place in the user's source code. The model itself no longer tells."""
+
+
+def load(model: str | os.PathLike[str] | ModelProto, folder: Path) -> Loaded:
+    """The normalised model, with its weights moved into `folder`."""
     if isinstance(model, ModelProto):
         home, label = None, "The model"
         validate.check_structure(model, label)
@@ -52,7 +60,10 @@ def load(model: str | os.PathLike[str] | ModelProto, folder: Path) -> tuple[Mode
     # Protobuf frees memory only with the whole message.
     proto = protos.copy(proto)
     _normalise(proto)
-    return proto, digest
+    places = exporters.places_in_source(proto)
+    _remove_metadata(proto)
+    provenance.mark_all(proto)
+    return Loaded(proto, digest, places)
 
 
 def parse(path: Path) -> ModelProto:
@@ -96,12 +107,14 @@ def _normalise(model: ModelProto) -> None:
     for function in model.functions:
         _sort_nodes(function, set(function.input), list(function.output), set())
     _name_nodes(model)
+
+
+def _remove_metadata(model: ModelProto) -> None:
     model.ClearField("training_info")
     # Exporters put stack traces and local paths in these, and a repro is made to be shared.
     for message in (model, *model.functions, *protos.all_graphs(model), *protos.all_nodes(model)):
         message.ClearField("doc_string")
         message.ClearField("metadata_props")
-    provenance.mark_all(model)
 
 
 def _sort(graph: GraphProto, outer: set[str]) -> None:

@@ -16,7 +16,8 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._inputs.convert import Lossy, as_array, converted
-from onnxreduce._inputs.fit import dtype_of, without_automatic_names
+from onnxreduce._inputs.declared import dtype_of
+from onnxreduce._inputs.fit import without_automatic_names
 from onnxreduce._inputs.given import Given
 from onnxreduce._inputs.paths import read_paths
 from onnxreduce._inputs.samples import Samples, input_paths, words_in

@@ -7,37 +7,17 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, ValueInfoProto, helper
+from onnx import ModelProto, ValueInfoProto
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.words import quoted
 from onnxreduce._graph import protos
 from onnxreduce._inputs.convert import Lossy, as_array, converted
+from onnxreduce._inputs.declared import allows, dtype_of, required_inputs
 from onnxreduce._inputs.given import Given
-
-
-def required_inputs(model: ModelProto) -> list[ValueInfoProto]:
-    weights = protos.constant_names(model.graph)
-    inputs = [each for each in model.graph.input if each.name not in weights]
-    for each in inputs:
-        if each.type.tensor_type.elem_type not in helper.get_all_tensor_dtypes():
-            raise InputError(
-                f"The input {each.name!r} is not a tensor of a known type. Sequences, maps and "
-                "optionals cannot be inputs: export the model with tensor inputs."
-            )
-    return inputs
-
-
-def dtype_of(declared: ValueInfoProto) -> np.dtype:
-    return np.dtype(helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type))
-
-
-def allows(dims: Sequence[int | str | None] | None, shape: Sequence[int]) -> bool:
-    return dims is None or (
-        len(dims) == len(shape)
-        and all(not isinstance(d, int) or d == size for d, size in zip(dims, shape, strict=True))
-    )
+from onnxreduce._inputs.shapes import Dimensions
 
 
 def without_automatic_names(
@@ -56,7 +36,9 @@ class Fitter:
     def __init__(self, model: ModelProto, options: Options) -> None:
         self.inputs = {each.name: each for each in required_inputs(model)}
         self._weights = protos.constant_names(model.graph)
-        self._options = options
+        dimensions = Dimensions(model)
+        self._stated = dimensions.stated(options, "input_shapes")
+        self._tuned_for = dimensions.stated(options, "opt_shapes")
 
     def fit(self, given: Given) -> Tensors:
         values = self._by_name(given)
@@ -84,7 +66,7 @@ class Fitter:
         how = "Name them, as in numpy.savez(file, NAME=value) or --inputs NAME:FILE."
         if len(values) != len(self.inputs):
             raise InputError(
-                f"The model takes {len(self.inputs)} inputs, {list(self.inputs)}, but "
+                f"The model takes {len(self.inputs)} inputs, {quoted(list(self.inputs))}, but "
                 f"{given.origin} holds {len(values)} unnamed. {how}"
             )
         named = dict(zip(self.inputs, values, strict=True))
@@ -108,7 +90,9 @@ class Fitter:
         extra = [name for name in values if name not in self.inputs]
         if not missing and not extra:
             return
-        faults = [f"lacks {missing}"] * bool(missing) + [f"has {extra}"] * bool(extra)
+        faults = [f"lacks {quoted(missing)}"] * bool(missing) + [f"has {quoted(extra)}"] * bool(
+            extra
+        )
         hint = "Give exactly those."
         for name in extra:
             if name in self._weights:
@@ -116,15 +100,15 @@ class Fitter:
             elif close := difflib.get_close_matches(str(name), missing, n=1):
                 hint = f"Should {name!r} be {close[0]!r}?"
         raise InputError(
-            f"The model takes the inputs {list(self.inputs)}, but {origin} {' and '.join(faults)}. "
-            f"{hint}"
+            f"The model takes the inputs {quoted(list(self.inputs))}, but {origin} "
+            f"{' and '.join(faults)}. {hint}"
         )
 
     def _tensor(self, declared: ValueInfoProto, value: Any) -> np.ndarray:
         array = self._raw(declared, value) if isinstance(value, bytes) else as_array(value)
         if not allows(protos.dims(declared.type), array.shape):
             raise Lossy(f"it has the shape {list(array.shape)}")
-        stated = self._options.input_shapes.get(declared.name)
+        stated = self._stated.get(declared.name)
         if not allows(stated, array.shape):
             raise Lossy(
                 f"it is {list(array.shape)}, while --input-shapes says {list(stated or ())}"
@@ -132,8 +116,11 @@ class Fitter:
         return converted(array, dtype_of(declared))
 
     def _raw(self, declared: ValueInfoProto, data: bytes) -> np.ndarray:
-        stated = {**self._options.opt_shapes, **self._options.input_shapes}
-        dims, dtype = stated.get(declared.name, protos.dims(declared.type)), dtype_of(declared)
+        dims: Sequence[int | str | None] | None = protos.dims(declared.type)
+        for stated in (self._tuned_for, self._stated):
+            if sizes := stated.get(declared.name):
+                dims = [a if b is None else b for a, b in zip(dims or sizes, sizes, strict=True)]
+        dtype = dtype_of(declared)
         shape = [dim for dim in dims or () if isinstance(dim, int)]
         if dtype.kind == "O":
             raise Lossy("it is raw bytes. Save strings as .npz or JSON")

@@ -1,7 +1,6 @@
 """Seeded random inputs that suit each input's type and use."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,27 +11,28 @@ from onnx import ModelProto, ValueInfoProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options, Shapes, by_name
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.words import quoted
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.convert import limits
-from onnxreduce._inputs.fit import dtype_of, required_inputs
+from onnxreduce._inputs.declared import dtype_of, required_inputs
 from onnxreduce._inputs.given import require_size
+from onnxreduce._inputs.shapes import Dimensions
 
 _RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-_SEQUENCE = re.compile(r"seq|len|time|token|phoneme|frame|sample", re.I)
 
 
-def generate(
-    model: ModelProto, inputs: Sequence[ValueInfoProto], options: Options
-) -> tuple[list[Tensors], tuple[str, ...]]:
-    """The samples, and a note on each shape that had to be chosen."""
-    shapes, notes = _shapes(inputs, options)
+def generate(model: ModelProto, options: Options) -> list[Tensors]:
+    inputs, shapes = required_inputs(model), Dimensions(model).guessed(options)
     ranges, count = by_name(options.val_range), options.iterations or 1
     for name in ranges:
         if name and name not in shapes:
-            raise InputError(f"--val-range names {name!r}, but the inputs are {list(shapes)}.")
+            raise InputError(
+                f"--val-range names {name!r}, but the inputs are {quoted(list(shapes))}."
+            )
     size = sum(math.prod(shapes[each.name]) * dtype_of(each).itemsize for each in inputs)
-    require_size(f"Random inputs of the shapes {shapes}", count * size)
+    largest = max(shapes, key=lambda name: math.prod(shapes[name]), default="")
+    require_size(f"Random inputs, with {largest!r} as {shapes.get(largest)},", count * size)
     random = np.random.default_rng(options.seed)
 
     def draw(declared: ValueInfoProto) -> np.ndarray:
@@ -41,14 +41,14 @@ def generate(
             return _values(model, declared, shapes[declared.name], random)
         return _values_between(declared, shapes[declared.name], random, *bounds)
 
-    return [{each.name: draw(each) for each in inputs} for _ in range(count)], notes
+    return [{each.name: draw(each) for each in inputs} for _ in range(count)]
 
 
 def other_sizes(first: Case, options: Options) -> Sequence[Shapes]:
     """Each corner of the profile, and a batch of 2 where 1 was only a guess."""
     own = {name: value.shape for name, value in first.feeds.items()}
     corners = [own | {n: shapes[i] for n, shapes in first.profile.items()} for i in range(3)]
-    doubled = _shapes(required_inputs(first.model), options, 2)[0]
+    doubled = Dimensions(first.model).guessed(options, batch=2)
     every = [own, *corners, {name: tuple(shape) for name, shape in doubled.items()}]
     return [each for index, each in enumerate(every) if each not in every[:index]][1:]
 
@@ -56,49 +56,8 @@ def other_sizes(first: Case, options: Options) -> Sequence[Shapes]:
 def sample_at(shapes: Shapes, first: Case, options: Options) -> Case:
     """With the first sample's profile, so that one engine serves both."""
     fixed = replace(options, input_shapes=shapes, iterations=1)
-    (feeds,), _ = generate(first.model, required_inputs(first.model), fixed)
+    (feeds,) = generate(first.model, fixed)
     return Case(first.model, feeds, first.profile)
-
-
-def _shapes(
-    inputs: Sequence[ValueInfoProto], options: Options, batch: int = 1
-) -> tuple[dict[str, list[int]], tuple[str, ...]]:
-    given = {
-        **options.min_shapes,
-        **options.max_shapes,
-        **options.opt_shapes,
-        **options.input_shapes,
-    }
-    symbols = {
-        dim: size
-        for each in inputs
-        for dim, size in zip(protos.dims(each.type) or (), given.get(each.name, ()), strict=False)
-        if isinstance(dim, str)
-    }
-    shapes, notes = {}, []
-    for each in inputs:
-        dims = protos.dims(each.type)
-        if each.name in given:
-            shape = list(given[each.name])
-        elif dims is None:
-            raise InputError(f"The input {each.name!r} has no shape. Give one with --input-shapes.")
-        else:
-            shape = [_size(dim, axis, len(dims), symbols, batch) for axis, dim in enumerate(dims)]
-            if shape != dims:
-                notes.append(
-                    f"The input {each.name!r} is dynamic and was given the shape {shape}; "
-                    "--input-shapes sets another."
-                )
-        shapes[each.name] = shape
-    return shapes, tuple(notes)
-
-
-def _size(dim: int | str | None, axis: int, rank: int, symbols: dict[str, int], batch: int) -> int:
-    if isinstance(dim, int):
-        return dim
-    usual = 16 if _SEQUENCE.search(dim or "") else batch if axis == 0 else 16
-    usual = 224 if rank == 4 and axis > 1 and not _SEQUENCE.search(dim or "") else usual
-    return symbols.setdefault(dim, usual) if dim else usual
 
 
 def _values(
@@ -111,6 +70,8 @@ def _values(
     values: np.ndarray
     if "mask" in name:
         values = np.ones(shape)
+    elif name == "use_cache_branch":
+        values = np.ones(shape)  # A merged decoder ignores its cache otherwise.
     elif dtype.kind == "b":
         values = random.integers(0, 2, shape)
     elif "int" not in dtype.name:

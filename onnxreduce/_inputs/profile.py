@@ -8,24 +8,7 @@ from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import ShapeRange, Tensors
 from onnxreduce._graph import protos
-from onnxreduce._inputs.fit import allows, required_inputs
-
-
-def check_shape_options(model: ModelProto, options: Options) -> None:
-    declared = {each.name: protos.dims(each.type) for each in required_inputs(model)}
-    for flag, shapes in (
-        ("--input-shapes", options.input_shapes),
-        ("--min-shapes", options.min_shapes),
-        ("--opt-shapes", options.opt_shapes),
-        ("--max-shapes", options.max_shapes),
-    ):
-        for name, shape in shapes.items():
-            if name not in declared:
-                raise InputError(f"{flag} names {name!r}, but the inputs are {list(declared)}.")
-            if min(shape, default=0) < 0 or not allows(declared[name], shape):
-                raise InputError(
-                    f"{flag} gives {name!r} {list(shape)}, but the model has {declared[name]}."
-                )
+from onnxreduce._inputs.shapes import Dimensions
 
 
 def _require_equal_symbols(
@@ -48,32 +31,37 @@ def _require_equal_symbols(
 def check_profile(model: ModelProto, feeds: Tensors, options: Options) -> None:
     shapes = {name: value.shape for name, value in feeds.items()}
     _require_equal_symbols(model, shapes, options, "in the sample")
-    profile = profile_for(feeds, options)
+    profile = profile_for(model, feeds, options)
     for index, bound in enumerate(ShapeRange._fields):
         corner = shapes | {name: each[index] for name, each in profile.items()}
         where = f"under --{bound}-shapes (by default, the sample's shape)"
         _require_equal_symbols(model, corner, options, where)
 
 
-def profile_for(feeds: Tensors, options: Options) -> dict[str, ShapeRange]:
-    """Only inputs with a true range. A bound that is not given is the sample's own shape."""
-    profile = {}
-    for name, value in feeds.items():
-        for stated in (options.min_shapes, options.opt_shapes, options.max_shapes):
-            if len(stated.get(name, value.shape)) != value.ndim:
+def profile_for(model: ModelProto, feeds: Tensors, options: Options) -> dict[str, ShapeRange]:
+    """Only inputs with a true range. A size that is not given is the sample's own."""
+    dimensions = Dimensions(model)
+    own = {name: list(value.shape) for name, value in feeds.items()}
+    stated = {bound: dimensions.stated(options, f"{bound}_shapes") for bound in ShapeRange._fields}
+    for name, shape in (item for each in stated.values() for item in each.items()):
+        if len(shape) != len(own[name]):
+            raise InputError(
+                f"The profile gives {name!r} {shape}, but its value has the shape {own[name]}."
+            )
+    best = dimensions.completed(stated["opt"], own)
+    low, high = (
+        dimensions.completed(stated[bound], {n: list(map(pick, best[n], own[n])) for n in own})
+        for bound, pick in (("min", min), ("max", max))
+    )
+    for name in own:
+        for label, sizes in (("optimal shape", best[name]), ("shape", own[name])):
+            if not all(a <= b <= c for a, b, c in zip(low[name], sizes, high[name], strict=True)):
                 raise InputError(
-                    f"The profile gives {name!r} {list(stated[name])}, "
-                    f"but its value has the shape {list(value.shape)}."
+                    f"The {label} of {name!r}, {sizes}, lies outside its profile, "
+                    f"{low[name]} to {high[name]}. Widen --min-shapes and --max-shapes."
                 )
-        best = tuple(options.opt_shapes.get(name, value.shape))
-        low = tuple(options.min_shapes.get(name, map(min, best, value.shape)))
-        high = tuple(options.max_shapes.get(name, map(max, best, value.shape)))
-        for label, shape in (("optimal shape", best), ("shape", value.shape)):
-            if not all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True)):
-                raise InputError(
-                    f"The {label} of {name!r}, {list(shape)}, lies outside its profile, "
-                    f"{list(low)} to {list(high)}. Widen --min-shapes and --max-shapes."
-                )
-        if low != high:
-            profile[name] = ShapeRange(low, best, high)
-    return profile
+    return {
+        name: ShapeRange(*(tuple(each[name]) for each in (low, best, high)))
+        for name in own
+        if low[name] != high[name]
+    }

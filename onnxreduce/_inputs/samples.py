@@ -13,12 +13,13 @@ from onnx import ModelProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import MOST_SAMPLES, Options
 from onnxreduce._core.request import Tensors
-from onnxreduce._inputs.fit import Fitter, required_inputs
+from onnxreduce._inputs.fit import Fitter
 from onnxreduce._inputs.generate import generate
 from onnxreduce._inputs.given import Given, require_size
 from onnxreduce._inputs.paths import located, read_paths
 from onnxreduce._inputs.profile import check_profile
 from onnxreduce._inputs.script import run_loader
+from onnxreduce._inputs.shapes import Dimensions
 
 _Path = str | os.PathLike[str]
 Inputs = _Path | Sequence[_Path] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
@@ -30,16 +31,24 @@ class Samples:
     generated: bool
     notes: tuple[str, ...] = ()
 
+    def refusal(self, message: str) -> InputError:
+        """Where the inputs are our own, they may be the mistake, so the user has to see them."""
+        own = "\nThe inputs are random; --inputs gives real ones. " + " ".join(self.notes)
+        return InputError(message + own.rstrip() * self.generated)
+
 
 def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples:
     if inputs is None and options.data_loader_script is None:
-        feeds, notes = generate(model, required_inputs(model), options)
-        samples = Samples(feeds, generated=True, notes=notes)
+        guesses = Dimensions(model).note_on_guesses(options)
+        samples = Samples(generate(model, options), True, (guesses,) * bool(guesses))
     else:
         notes = ("--val-range has no effect, as the inputs were given.",) * bool(options.val_range)
         samples = Samples(_read(model, inputs, options), generated=False, notes=notes)
     for sample in samples.feeds:
-        check_profile(model, sample, options)
+        try:
+            check_profile(model, sample, options)
+        except InputError as error:
+            raise samples.refusal(str(error)) from None
     return samples
 
 

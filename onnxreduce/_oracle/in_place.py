@@ -149,7 +149,7 @@ class _Test:
             return Assessment("doubtful", f"{found} {reach}", share, tested)
         # Other sites count for this one only if the extra outputs set none of them off.
         credited = move if error.recurs_in(seen) else own_move
-        reach = f"In the reference, those wrong values cause {share:.0%} of the output's error."
+        reach = f"That causes {share:.0%} of the original's error."
         confirmed = Assessment("confirmed", f"{found} {reach}", share, tested)
         return self._objection(own, error, credited) or confirmed
 
@@ -246,5 +246,4 @@ def _wrong_in_place(failure: Failure, others: Sequence[Local]) -> str:
     if failure.kind == "values" and failure.difference:
         amount = f"relative L2 error {failure.difference.rel_l2:.2g}"
     more = f", and so is the same pattern in {count(wrong, 'other place')}" if wrong else ""
-    given = "given the target's own inputs to them"
-    return f"In the original these nodes are wrong, {given} ({amount}){more}."
+    return f"Inside the original, the result of these nodes is wrong too ({amount}){more}."

@@ -1,12 +1,12 @@
 """Settings that name the model's layers or tensors, kept in step with its cuts and new names."""
 
 import difflib
-import re
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from onnxreduce._core.calibration import Calibration
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.patterns import matching, spelled_out
 from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
@@ -81,19 +81,3 @@ def layer_names(case: Case) -> set[str]:
 
 def within(types: Mapping[str, str], layers: Set[str]) -> dict[str, str]:
     return {pattern: kind for pattern, kind in types.items() if matching(pattern, layers)}
-
-
-def spelled_out(types: Mapping[str, str], layers: Set[str]) -> dict[str, str]:
-    """With names in place of patterns. A name of its own comes first, then the earliest pattern."""
-    found = {
-        name: kind
-        for each, kind in reversed(list(types.items()))
-        for name in matching(each, layers)
-    }
-    return found | {name: kind for name, kind in types.items() if name in layers}
-
-
-def matching(pattern: str, layers: Set[str]) -> list[str]:
-    if pattern in layers or "*" not in pattern:
-        return [pattern] * (pattern in layers)
-    return sorted(filter(re.compile(re.escape(pattern).replace(r"\*", ".*")).fullmatch, layers))

@@ -8,6 +8,7 @@ import numpy as np
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.words import quoted
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._oracle.compare import Criterion
@@ -34,10 +35,10 @@ class Selection:
             )
         for flag, name in named:
             if (name or flag == "--outputs") and name not in outputs:
-                raise InputError(f"{flag} names {name!r}, but the outputs are {outputs}.")
+                raise InputError(f"{flag} names {name!r}, but the outputs are {quoted(outputs)}.")
         if (mask := options.ignore_padding) is not None and mask not in case.feeds:
             raise InputError(
-                f"--ignore-padding names {mask!r}, but the inputs are {list(case.feeds)}."
+                f"--ignore-padding names {mask!r}, but the inputs are {quoted(list(case.feeds))}."
             )
         if mask is not None:
             values = self._sides.record(case).outputs
@@ -49,9 +50,7 @@ class Selection:
                 )
         random = set() if options.build_only else random_tensors(self._sides.source(case))
         skipped = sorted(random.intersection(options.outputs or outputs))
-        return [f"The outputs {skipped} depend on random operators and are not compared."] * bool(
-            skipped
-        )
+        return [f"Not compared, as random operators feed them: {quoted(skipped)}."] * bool(skipped)
 
     def follow_renaming(self, new_names: dict[str, str]) -> None:
         self._former_names = {new: old for old, new in new_names.items()}

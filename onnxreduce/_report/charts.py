@@ -13,6 +13,8 @@ from onnxreduce._report.wording import line
 WIDTH, HEIGHT = 440, 230
 LEFT, RIGHT, TOP, BOTTOM = 58, 422, 12, 188
 _MOST_DOTS = 400
+# Fewer say more in a table.
+_FEWEST_VALUES = 64
 _BINS_PER_DECADE = 4
 
 
@@ -64,7 +66,7 @@ def _up(label: str, values: Sequence[float], *, log: bool = False) -> Axis:
 
 def errors(expected: np.ndarray, actual: np.ndarray) -> list[Chart]:
     """How the errors of one output are distributed, and where they lie."""
-    if expected.shape != actual.shape:
+    if expected.shape != actual.shape or expected.size < _FEWEST_VALUES:
         return []
     want, got = (each.astype(np.float64).reshape(-1) for each in (expected, actual))
     drawable = (np.abs(want) < 1e300) & (np.abs(got) < 1e300)

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from onnxreduce._core.patterns import spelled_out
 from onnxreduce._core.request import Shape, ShapeRange
 from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TRT_PROVIDER, Row, Spelling
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.named import LAYER_SETTINGS, layer_names, spelled_out
+from onnxreduce._oracle.named import LAYER_SETTINGS, layer_names
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._runners.comparison import least_error
 

@@ -72,7 +72,7 @@ def _nearest_the_failure(finding: Finding) -> list[NodeProto]:
 
 
 def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
-    case, diagnosis = finding.case, finding.result.diagnosis
+    case, diagnosis, legend = finding.case, finding.result.diagnosis, finding.legend
     groups = enumerate(diagnosis.fusions if diagnosis else ())
     fusions = {name: number for number, group in groups for name in group}
     constants = {tensor.name: tensor for tensor in case.model.graph.initializer}
@@ -81,16 +81,20 @@ def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
     spare = {"input": _MOST_TENSORS, "output": _MOST_TENSORS}
 
     def tensor_box(kind: str, name: str) -> Box:
-        lines = [name, type_text(case.types.get(name))]
+        lines = [legend[name], type_text(case.types.get(name))]
         return Box(kind, [_short(each) for each in lines if each], line(name, 500))
 
     for node in nodes:
         weights = [constant_text(constants[name]) for name in node.input if name in constants]
         inner = sum(1 for _ in protos.walk([node])) - 1
         details = [*weights[:3], *([f"{count(inner, 'node')} inside"] if inner else [])]
-        lines = list(map(_short, [node.op_type, node.name, *details]))
+        results = ", ".join(legend[name] for name in node.output if name)
+        lines = list(map(_short, [node.op_type, f"{legend[node.name]} → {results}", *details]))
         box = Box(
-            "node", lines, line(f"{node.name}: {node_text(node)}", 500), fusions.get(node.name)
+            "node",
+            lines,
+            line(f"{node.name}: {node_text(node, legend)}", 500),
+            fusions.get(node.name),
         )
         graph.add_node(box)
         for name in (each for each in protos.reads(node) if each not in constants):

@@ -18,6 +18,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
 from onnxreduce._oracle.named import suited_to
 from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._report.legend import Legend
 
 # One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
 # search forgave such an error, if small and far below the failure's, and so must a replay.
@@ -47,6 +48,15 @@ class Finding:
     def failure(self) -> Failure:
         assert self.result.failure is not None
         return self.result.failure
+
+    @cached_property
+    def legend(self) -> Legend:
+        return Legend(self.case, self.original, self.result)
+
+    @cached_property
+    def shown(self) -> Result:
+        """The result as report.md and report.html word it, with the legend's short names."""
+        return self.legend.shortened(self.result)
 
     @property
     def criterion(self) -> Criterion | None:

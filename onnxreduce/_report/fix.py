@@ -32,7 +32,7 @@ def publish(result: FixResult, original: Case, block_list: Set[str]) -> FixResul
     shown = scrubbed(result, protos.all_names(original.model))
     page = render("fix.html", result=shown, wording=wording, **_parts(shown))
     files.write_text(directory / "report.html", page)
-    files.write_text(directory / "report.md", markdown.fix(shown, **_parts(shown)))
+    files.write_text(directory / "report.md", _markdown(shown))
     files.write_text(directory / "report.json", record.as_text(record.fix_data(shown)))
     return result
 
@@ -43,10 +43,41 @@ def scrubbed(result: FixResult, names: Set[str] = frozenset()) -> FixResult:
     return Scrubber({*names, *nodes}, [result.directory]).fix_result(result)
 
 
+def _markdown(result: FixResult) -> str:
+    """It is for the user, so names and reasons stand in full."""
+    text = markdown.text
+    table = markdown.table(BLOCKER_TITLES, blocker_rows(result), markdown.MESSAGE)
+    changes = (f"- {text(e.description)}\n  - Why: {text(e.why)}" for e in result.changes)
+    repros = (
+        f"- [{text(wording.title(each))}](faults/{each.directory.name}/report.md)"
+        for each in result.faults
+    )
+    sections = {
+        "What is left": table and markdown.paragraphs(table, completeness(result)),
+        "Changes": "\n".join(changes),
+        "Repros": "\n".join(repros),
+        "Notes": markdown.bullets(result.notes),
+        "Environment": markdown.fields(wording.environment(result)),
+    }
+    return (
+        markdown.paragraphs(
+            f"# {headline(result)}: {text(result.model)}",
+            text(_lead(result)),
+            markdown.fields(figures(result)),
+            *(f"## {title}\n\n{body}" for title, body in sections.items() if body),
+        )
+        + "\n"
+    )
+
+
+def _lead(result: FixResult) -> str:
+    return " ".join([*summary(result), *[_PRIVATE] * ("anonymize" in result.options)])
+
+
 def _parts(result: FixResult) -> dict[str, Any]:
     return {
         "headline": headline(result),
-        "summary": [*summary(result), *[_PRIVATE] * ("anonymize" in result.options)],
+        "summary": _lead(result),
         "figures": figures(result),
         "blocker_titles": BLOCKER_TITLES,
         "blockers": blocker_rows(result),

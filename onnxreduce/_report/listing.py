@@ -8,15 +8,16 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import TYPE_ATTRIBUTES, Case
+from onnxreduce._report.legend import Legend
 from onnxreduce._report.wording import line
 
 _MOST_VALUES = 8
 _LONGEST_LINE = 300
 
 
-def listing(case: Case, most: int) -> str:
+def listing(case: Case, legend: Legend, most: int) -> str:
     """In about `most` characters. Of a long graph the end is kept, where the failure comes out."""
-    lines = [line(each, _LONGEST_LINE) for each in _model(case)]
+    lines = [line(each, _LONGEST_LINE) for each in _model(case, legend)]
     head, tail = _fitting(lines, most // 3), _fitting(reversed(lines), 2 * most // 3)
     if head + tail < len(lines):
         lines[head:-tail] = [f"… {count(len(lines) - head - tail, 'line')} more in repro.onnx …"]
@@ -44,8 +45,8 @@ def constant_text(tensor: TensorProto) -> str:
     return f"{kind} {{{', '.join(map(str, values))}}}"
 
 
-def node_text(node: NodeProto) -> str:
-    arguments = [name or "_" for name in node.input]
+def node_text(node: NodeProto, legend: Legend) -> str:
+    arguments = [legend[name] or "_" for name in node.input]
     arguments += [f"{each.name}={_attribute(each)}" for each in node.attribute]
     domain = f"{node.domain}." if node.domain not in ("", "ai.onnx") else ""
     return f"{domain}{node.op_type}({', '.join(arguments)})"
@@ -61,36 +62,44 @@ def _fitting(lines: Iterable[str], room: int) -> int:
     return number
 
 
-def _model(case: Case) -> Iterator[str]:
+def _model(case: Case, legend: Legend) -> Iterator[str]:
+    def names(some: Iterable[str]) -> str:
+        return ", ".join(legend[each] for each in some)
+
     model = case.model
-    opsets = (f"{each.domain or 'ai.onnx'} {each.version}" for each in model.opset_import)
-    yield f"opset {', '.join(opsets)}"
-    yield from _graph(model.graph, case.types)
+    used = {node.domain for node in protos.all_nodes(model)} | {"", "ai.onnx"}
+    opsets = (
+        f"{e.domain or 'ai.onnx'} {e.version}" for e in model.opset_import if e.domain in used
+    )
+    yield f"opset  {', '.join(opsets)}"
+    yield from _graph(model.graph, case.types, legend)
     for name, (low, best, high) in case.profile.items():
-        yield f"profile {name}: min {list(low)}, opt {list(best)}, max {list(high)}"
+        yield f"profile {legend[name]}: min {list(low)}, opt {list(best)}, max {list(high)}"
     for function in model.functions:
-        yield f"function {function.domain}.{function.name}({', '.join(function.input)})"
-        yield from (f"    {each}" for each in _nodes(function.node, {}))
-        yield f"    output {', '.join(function.output)}"
+        yield f"function {function.domain}.{function.name}({names(function.input)})"
+        yield from (f"    {each}" for each in _nodes(function.node, {}, legend))
+        yield f"    output {names(function.output)}"
 
 
-def _graph(graph: GraphProto, types: dict[str, TypeProto]) -> Iterator[str]:
+def _graph(graph: GraphProto, types: dict[str, TypeProto], legend: Legend) -> Iterator[str]:
     for value in graph.input:
-        yield f"input  {_typed(value.name, value.type)}"
+        yield f"input  {_typed(legend[value.name], value.type)}"
     for tensor in graph.initializer:
-        yield f"const  {tensor.name}: {constant_text(tensor)}"
-    yield from _nodes(graph.node, types)
+        yield f"const  {legend[tensor.name]}: {constant_text(tensor)}"
+    yield from _nodes(graph.node, types, legend)
     for value in graph.output:
-        yield f"output {_typed(value.name, types.get(value.name, value.type))}"
+        yield f"output {_typed(legend[value.name], types.get(value.name, value.type))}"
 
 
-def _nodes(nodes: Iterable[NodeProto], types: dict[str, TypeProto]) -> Iterator[str]:
+def _nodes(
+    nodes: Iterable[NodeProto], types: dict[str, TypeProto], legend: Legend
+) -> Iterator[str]:
     for node in nodes:
-        outputs = ", ".join(_typed(name or "_", types.get(name)) for name in node.output)
-        yield f"{outputs} = {node_text(node)}  # {node.name}"
+        outputs = ", ".join(_typed(legend[name] or "_", types.get(name)) for name in node.output)
+        yield f"{outputs} = {node_text(node, legend)}  # {legend[node.name]}"
         for attribute in (each for each in node.attribute if each.HasField("g")):
             yield f"    {attribute.name}:"
-            yield from (f"        {each}" for each in _graph(attribute.g, {}))
+            yield from (f"        {each}" for each in _graph(attribute.g, {}, legend))
 
 
 def _typed(name: str, kind: TypeProto | None) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from onnxreduce._graph import protos
-from onnxreduce._report import charts, wording
+from onnxreduce._report import charts, values, wording
 from onnxreduce._report.commands import ReproCommand
 from onnxreduce._report.drawing import drawing
 from onnxreduce._report.finding import Finding
@@ -12,6 +12,7 @@ from onnxreduce._report.rendering import render
 
 _LISTING = 200_000
 _MOST_NEIGHBOURS = 6
+_MOST_SOURCES = 40
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,29 @@ class _Location:
     after: list[str]
 
 
-def page(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
-    result = finding.result
+def page(
+    finding: Finding, commands: list[ReproCommand], files: dict[str, str], *, is_local: bool
+) -> str:
+    """Only the local page quotes the user's source code, and links to other folders."""
+    result, legend = finding.shown, finding.legend
+    sources = [
+        (f"{node.op_type} {legend[node.name]}", node.exported_from)
+        for node in result.nodes
+        if node.exported_from and is_local
+    ]
     return render(
         "report.html",
         finding=finding,
         result=result,
         wording=wording,
+        values=values,
         frame=charts,
+        is_local=is_local,
+        sources=sources[:_MOST_SOURCES],
         commands=commands,
         files=files,
         drawing=drawing(finding),
-        listing=listing(finding.case, _LISTING),
+        listing=listing(finding.case, legend, _LISTING),
         origin=_origin(finding),
         error_charts=charts.errors(*finding.outputs) if finding.outputs else [],
         run_charts=charts.course(result) + charts.drift(result),

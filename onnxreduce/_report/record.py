@@ -23,7 +23,7 @@ _MOST_TRIES = 50
 
 def data(result: Result, criterion: Criterion | None = None) -> dict[str, Any]:
     """The content of report.json, for a result that has been scrubbed."""
-    found = {"format": FORMAT, "version": VERSION, **asdict(result)}
+    found = {"format": FORMAT, "version": VERSION, **_fields(result)}
     found["criterion"] = criterion and criterion.to_json()
     return dict(_plain(found, result.directory))
 
@@ -34,7 +34,7 @@ def text(result: Result, criterion: Criterion | None = None) -> str:
 
 def fix_data(result: FixResult) -> dict[str, Any]:
     return dict(
-        _plain({"format": FIX_FORMAT, "version": VERSION, **asdict(result)}, result.directory)
+        _plain({"format": FIX_FORMAT, "version": VERSION, **_fields(result)}, result.directory)
     )
 
 
@@ -48,6 +48,13 @@ def tries(failed_builds: int, builds: int) -> int:
         return 1
     needed = math.log(_MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
     return min(_MOST_TRIES, math.ceil(needed))
+
+
+def _fields(result: Result | FixResult) -> dict[str, Any]:
+    """Without the lines of the user's source code, as the file is made to be posted."""
+    return asdict(
+        result, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "exported_from"}
+    )
 
 
 def _plain(value: Any, directory: Path) -> Any:

@@ -87,7 +87,8 @@ def _with_table(name: str, content: bytes, found: Releases) -> bytes:
         return (json.dumps(json.loads(content) | data(found), indent=2) + "\n").encode()
     rows = [(each.version, each.outcome) for each in found.rows if each.version]
     if name == "report.md":
-        table = markdown.releases(summary(found), rows)
+        table = markdown.table(["Release", "The repro"], rows)
+        table = f"\n**Other releases**: {markdown.text(summary(found))}\n\n{table}\n"
     else:
         table = render("releases.html", summary=summary(found), rows=rows)
     text = _EARLIER.sub("", content.decode(errors="surrogateescape"))

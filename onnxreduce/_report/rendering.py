@@ -6,6 +6,7 @@ from typing import Any
 
 import jinja2
 
+from onnxreduce._core.reasons import reason
 from onnxreduce._core.words import count
 from onnxreduce._report import wording
 
@@ -29,6 +30,7 @@ def _environment() -> jinja2.Environment:
         "line": wording.line,
         "visible": wording.visible,
         "count": count,
+        "reason": reason,
     }
     return environment
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
+from onnxreduce._core.reasons import reason
 from onnxreduce._core.results import (
     CheckResult,
     Conversion,
@@ -41,7 +40,7 @@ _STAGES = {
 }
 _ODD = re.compile(r"[^ -~\n]")
 _TITLE_OPERATORS = 4
-_SAMPLES = 6
+_TITLE_REASON = 100
 
 
 def visible(text: str, most: int = 2000) -> str:
@@ -88,8 +87,13 @@ def title(result: Result) -> str:
         return f"The conversion loses accuracy at {where}"
     if "check" in result.options:
         return f"{what} for {where}"
+    # People search a tracker for an error's words.
+    words = reason(failure.message).partition(". ")[0].rstrip(".") * (failure.kind == "error")
+    because = f": {line(words)}" * (0 < len(words) <= _TITLE_REASON)
+    if result.diagnosis and result.diagnosis.verdict == "unsupported":
+        return f"{runtime(result)} does not support this {where}{because}"
     gpu = result.environment["target"].get("gpu")
-    return f"{what} in {runtime(result)} for {where}" + (f" on {gpu}" if gpu else "")
+    return f"{what} in {runtime(result)} for {where}" + f" on {gpu}" * bool(gpu) + because
 
 
 def verdict(result: Result) -> tuple[str, str]:
@@ -113,8 +117,9 @@ def symptom(finding: Finding) -> str:
     subject = "it " if failure.message.startswith(("has ", "should ")) else ""
     return (
         f"{runtime(result)} disagrees with {reference(result)} on the output "
-        f"'{line(failure.output)}': {subject}{line(failure.message, 500)}.{rounding}"
-    )
+        f"'{line(finding.legend[failure.output])}': {subject}{line(failure.message, 500)}."
+        f"{rounding} {result.appearance}"
+    ).strip()
 
 
 def reference(result: Result | FixResult) -> str:
@@ -201,12 +206,12 @@ def places(result: Result) -> list[tuple[str, ...]]:
     ]
 
 
-def unfinished(stages: Sequence[str], reason: str) -> list[str]:
+def unfinished(stages: Sequence[str], cause: str) -> list[str]:
     """The note for a run that was stopped, if it was."""
-    if not stages or not reason:
+    if not stages or not cause:
         return []
     left = ", ".join(_STAGES[each] for each in stages)
-    return [f"Cut short ({reason}). Not finished: {left}. The same command goes on from here."]
+    return [f"Cut short ({cause}). Not finished: {left}. The same command goes on from here."]
 
 
 def expectation(finding: Finding) -> str:
@@ -279,46 +284,15 @@ def operators(result: Result) -> str:
     return line(", ".join(f"{number} {name}" for name, number in tally), 400)
 
 
-def figures(finding: Finding) -> Rows:
-    """Expected against actual, in numbers."""
-    rows: Rows = []
-    if finding.outputs and finding.failure.kind == "shape":
-        shapes = (str(list(each.shape)) for each in finding.outputs)
-        rows += zip(("Expected shape", "Actual shape"), shapes, strict=True)
-    found = finding.failure.difference
-    # The figures leave out NaN and Inf. Where nothing else is wrong, they would read as a pass.
-    finite = " (finite values)" if finding.failure.kind == "nonfinite" else ""
-    if found and (found.wrong_share or not finite):
-        rows += [
-            (f"Max error{finite}", f"{found.max_abs:.4g}"),
-            ("Mean error", f"{found.mean_abs:.4g}"),
-            ("Relative L2", f"{found.rel_l2:.4g}"),
-            ("Cosine", f"{found.cosine:.6f}"),
-            (f"Share wrong{finite}", f"{100 * found.wrong_share:.3g}%"),
-        ]
-    return rows
-
-
-def worst_values(finding: Finding) -> list[tuple[str, str, str]]:
-    """Index, expected and actual, for the elements that differ most."""
-    if finding.outputs is None or finding.failure.kind == "shape":
+def experiments(diagnosis: Diagnosis | None, *, confirmed: bool) -> list[Experiment]:
+    """Those that found something which the verdict does not say yet, or all that found nothing."""
+    if diagnosis is None:
         return []
-    expected, actual = (each.reshape(-1) for each in finding.outputs)
-    with np.errstate(all="ignore"):
-        want, got = expected.astype(np.float64), actual.astype(np.float64)
-        (differing,) = np.nonzero((expected != actual) & ~(np.isnan(want) & np.isnan(got)))
-        error = np.nan_to_num(np.abs(got[differing] - want[differing]), nan=np.inf, posinf=np.inf)
-    top = np.argpartition(-error, min(_SAMPLES, error.size) - 1)[:_SAMPLES]
-    shape = finding.outputs[0].shape
-    return [
-        (str([int(i) for i in np.unravel_index(at, shape)]), str(expected[at]), str(actual[at]))
-        for at in differing[sorted(top, key=lambda each: (-error[each], each))]
-    ]
-
-
-def experiments(diagnosis: Diagnosis) -> list[Experiment]:
-    """The telling ones first."""
-    return sorted(diagnosis.experiments, key=lambda each: list(OUTCOMES).index(each.outcome))
+    if confirmed:
+        found = (each for each in diagnosis.experiments if each.outcome == "confirmed")
+        return [each for each in found if each.evidence not in diagnosis.summary]
+    rest = (each for each in diagnosis.experiments if each.outcome != "confirmed")
+    return sorted(rest, key=lambda each: list(OUTCOMES).index(each.outcome))
 
 
 def anonymization(result: Result) -> list[tuple[str, list[str]]]:

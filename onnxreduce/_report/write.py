@@ -16,7 +16,7 @@ from onnxreduce._core.settings import CALIBRATION_CACHE
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence
-from onnxreduce._report import bundle, markdown, record
+from onnxreduce._report import bundle, issue, record
 from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.page import page
@@ -80,25 +80,30 @@ def publish(found: Finding) -> Result:
         if note := _bundle_note(archive):
             result = replace(result, notes=(*result.notes, note))
             finding = replace(found, result=scrubber.result(result))
-        for name, text in _texts(finding, steps, log).items():
-            data = text.encode(errors="replace")
-            (json_path if name == "report.json" else stage(name)).write_bytes(data)
-            if archive is not None and name != "build.log":
-                bundle.add(archive, name, data)
+        shared, local = _texts(finding, steps, log)
+        for name, text in (shared | local).items():
+            path = json_path if name == "report.json" else stage(name)
+            path.write_bytes(text.encode(errors="replace"))
         if archive is not None:
+            for name, text in shared.items():
+                bundle.add(archive, name, text.encode(errors="replace"))
             archive.close()  # It may fail, so it comes before any file is replaced.
     return result
 
 
-def _texts(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str, str]:
+def _texts(
+    finding: Finding, steps: list[ReproCommand], log: str
+) -> tuple[dict[str, str], dict[str, str]]:
+    """The files for the bundle, and those that the folder has beside them or in their place."""
     contents = bundle.contents(finding, steps, log)
-    return {
+    shared = {
         "repro.py": script(finding),
-        "report.md": markdown.issue(finding, steps, contents),
-        "report.html": page(finding, steps, contents),
+        "report.md": issue.issue(finding, steps, contents),
+        "report.html": page(finding, steps, contents, is_local=False),
         "report.json": record.text(finding.result, finding.criterion),
-        **({"build.log": log} if log else {}),
     }
+    local = {"report.html": page(finding, steps, contents, is_local=True)}
+    return shared, local | ({"build.log": log} if log else {})
 
 
 def _has_room(finding: Finding) -> bool:
@@ -138,7 +143,7 @@ def json_report(result: Result) -> None:
 
 def summary(result: Result) -> None:
     """The reports of a result that has no repro."""
-    files.write_text(result.directory / "report.md", markdown.summary(_scrubbed(result)))
+    files.write_text(result.directory / "report.md", issue.summary(_scrubbed(result)))
     json_report(result)
 
 

@@ -29,6 +29,24 @@ def assert_no_secret(folder):
 
 
 @ort_faults
+def test_guesses_wildcards_and_a_loader_give_no_name_away(tmp_path):
+    net = secret("transpose_matvec")
+    net.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "secret_batch"
+    net.save(tmp_path, "secret")
+    loader = tmp_path / "secret_loader.py"
+    code = f"def load_data(): yield dict(numpy.load({str(tmp_path / 'secret.npz')!r}))"
+    loader.write_text(f"import numpy\n{code}")
+    common = {"target": "onnxruntime", "anonymize": True, "output_dir": tmp_path / "out"}
+    for options in (
+        {"atol": {"secret/*": 0.01}, "outputs": ["secret*"]},
+        {"input_shapes": {"secret_batch": 2}, "val_range": {"secret/*": [0, 1]}},
+        {"data_loader_script": loader},
+    ):
+        assert onnxreduce.reduce(net.model, **common, **options).verified
+        assert_no_secret(tmp_path / "out")
+
+
+@ort_faults
 def test_names_weights_and_inputs_are_replaced(tmp_path):
     net = secret("transpose_matvec")
     net.model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "secret_batch"

@@ -1,5 +1,6 @@
 """--reference-model: what a conversion has cost, whose doing that is, and where."""
 
+import functools
 import json
 
 import numpy as np
@@ -8,12 +9,15 @@ import pytest
 from onnx import numpy_helper
 
 import onnxreduce
+from benchmarks import exports
 from benchmarks.cases import minilm
-from benchmarks.exports import quantized
 from benchmarks.networks import Network, fixture
 from onnxreduce._api.demo import encoder
 from tests.helpers import cli, operators, ort_faults, parsed, report
 from tests.report.reports import run_script, unzip
+
+# With weights of 7 bits, ONNX Runtime's kernels give the same result on every CPU.
+quantized = functools.partial(exports.quantized, reduce_range=True)
 
 
 def against(original, converted, folder, command=onnxreduce.reduce, **options):
@@ -93,6 +97,15 @@ def test_a_limit_of_the_users_makes_ordinary_noise_a_failure(tmp_path):
     result = against(cnn(), quantized(cnn()), tmp_path, min_cosine=0.999999)
     assert result.verified and result.diagnosis.verdict == "precision-loss"
     assert onnxreduce.verify(tmp_path / "out").fails
+
+
+def test_kernels_that_saturate_on_this_cpu_are_no_bug(tmp_path):
+    net = exports.quantized(cnn())
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, target="onnxruntime")
+    if result.status == "passes":
+        pytest.skip("needs an x86 CPU without VNNI")
+    assert result.diagnosis.verdict == "precision-loss" and "VNNI" in result.diagnosis.summary
+    assert any("x64quantprecision" in each.description for each in result.diagnosis.workarounds)
 
 
 def test_scores_that_share_a_scale_with_boxes_are_lost(tmp_path):

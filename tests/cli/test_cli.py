@@ -64,6 +64,7 @@ SHAPES = {"x": [1, 3], "y:0": [2]}
     ("line", "options"),
     [
         ("m.onnx --trt --onnxrt", {}),
+        ("m.onnx --memPoolSize=workspace:2097152B", {"workspace": 2}),
         ("m.onnx --input-shapes x:[1,3] y:0:[2]", {"input_shapes": SHAPES}),
         ("m.onnx --model-input-shapes 'x:[1, 3]' --shapes y:0:2", {"input_shapes": SHAPES}),
         ("--onnx=m.onnx \"--shapes=x:1x3,'y:0':2\"", {"input_shapes": SHAPES}),
@@ -133,6 +134,9 @@ def test_a_program_with_a_space_in_its_path(meaning, tmp_path):
         ("--atol high", "--atol takes a number"),
         ("--atol nan", "--atol must be at least 0"),
         ("--atol 1 2", "two values"),
+        ("--saveEngine=m.engine", "no --saveEngine. Leave it out: no engine is kept"),
+        ("--validate --trt-outputs mark all", "compared.\nThere is no --trt-outputs. Leave it"),
+        ("--workspace 512K", "at least 1 MiB"),
         ("--atoll 1", "--atol"),
         ("--seed x", "--seed"),
         ("--shapes=x:1x-1", "NAME:1x3x224x224"),

@@ -64,7 +64,7 @@ def test_a_fusion_fault_is_placed_and_its_workaround_adds_no_output(tmp_path):
     model, inputs = net.save(tmp_path)
     flags = ["--inputs", inputs, "--target", "onnxruntime"]
     done = cli("diagnose", model, *flags, "-o", tmp_path / "out", expect=1)
-    assert "gone once 'fault/t', between Transpose and MatMul, is an output" in done.stdout
+    assert "'fault/t' (from Transpose to MatMul) is marked as a network output." in done.stdout
     changed = tmp_path / "out" / "workaround.onnx"
     assert [each.name for each in onnx.load(changed).graph.output] == ["hidden_states"]
     cli("check", changed, *flags, expect=0)

@@ -8,9 +8,8 @@ from onnx import TensorProto, load
 from onnx.reference import ReferenceEvaluator
 
 import onnxreduce
-from benchmarks.exports import quantized
 from benchmarks.networks import FIXTURES, Network
-from tests.api.test_conversion import cnn, nodes_of, rescaled
+from tests.api.test_conversion import cnn, nodes_of, quantized, rescaled
 from tests.fix.helpers import ORT, TRUE_FP16, fix, remedies, run, shipped
 from tests.helpers import parsed
 

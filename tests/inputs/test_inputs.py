@@ -15,7 +15,6 @@ from onnxreduce import InputError
 from onnxreduce._core.files import write_npz
 from onnxreduce._core.options import Options
 from onnxreduce._inputs import formats
-from onnxreduce._inputs.profile import check_shape_options
 from onnxreduce._inputs.samples import input_paths, load_samples
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3) / 4
@@ -116,7 +115,7 @@ def test_a_lone_array_is_for_the_only_input(folder):
     onnx.save_tensor(numpy_helper.from_array(X), "x.pb")
     files = ["x.npy", "x.bin", "x.json", "x.pb"]
     assert_same(load(files, taking(x=X)), *[{"x": X}] * 4)
-    assert "takes 2 inputs, ['x', 'ids'], but x.npy holds 1 unnamed" in refusal("x.npy")
+    assert "takes 2 inputs, 'x', 'ids', but x.npy holds 1 unnamed" in refusal("x.npy")
 
 
 def test_pairs_make_one_sample():
@@ -150,7 +149,7 @@ def test_data_sets_of_the_zoo_come_in_numerical_order(folder, named):
 def test_a_name_in_a_data_set_outranks_its_number(folder):
     save_data_set(folder / "swapped", {"b": X + 1, "a": X})
     assert_same(load("swapped", taking(a=X, b=X)), {"a": X, "b": X + 1})
-    assert "lacks ['c'] and has ['b']" in refusal("swapped", taking(a=X, c=X))
+    assert "lacks 'c' and has 'b'" in refusal("swapped", taking(a=X, c=X))
 
 
 def test_folders_of_arrays(folder):
@@ -171,10 +170,10 @@ def test_unnamed_arrays_that_could_be_swapped_are_refused():
 @pytest.mark.parametrize(
     ("sample", "words"),
     [
-        ({"x": X}, ["['x', 'ids']", "lacks ['ids']"]),
+        ({"x": X}, ["'x', 'ids'", "lacks 'ids'"]),
         ({"x": X, "idz": IDS}, ["Should 'idz' be 'ids'?"]),
-        ({"X": X, "ids": IDS}, ["lacks ['x'] and has ['X']"]),
-        ({**CLEAN, "label": 1}, ["has ['label']"]),
+        ({"X": X, "ids": IDS}, ["lacks 'x' and has 'X'"]),
+        ({**CLEAN, "label": 1}, ["has 'label'"]),
         ({"x": X.T, "ids": IDS}, ["'x' must be float32 [2, 3]", "[3, 2]"]),
         ({"x": X.ravel(), "ids": IDS}, ["'x'", "[6]"]),
         ({"x": X.astype(float) * 1e300, "ids": IDS}, ["'x'", "2.5e+299 at [0, 1]", "inf"]),
@@ -377,8 +376,7 @@ def test_random_shapes_keep_to_the_profile():
     (sample,) = load(None, model, min_shapes={"x": [4, 3]}, max_shapes={"x": [8, 3]})
     assert sample["x"].shape == (8, 3)
     assert "outside its profile" in refusal({"x": X}, model, min_shapes={"x": [4, 3]})
-    with pytest.raises(InputError, match=r"gives 'x' \[4, 4\]"):
-        check_shape_options(model, Options(max_shapes={"x": [4, 4]}))
+    assert "gives 'x' [4, 4]" in refusal(None, model, max_shapes={"x": [4, 4]})
 
 
 def test_tensorrt_is_not_blamed_for_one_dimension_with_two_sizes():

@@ -94,6 +94,7 @@ def test_pages_show_what_their_result_has(pages):
     ]
     assert pages["shape", 1100]["charts"] == pages["error", 1100]["charts"] == page["charts"][2:3]
     assert pages["many", 1100]["nodes"] == 16
+    assert pages["many", 1100]["charts"] == page["charts"][2:3], "six values need no histogram"
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,9 @@ def test_pages_show_what_their_result_has(pages):
     ],
 )
 def test_extreme_values_are_reported_without_a_broken_chart(tmp_path, expected, actual):
-    publish(tmp_path, expected={"y": np.array(expected)}, actual={"y": np.array(actual)})
+    times = 100 if np.ndim(expected) else ()
+    expected, actual = ({"y": np.tile(each, times)} for each in (expected, actual))
+    publish(tmp_path, expected=expected, actual=actual)
     coordinates = re.findall(
         r' (?:c?[xy][12]?|d|width|height)="([^"]*)"', read(tmp_path, "report.html")
     )

@@ -4,6 +4,7 @@ import getpass
 import json
 import math
 import os
+import re
 import shutil
 import socket
 import tracemalloc
@@ -75,12 +76,56 @@ def test_issue_has_the_fields_of_its_tracker_in_order(tmp_path, tracker):
     target, parts = TEMPLATES[tracker]
     publish(tmp_path, target=target, diagnosis=Diagnosis(verdict="runtime-bug", summary="Why."))
     text = read(tmp_path)
-    assert text.split("\n\n")[2] == "**Likely a runtime bug.** Why."
-    assert "y: float[N,3] = Neg(x)  # neg" in text and "| 2 | -1.000000 | 100% |" in text
+    what, graph, _, command, verdict, values = text.split("\n\n")[2:8]
+    assert "disagrees with unoptimised ONNX Runtime 1.32.0 on the output 'y'" in what
+    assert "y: float[N,3] = Neg(x)  # neg" in graph and command == "```sh\npython repro.py\n```"
+    assert verdict == "**Likely a runtime bug.** Why." and len(values.splitlines()) == 2 + 6
     assert "1-minimal" in text and "2 of 2 builds" in text
     for part in parts.split("|"):
         assert part in text
         text = text[text.index(part) :]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "target", "title", "heading"),
+    [
+        ("unsupported", RTX, "[Feature Request] TensorRT-RTX 1.4.0.76 does not", "## Description"),
+        ("unsupported", tensorrt("10.16.0"), "[Feature Request] ", "## Description"),
+        ("unsupported", ORT, "[Feature Request] ", "### Describe the feature request"),
+        ("precision-loss", RTX, "Parse error in", "## Description"),
+        ("model-problem", RTX, "Parse error in", "## Description"),
+        ("unknown", RTX, "Parse error in", "**Describe the bug**"),
+    ],
+)
+def test_only_a_bug_is_called_one(tmp_path, verdict, target, title, heading):
+    failure = Failure("error", "", "INVALID_NODE in f: Zero points are not supported. So.", "parse")
+    publish(
+        tmp_path, target=target, failure=failure, diagnosis=Diagnosis(verdict=verdict, summary="")
+    )
+    first, second, _ = read(tmp_path).split("\n\n", 2)
+    assert first.startswith(f"# {title}") and first.endswith(": Zero points are not supported")
+    assert second == heading
+
+
+def test_what_was_ruled_out_and_the_files_are_folded(tmp_path):
+    experiments = tuple(
+        Experiment(name="x", question="?", outcome=outcome, evidence=f"It is {outcome}.")
+        for outcome in ("ruled-out", "confirmed", "untested")
+    )
+    publish(tmp_path, diagnosis=Diagnosis(verdict="unknown", summary="", experiments=experiments))
+    for name in ("report.md", "report.html"):
+        whole = read(tmp_path, name)
+        unfolded = re.sub("(?s)<details.*?</details>", "", whole)
+        assert "It is confirmed." in unfolded
+        for hidden in ("It is ruled-out.", "It is untested.", "expected.npz"):
+            assert hidden in whole and hidden not in unfolded
+
+
+def test_the_local_page_links_to_each_further_fault(tmp_path):
+    second = replace(publish(tmp_path), directory=tmp_path / "faults" / "2")
+    publish(tmp_path, further=(second,))
+    assert '<a href="faults/2/report.html">Wrong values' in read(tmp_path, "report.html")
+    assert b"href" not in members(tmp_path)["report.html"]
 
 
 def test_partial_result_does_not_claim_to_be_minimal(tmp_path):
@@ -111,11 +156,11 @@ def test_text_from_a_model_stays_text(tmp_path):
         tokens = MarkdownIt().enable("table").parse(text)
         inline = [child for token in tokens for child in token.children or ()]
         assert [token.tag for token in tokens if token.type == "heading_open"] == ["h1"]
-        assert not {"html_block", "html_inline", "link_open", "em_open"} & {
-            token.type for token in tokens + inline
-        }
+        assert not {"html_inline", "link_open", "em_open"} & {token.type for token in inline}
+        for fold in (token.content for token in tokens if token.type == "html_block"):
+            assert re.fullmatch(r"<details><summary>[\w ,.']+</summary>\s|</details>\s", fold)
         prose = "".join(token.content for token in inline)
-        assert "<img src=x>" in prose and not any(x in prose for x in ("@some", "#12", "://"))
+        assert "<img src=x>" in text and not any(x in prose for x in ("@some", "#12", "://"))
         assert "\x1b" not in text and "\u202e" not in text
         compile(read(tmp_path, "repro.py"), "repro.py", "exec")
 

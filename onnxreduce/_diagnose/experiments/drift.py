@@ -39,8 +39,8 @@ def run(lab: Lab) -> Answer | None:
     seen, now = lab.failure.difference.rel_l2, errors.get(output) or 0
     if effect != "same" or not seen / _SAME_SIZE <= now <= seen * _SAME_SIZE:
         evidence = (
-            "With inner tensors as outputs, the runtimes round in other places and the error is "
-            "not the same, so its growth could not be followed."
+            "With inner tensors marked as outputs, the runtimes round in other places and the "
+            "error is not the same, so its growth could not be followed."
         )
         return QUESTION.answer("untested", evidence)
     text = "Rounding alone moves the reference as far, so there is no local culprit."

@@ -2,19 +2,13 @@
 
 from collections.abc import Sequence
 
-from onnxreduce._diagnose.lab import (
-    OUTCOMES,
-    Answer,
-    Effect,
-    Lab,
-    Question,
-    fewest,
-    quoted,
-)
+from onnxreduce._core.words import listed
+from onnxreduce._diagnose.lab import OUTCOMES, Answer, Effect, Lab, Question, fewest
 from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
 
 QUESTION = Question("fusion", "Is a fusion to blame?")
+_MOST_NAMED = 4
 
 
 def run(lab: Lab) -> Answer | None:
@@ -23,7 +17,7 @@ def run(lab: Lab) -> Answer | None:
         return None
     inner = source.inner_tensors()
     if not inner:
-        return QUESTION.answer("ruled-out", "There is no tensor between nodes to fuse over.")
+        return QUESTION.answer("ruled-out", "No tensor lies between two nodes.")
     # Outputs inside Q/DQ groups change what is quantised and often break the build.
     nodes = source.case.model.graph.node
     grouped = {
@@ -35,8 +29,10 @@ def run(lab: Lab) -> Answer | None:
         if "gone" in effects:
             return _narrow(lab, names)
     if effects[-1] == "same":
-        return QUESTION.answer("ruled-out", "It still fails with every tensor made an output.")
-    evidence = "With every tensor made an output, it fails in another way."
+        return QUESTION.answer(
+            "ruled-out", "It still fails with every tensor marked as a network output."
+        )
+    evidence = "With every tensor marked as a network output, it fails in another way."
     if effects[0] == "same":
         evidence += " It still fails with all fusions broken except inside Q/DQ groups."
     return QUESTION.answer(OUTCOMES[effects[-1]], evidence)
@@ -45,13 +41,16 @@ def run(lab: Lab) -> Answer | None:
 def _narrow(lab: Lab, names: Sequence[str]) -> Answer:
     source = lab.source
     needed = fewest(names, lambda some: lab.effect(source.exposing(some)) == "gone")
-    edges = {edge for name in needed for edge in _edges(source, name)}
-    between = "; ".join(f"{first} and {second}" for first, second in sorted(edges))
-    evidence = f"A fusion fault: it is gone once {quoted(needed)}, between {between}, is an output."
+    tensors = [f"{name!r} ({_place(source, name)})" for name in needed[:_MOST_NAMED]]
+    tensors += [f"{len(needed) - _MOST_NAMED} more"] * (len(needed) > _MOST_NAMED)
+    marked = (
+        "is marked as a network output" if len(needed) == 1 else "are marked as network outputs"
+    )
+    evidence = f"A fusion is at fault: the failure goes away when {listed(tensors)} {marked}."
     return QUESTION.answer("confirmed", evidence, "runtime-bug", tensors=needed)
 
 
-def _edges(source: Source, name: str) -> set[tuple[str, str]]:
+def _place(source: Source, name: str) -> str:
     nodes, topology = source.case.model.graph.node, source.topology
-    first = nodes[topology.producer[name]].op_type
-    return {(first, nodes[index].op_type) for index in topology.consumers[name]}
+    readers = dict.fromkeys(nodes[index].op_type for index in sorted(topology.consumers[name]))
+    return f"from {nodes[topology.producer[name]].op_type} to {listed(list(readers))}"

@@ -1,4 +1,4 @@
-"""The first tensor too large for FP16, and whether FP32 there mends the model."""
+"""The first tensor too large for FP16, and whether FP32 there fixes the model."""
 
 from typing import Any
 

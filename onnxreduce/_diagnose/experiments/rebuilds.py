@@ -7,7 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from onnxreduce._diagnose.lab import Answer, Lab, Question, quoted
+from onnxreduce._core.words import quoted
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import protos
 from onnxreduce._oracle.oracle import Evidence
 

@@ -4,7 +4,9 @@ import re
 
 import onnx
 
-from onnxreduce._diagnose.lab import Answer, Lab, Question, quoted
+from onnxreduce._core import reasons
+from onnxreduce._core.words import quoted
+from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import protos
 from onnxreduce._oracle.signature import signature
 from onnxreduce._oracle.validity import refusal, refused_corner
@@ -61,7 +63,7 @@ def run(lab: Lab) -> Answer | None:
 
 def _plain(message: str, lab: Lab) -> str:
     """Without the user's names, which --anonymize could not find in another program's words."""
-    return signature(message, protos.all_names(lab.case.model))
+    return signature(reasons.reason(message), protos.all_names(lab.case.model))
 
 
 def _checker_complaint(lab: Lab) -> str:
@@ -81,7 +83,7 @@ def _unknown_operators(lab: Lab) -> list[str]:
         node.op_type
         for node in protos.all_nodes(model)
         if (node.domain, node.op_type) not in local
-        if not onnx.defs.has(node.op_type, node.domain.removeprefix("ai.onnx") and node.domain)
+        if not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
         if not (
             lab.sides.target.runtime == "onnxruntime" and node.domain.startswith("com.microsoft")
         )
