@@ -177,7 +177,7 @@ def _carve(session):
         if is_valid and (reason := _invalidity(case, session)):
             raise OurFault(f"{'a cut' if is_cut else 'a rewrite'} is invalid: {reason}")
         if is_cut and not before.problem:
-            _require_recorded_values(source, case, sides.record(case))
+            _require_recorded_values(source, sides.record(case))
         # Carving is the same for every target, and TensorRT's builds are slow.
         if not sides.target.uses_gpu:
             observation = session.oracle.examine(case).observation
@@ -214,7 +214,7 @@ def _invalidity(case, session):
     return None
 
 
-def _require_recorded_values(source, case, run):
+def _require_recorded_values(source, run):
     if run.problem:
         raise OurFault(f"the reference runs the whole, but not a cut: {run.message}")
     random_values = random_tensors(source)

@@ -8,14 +8,14 @@ import numpy as np
 from onnx import NodeProto
 
 from onnxreduce._core import renaming
+from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.patterns import spelled_out
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.source import Source
-from onnxreduce._oracle.named import LAYER_SETTINGS
+from onnxreduce._oracle.layer_settings import LAYER_SETTINGS
 
 _HIDDEN = "(hidden)"
 _FILE_NAMES = {

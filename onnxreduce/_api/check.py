@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._api.conversion import worst_loss
-from onnxreduce._api.session import Model, Session, disk_errors, open_session
+from onnxreduce._api.session import Model, Session, open_session
 from onnxreduce._api.users_check import CheckProbe
-from onnxreduce._core.errors import Stopped
+from onnxreduce._core.errors import disk_errors, stop_explained
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
@@ -51,14 +51,12 @@ def _check(
     parsed = Options.from_keywords(options)
     with (
         disk_errors(),
+        stop_explained(),
         tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder,
         open_session(model, inputs, parsed, Path(folder), stop) as session,
     ):
         session.is_replay = is_replay
-        try:
-            return check_session(session)
-        except Stopped as reason:
-            raise Stopped(f"Stopped ({reason}) before the check had finished.") from None
+        return check_session(session)
 
 
 def check_session(session: Session) -> CheckResult:

@@ -15,6 +15,7 @@ from onnxreduce._conversion.float_model import Loss
 from onnxreduce._conversion.ranking import Damage
 from onnxreduce._conversion.twins import Twins
 from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.file_names import TWIN
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import (
@@ -24,7 +25,6 @@ from onnxreduce._core.results import (
     Diagnosis,
     Result,
 )
-from onnxreduce._core.settings import TWIN
 from onnxreduce._core.words import quoted
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
@@ -53,7 +53,7 @@ class _Pair(NamedTuple):
 
 
 def worst_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
-    """That of the first sample that the conversion has harmed, or else the largest. It is noted."""
+    """The loss of the first harmed sample, or else the largest. The session gets a note of it."""
     if session.float_model is None:
         return None
     worst = None

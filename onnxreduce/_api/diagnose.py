@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._api import conversion
-from onnxreduce._api.session import Model, Session, disk_errors, open_session
-from onnxreduce._core.errors import InputError
+from onnxreduce._api.session import Model, Session, open_session
+from onnxreduce._core.errors import InputError, disk_errors, stop_explained
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Diagnosis
 from onnxreduce._core.sameness import Sought
@@ -40,6 +40,7 @@ def diagnose(
         raise InputError(f"{directory} is in use. Name a new or empty folder with -o.")
     with (
         disk_errors(),
+        stop_explained(),
         tempfile.TemporaryDirectory(prefix="onnxreduce-", ignore_cleanup_errors=True) as folder,
         open_session(model, inputs, parsed, Path(folder), stop) as session,
         session.cursor() as cursor,

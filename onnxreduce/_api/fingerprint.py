@@ -37,6 +37,11 @@ def fingerprint(session: Session) -> str:
         "programs": [file_digest(path) for path in programs(options)],
         "environment": session.environment | {"onnxreduce": _CHECKS_SINCE},
     }
+    # The judge of `fix` journals verdicts that rest on these too.
+    if session.float_model:
+        parts["float model"] = session.float_model.digest
+    if session.saved:
+        parts["expected"] = session.saved.digest
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 

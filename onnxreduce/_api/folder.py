@@ -12,13 +12,14 @@ from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import (
+from onnxreduce._core.file_names import (
     CALIBRATION_CACHE,
     FP32_NODES,
     TIMING_CACHE,
     TRTEXEC_FLAGS,
     TWIN,
     WEIGHTS,
+    WORKAROUND,
 )
 
 _FORMAT = "onnxreduce-run"
@@ -31,7 +32,7 @@ _SCRATCH = ".scratch"
 _PREVIOUS = "previous"
 FIXED, PARTLY_FIXED = "fixed.onnx", "partial.onnx"
 RESULT_FILES = (
-    *(name + end for name in (FIXED, PARTLY_FIXED) for end in ("", ".data")),
+    *(name + end for name in (FIXED, PARTLY_FIXED, TWIN, WORKAROUND) for end in ("", ".data")),
     FP32_NODES,
     TRTEXEC_FLAGS,
     "repro.onnx",
@@ -41,10 +42,6 @@ RESULT_FILES = (
     "actual.npz",
     "passing.onnx",
     "passing.npz",
-    TWIN,
-    f"{TWIN}.data",
-    "workaround.onnx",
-    "workaround.onnx.data",
     TIMING_CACHE,
     CALIBRATION_CACHE,
     "build.log",

@@ -7,7 +7,7 @@ from onnxreduce._api.session import Session
 from onnxreduce._core.settings import DEFAULTS, ROWS, TRT
 from onnxreduce._graph.space import case_of
 from onnxreduce._oracle.compare import compare
-from onnxreduce._oracle.named import suited_to
+from onnxreduce._oracle.layer_settings import suited_to
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._search.search import Search
 

@@ -11,7 +11,7 @@ from onnxreduce._api import folder as run_folder
 from onnxreduce._api.further import FurtherFaults
 from onnxreduce._api.outcome import base_result
 from onnxreduce._api.reduction import Reduction
-from onnxreduce._api.run import Run, open_run
+from onnxreduce._api.run import OpenRun, open_run
 from onnxreduce._api.session import Model
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress, Result
@@ -39,7 +39,7 @@ def reduce(
         return _reduce(run)
 
 
-def _reduce(run: Run) -> Result:
+def _reduce(run: OpenRun) -> Result:
     session, cursor, probe, directory, progress = run
     source = session.source(session.cases[0])
     # A scout's builds would change which tactics the whole model's build picks.

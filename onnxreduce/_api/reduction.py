@@ -9,12 +9,13 @@ from typing import Any
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api import side_files
 from onnxreduce._api.anonymize import anonymized, why_not_to_share
+from onnxreduce._api.final_check import FinalCheck
 from onnxreduce._api.needless import needless_settings
 from onnxreduce._api.outcome import base_result, with_attribution, with_repro
 from onnxreduce._api.session import Session
-from onnxreduce._api.verification import Verification
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
+from onnxreduce._core.file_names import TIMING_CACHE
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.results import (
     Diagnosis,
@@ -22,7 +23,6 @@ from onnxreduce._core.results import (
     Result,
     Status,
 )
-from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.appearance import appearance
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
@@ -314,9 +314,9 @@ class Reduction:
         seen, name = self._evidence, failure.output or ""
         return appearance(failure, seen.expected.get(name), seen.actual.get(name)) if seen else ""
 
-    def _check_written_files(self, status: Status) -> Verification:
+    def _check_written_files(self, status: Status) -> FinalCheck:
         session, search = self._session, self._search
-        found = Verification(session, self._directory, search.sought, self._needless)
+        found = FinalCheck(session, self._directory, search.sought, self._needless)
         # The search's builds count if they had the same names, settings and chance of tactics.
         if not (self._renamed or self._needless or session.sides.times_tactics):
             found.failed, found.builds = search.tally()

@@ -11,9 +11,9 @@ import onnx
 
 from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fingerprint import fingerprint
-from onnxreduce._api.session import Model, Session, disk_errors, open_session
+from onnxreduce._api.session import Model, Session, open_session
 from onnxreduce._api.users_check import CheckProbe
-from onnxreduce._core.errors import Stopped
+from onnxreduce._core.errors import disk_errors, stop_explained
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress
 from onnxreduce._inputs.expected import expected_paths
@@ -21,7 +21,9 @@ from onnxreduce._inputs.samples import Inputs, input_paths
 from onnxreduce._search.cursor import JournalCursor
 
 
-class Run(NamedTuple):
+class OpenRun(NamedTuple):
+    """A run under way: its session, its place in the journal, and its locked folder."""
+
     session: Session
     cursor: JournalCursor
     probe: CheckProbe
@@ -38,33 +40,28 @@ def open_run(
     progress: Callable[[Progress], None] | None,
     stop: threading.Event | None,
     require_usable: Callable[[Session], None] = lambda session: None,
-) -> Iterator[Run]:
+) -> Iterator[OpenRun]:
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     usual = f"{stem}-{'fixed' if options.fix else 'repro'}"
     sources = [model, *input_paths(inputs), options.timing_cache, options.calibration_cache]
     sources += [options.reference_model, *expected_paths(options)]
     with (
         disk_errors(),
+        stop_explained(),
         run_folder.claim(Path(usual if output_dir is None else output_dir), sources) as folder,
         open_session(model, inputs, options, folder.scratch, stop) as session,
     ):
         require_usable(session)
         progress = progress or (lambda _: None)
         progress(Progress("first check", session.nodes, session.nodes, 0, 0))
-        try:
-            if moved := folder.adopt(fingerprint(session)):
-                session.note(f"This folder held a different run, whose files are now in {moved}.")
-            with session.cursor(folder.path / run_folder.JOURNAL) as cursor:
-                # The other workers start while the first check runs.
-                for side in session.oracle.sides_in_use:
-                    session.sides.workers.warm(side, session.jobs)
-                probe = CheckProbe(session, cursor.scheduler.journal)
-                probe.require_sound()
-                if session.saved:
-                    session.saved.require_agreement()
-                yield Run(session, cursor, probe, folder.path, progress)
-        except Stopped as reason:
-            raise Stopped(
-                f"Stopped ({reason}) before the model's first check had finished. "
-                "Run it again, with more time."
-            ) from None
+        if moved := folder.adopt(fingerprint(session)):
+            session.note(f"This folder held a different run, whose files are now in {moved}.")
+        with session.cursor(folder.path / run_folder.JOURNAL) as cursor:
+            # The other workers start while the first check runs.
+            for side in session.oracle.sides_in_use:
+                session.sides.workers.warm(side, session.jobs)
+            probe = CheckProbe(session, cursor.scheduler.journal)
+            probe.require_sound()
+            if session.saved:
+                session.saved.require_agreement()
+            yield OpenRun(session, cursor, probe, folder.path, progress)

@@ -14,9 +14,9 @@ import onnx
 
 import onnxreduce
 from onnxreduce._api.jobs import jobs_that_fit
-from onnxreduce._api.mistakes import require_suitable_settings, require_two_sides
-from onnxreduce._api.saved import SavedOutputs
+from onnxreduce._api.saved_outputs import SavedOutputs
 from onnxreduce._api.sizes import Sizes
+from onnxreduce._api.unsuitable_settings import require_suitable_settings, require_two_sides
 from onnxreduce._conversion.float_model import FloatModel
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import SetupError
@@ -28,9 +28,9 @@ from onnxreduce._core.words import quoted
 from onnxreduce._diagnose.lab import Lab
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
+from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.space import OnnxSpace
-from onnxreduce._graph.workspace import Scratch
 from onnxreduce._hosted import system
 from onnxreduce._inputs.expected import load_expected
 from onnxreduce._inputs.profile import profile_for
@@ -59,7 +59,7 @@ class Session:
         self, model: Model, inputs: Inputs, options: Options, folder: Path, workers: Workers
     ) -> None:
         self.is_replay = False
-        """A repro whose right output is all NaN, or empty, is fixed once it gives that."""
+        """Set by `verify`, for which a right output that is all NaN, or empty, is no mistake."""
         self._void: set[Case] = set()
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
         self.sides = Sides(options, workers, Scratch(folder), min(system.cores(), 8))
@@ -201,7 +201,7 @@ class Session:
                 advice += f" Or raise --workspace, which is {self.options.workspace} MiB."
             raise SetupError(f"The model could not be checked: {detail}.{advice}")
         if rejection := observation.reference_error:
-            on_tensorrt = observation.failures and self.options.target == "tensorrt"
+            on_tensorrt = observation.failures and self.options.target == TRT
             name = self.sides.baseline_details["runtime"]
             if not (on_tensorrt and (is_unsupported(rejection) or self.options.reference == TRT)):
                 raise self.samples.refusal(
@@ -288,17 +288,3 @@ def open_session(
         yield Session(model, inputs, options, folder, workers)
     finally:
         workers.close()
-
-
-@contextmanager
-def disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError as error:
-        raise SetupError("Out of memory. Free some, or use smaller inputs.") from error
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise SetupError(
-            f"A file could not be written or read{where}: {error.strerror or error}. Once that is "
-            "fixed, the same command goes on from where it stopped."
-        ) from error

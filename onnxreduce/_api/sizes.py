@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnxreduce._conversion.float_model import FloatModel
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.observation import BUILD_STAGES, Observation
 from onnxreduce._core.options import Options, Shapes
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.generate import other_sizes, sample_at
@@ -62,7 +62,7 @@ class Sizes:
         self, failing: Case, seen: Observation, observe: Callable[[Case], Observation]
     ) -> list[str]:
         """A note on the sizes at which it fails. `observe` is asked about all but `failing`'s."""
-        if not self.others or (failing.profile and seen.failures[0].stage in ("parse", "build")):
+        if not self.others or (failing.profile and seen.failures[0].stage in BUILD_STAGES):
             return []  # That engine is the same for all.
         first = self._first if failing in self.others else failing
         outcomes: dict[str, list[Case]] = {"fails": [], "passes": [], "could not be checked": []}

@@ -11,30 +11,28 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxreduce._api.check import replay
-from onnxreduce._api.session import disk_errors
-from onnxreduce._core.errors import InputError
+from onnxreduce._core.errors import InputError, disk_errors
+from onnxreduce._core.file_names import TIMING_CACHE
 from onnxreduce._core.observation import Failure
-from onnxreduce._core.options import Options, by_name
+from onnxreduce._core.options import CHECK_RULES, Options, by_name
 from onnxreduce._core.results import CheckResult
 from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._core.settings import (
     DEFAULTS,
     PATH_SETTINGS,
     TENSORRT_PACKAGES,
-    TIMING_CACHE,
     flag_of,
     short_provider,
 )
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle import named
+from onnxreduce._oracle import layer_settings
 from onnxreduce._report import record, unpack, wording
 
 # Only these are taken from a report. None of them names a file or a program.
 _COMMON_OPTIONS = ("target", "reference_provider", "tf32", "min_cosine", "timeout")
 _TARGET_OPTIONS = DEFAULTS.keys() - {*PATH_SETTINGS, "build_only", "tensorrt_package"}
 _REFERENCE_OPTIONS = ("reference", "reference_python", "reference_model", "expected")
-_CHECK_OPTIONS = ("fail_regex", "fail_code", "ignore_fail_code")
 _TOLERANCES = {"atol": "atol", "rtol": "rtol", "check_error_stat": "stat"}
 # Other providers can load a compiled engine, which is code, from inside a model.
 _PLAIN_PROVIDERS = ("cpu", "cuda")
@@ -88,12 +86,14 @@ def _stored_options(
             names += [*_TARGET_OPTIONS, "calibration_cache"]
             _require_code_again(recorded, given)
     elif not callable(given["check"]):
-        names += _CHECK_OPTIONS
+        names += CHECK_RULES
     stored = {name: recorded[name] for name in names if name in recorded}
     if not ops.has_qdq(model) and "calibration_cache" not in stored:
         stored.pop("int8", None)
-    for name in stored.keys() & named.LAYER_SETTINGS:
-        stored[name] = named.within(stored[name], named.layer_names(Case(model, {}))) or None
+    for name in stored.keys() & layer_settings.LAYER_SETTINGS:
+        stored[name] = (
+            layer_settings.within(stored[name], layer_settings.layer_names(Case(model, {}))) or None
+        )
     inputs, outputs = (
         {each.name for each in side} for side in (model.graph.input, model.graph.output)
     )

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._batch import plan
-from onnxreduce._batch.options import Spellings, absolute, anchored, read_options, suggestion
+from onnxreduce._batch.options import Spellings, absolute, anchored, read_options
 from onnxreduce._batch.plan import Job
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.words import suggestion
 
 if sys.version_info >= (3, 11):
     import tomllib

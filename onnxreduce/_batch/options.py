@@ -1,6 +1,5 @@
 """Options as a manifest or the command line gives them, made ready for a job to use anywhere."""
 
-import difflib
 import os
 import typing
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +12,7 @@ from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import PYTHON_OPTIONS, Options, script_and_function
 from onnxreduce._core.settings import PATH_SETTINGS, flag_of, with_paths
+from onnxreduce._core.words import suggestion
 from onnxreduce._inputs.paths import located
 
 Spellings = Mapping[str, Callable[[str, str], Any]]
@@ -40,11 +40,6 @@ def read_options(table: Mapping[str, Any], spellings: Spellings) -> dict[str, An
             value = [value]
         options[name] = conform(key, value, _TYPES[name])
     return options
-
-
-def suggestion(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f" Did you mean {close[0]!r}?" if close else ""
 
 
 def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:

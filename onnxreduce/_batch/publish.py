@@ -1,6 +1,5 @@
 """The summary as files: JSON, a page for the morning, and JUnit XML for CI."""
 
-import json
 import re
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,16 +7,14 @@ from xml.etree import ElementTree
 from onnxreduce._batch.folder import SUMMARY
 from onnxreduce._batch.summary import LABELS, Record, Summary
 from onnxreduce._core import files
-from onnxreduce._core.words import count
+from onnxreduce._core.words import count, strict_json
 from onnxreduce._report.rendering import render
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 
 def publish(summary: Summary, path: Path) -> None:
-    # JSON has no NaN or Infinity, so they become strings.
-    strict = json.loads(json.dumps(summary.to_json()), parse_constant=str)
-    files.write_text(path / SUMMARY, json.dumps(strict, indent=2) + "\n")
+    files.write_text(path / SUMMARY, strict_json(summary.to_json()) + "\n")
     page = render("batch.html", summary=summary, name=path.name, labels=LABELS)
     files.write_text(path / "summary.html", page)
     files.write_text(path / "junit.xml", _junit(summary))

@@ -13,12 +13,10 @@ import onnxreduce
 from onnxreduce._batch import folder
 from onnxreduce._batch.summary import Repro, title
 from onnxreduce._core.errors import InputError, OnnxReduceError, Stopped
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import CHECK_RULES, Options
 from onnxreduce._report import unpack
 
 ReplayOutcome = Literal["fixed", "still-fails", "fails-differently", "error"]
-
-_CHECK_OPTIONS = ("check", "fail_regex", "fail_code", "ignore_fail_code")
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def replay_batch(path: Path, overrides: Mapping[str, Any], stop: threading.Event
 
     def replay(repro: Repro) -> Replay:
         # One --check must not replace the target of the jobs that had none.
-        skipped = () if "check" in summary.records[repro.job].options else _CHECK_OPTIONS
+        skipped = () if "check" in summary.records[repro.job].options else ("check", *CHECK_RULES)
         options = {name: value for name, value in overrides.items() if name not in skipped}
         gpu = free.get()
         try:

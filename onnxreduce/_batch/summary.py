@@ -138,7 +138,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Fault:
+class FaultGroup:
     best: Repro
     jobs: list[str]
 
@@ -154,6 +154,8 @@ class Fault:
 
 @dataclass(kw_only=True)
 class Summary:
+    """The state of all jobs, as summary.json holds it."""
+
     state: Literal["running", "finished", "unfinished"]
     started: str
     updated: str
@@ -169,13 +171,13 @@ class Summary:
         return Counter(record.shown_state for record in self.listed)
 
     @property
-    def faults(self) -> list[Fault]:
+    def faults(self) -> list[FaultGroup]:
         """Those that hit the most jobs come first."""
         groups: dict[str, list[Repro]] = {}
         for repro in (each for record in self.records.values() for each in record.repros):
             groups.setdefault(repro.fault, []).append(repro)
         faults = [
-            Fault(
+            FaultGroup(
                 min(repros, key=lambda each: (not each.minimal, each.nodes, each.bytes, each.job)),
                 sorted(each.job for each in repros),
             )

@@ -65,6 +65,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Turn:
+    """What came of one `Task`."""
+
     record: Record
     seconds: float = 0.0
     wants_more: bool = False

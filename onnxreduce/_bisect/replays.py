@@ -10,12 +10,11 @@ from typing import Any
 from packaging.version import Version
 
 import onnxreduce
-from onnxreduce._api.session import disk_errors
 from onnxreduce._bisect import search
 from onnxreduce._bisect.environments import Environments
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import InputError, SetupError, Stopped
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.errors import InputError, SetupError, Stopped, disk_errors
+from onnxreduce._core.observation import BUILD_STAGES, Failure
 from onnxreduce._core.results import Release, Releases
 from onnxreduce._core.settings import flag_of
 from onnxreduce._report import unpack
@@ -56,7 +55,7 @@ class Replays:
             self._options.setdefault("tensorrt_package", package.replace("-", "_"))
         elif not on_cpu:
             package = "onnxruntime-gpu"
-        if self._failure.stage in ("parse", "build") and not self.is_model:
+        if self._failure.stage in BUILD_STAGES and not self.is_model:
             self._options["build_only"] = True
         self._environments = Environments(package, self._budget)
 
@@ -82,7 +81,7 @@ class Replays:
             if unpack.blames_conversion(report):
                 raise InputError("This repro is of a conversion's damage, which no release fixes.")
             failure = Failure.from_json(report["failure"])
-            if self._options.get("build_only") and failure.stage not in ("parse", "build"):
+            if self._options.get("build_only") and failure.stage not in BUILD_STAGES:
                 raise InputError(
                     "This failure shows only when the model runs. Leave --build-only out."
                 )

@@ -30,8 +30,8 @@ def bisect(
     Releases are installed into a cache, never into your environment. Exits with 0 if one shows
     the failure, 1 if none does, 2 on bad input or if none could be tried.
     """
-    from onnxreduce._api.session import disk_errors
     from onnxreduce._bisect.replays import Replays
+    from onnxreduce._core.errors import disk_errors
     from onnxreduce._report import releases as table
 
     def progress(text: str) -> None:

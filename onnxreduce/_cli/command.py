@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from onnxreduce._cli import habits, show
+from onnxreduce._cli import show, spellings
 from onnxreduce._core.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -30,7 +30,11 @@ _GROUPS = (
 class _Subcommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         takes = {
-            flag: habits.NONE if each.is_flag else habits.MANY if each.multiple else habits.ONE
+            flag: spellings.NONE
+            if each.is_flag
+            else spellings.MANY
+            if each.multiple
+            else spellings.ONE
             for each in self.get_params(ctx)
             if isinstance(each, TyperOption)
             for flag in (*each.opts, *each.secondary_opts)
@@ -40,7 +44,7 @@ class _Subcommand(TyperCommand):
         # Known early, so that a mistake in the flags is reported as JSON too.
         show.style = show.Style(json="--json" in args)
         try:
-            return super().parse_args(ctx, habits.respelled(args, takes))
+            return super().parse_args(ctx, spellings.respelled(args, takes))
         except Exception as error:
             # A usage error's class is Click's in some releases of Typer, and private in others.
             if not hasattr(error, "format_message"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import sys
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from onnxreduce._core.words import count
+from onnxreduce._core.words import count, strict_json
 
 if TYPE_CHECKING:
     from onnxreduce import CheckResult, Diagnosis, Failure, FixResult, Result
@@ -49,9 +48,7 @@ def say(text: str, *, bold: bool = False, err: bool = False) -> None:
 def emit(data: Any) -> None:
     """Under --json, the one thing on standard output."""
     if style.json:
-        # JSON has no NaN or Infinity, so they become strings.
-        strict = json.loads(json.dumps(data, default=str), parse_constant=str)
-        print(json.dumps(strict, indent=2), file=style.stdout, flush=True)
+        print(strict_json(data), file=style.stdout, flush=True)
 
 
 def document(kind: str, **content: Any) -> dict[str, Any]:

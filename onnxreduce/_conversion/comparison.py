@@ -174,7 +174,7 @@ class Comparison:
     def _run_as_defined(self, case: Case) -> Run:
         """Left to itself, ONNX Runtime keeps FP16 in FP32 between nodes, and hides an overflow."""
         sides, case = self._sides, without_functions(Case(case.model, case.feeds))
-        if not case.element_types.isdisjoint(ops.HALF_TYPES):
+        if case.has_halves:
             case = widen_nodes(case, set(range(len(case.model.graph.node))), rounds_each=True)
         run = sides.run(case, sides.recorder)
         is_refused = run.problem == "error" and sides.baseline != sides.recorder

@@ -10,7 +10,7 @@ from onnxreduce._core.results import Conversion
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
-from onnxreduce._graph.workspace import Scratch
+from onnxreduce._graph.scratch import Scratch
 from onnxreduce._inputs.declared import allows, dtype_of, required_inputs
 from onnxreduce._oracle.compare import Criterion
 from onnxreduce._oracle.differential import DifferentialOracle
@@ -38,7 +38,8 @@ class FloatModel:
     ) -> None:
         self.folder = sides.scratch.folder / "float"
         self.folder.mkdir()
-        self._model = load(path, self.folder).model
+        self._model, weights_digest, _ = load(path, self.folder)
+        self.digest = Case(self._model, {}).key + weights_digest
         self._oracle, self._sides = oracle, sides
         self._latest: Comparison | None = None
 

@@ -1,5 +1,8 @@
 """Errors that a user can act on. Their messages name the cause and the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class OnnxReduceError(Exception):
     """The job cannot be done. The command line prints the message and exits with 2."""
@@ -15,3 +18,26 @@ class SetupError(OnnxReduceError):
 
 class Stopped(OnnxReduceError):
     """Time ran out, or the user asked to stop, before there was a result."""
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise SetupError("Out of memory. Free some, or use smaller inputs.") from error
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise SetupError(
+            f"A file could not be written or read{where}: {error.strerror or error}. Once that is "
+            "fixed, the same command goes on from where it stopped."
+        ) from error
+
+
+@contextmanager
+def stop_explained() -> Iterator[None]:
+    """A stop says only why, such as "out of time". Around a command, this makes it a sentence."""
+    try:
+        yield
+    except Stopped as reason:
+        raise Stopped(f"Stopped ({reason}) before there was a result. Give it more time.") from None

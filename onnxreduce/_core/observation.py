@@ -9,6 +9,8 @@ from typing import Any, Literal
 from onnxreduce._core.sameness import Match, Sought
 
 Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
+BUILD_STAGES = ("parse", "build")
+STAGES = (*BUILD_STAGES, "load", "run")
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Observation:
+    """What one run of a trial saw. The journal stores it."""
+
     failures: tuple[Failure, ...] = ()
     """The most telling comes first."""
     unresolved: str = ""

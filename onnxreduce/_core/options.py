@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import json
 import math
 import numbers
@@ -27,10 +26,12 @@ from onnxreduce._core.settings import (
     with_paths,
 )
 from onnxreduce._core.side import TARGETS, Side
+from onnxreduce._core.words import suggestion
 
 ERROR_STATS = ("elemwise", "max", "mean", "median", "quantile")
 MOST_SAMPLES = 1000
 SHAPE_OPTIONS = ("input_shapes", "min_shapes", "opt_shapes", "max_shapes")
+CHECK_RULES = ("fail_regex", "fail_code", "ignore_fail_code")
 PYTHON_OPTIONS = ("target_python", "reference_python")
 PATH_OPTIONS = (*PATH_SETTINGS, "reference_model", "expected")
 
@@ -91,9 +92,8 @@ class Options(BuilderSettings):
         known = [each.name for each in fields(cls)]
         for name in keywords:
             if name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                hint = f"Did you mean {close[0]!r}?" if close else f"Options: {', '.join(known)}."
-                raise InputError(f"There is no option {name!r}. {hint}")
+                hint = suggestion(name, known) or f" Options: {', '.join(known)}."
+                raise InputError(f"There is no option {name!r}.{hint}")
         if keywords.get("fix") and not may_fix:
             raise InputError("The option fix is for batches. Call onnxreduce.fix instead.")
         return cls(**keywords)
@@ -184,7 +184,7 @@ class Options(BuilderSettings):
             )
         if self.check is not None and self.build_only:
             raise InputError("--check replaces the target, so it cannot go with --build-only.")
-        if self.provider != "cpu" and self.target != "onnxruntime":
+        if self.provider != "cpu" and self.target != ORT:
             raise InputError("--provider needs --target onnxruntime.")
         self._check_fixing()
         self._check_what_is_compared()

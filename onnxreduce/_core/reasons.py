@@ -21,10 +21,7 @@ def reason(message: str) -> str:
     """
     text = " ".join(message[: 20 * _LONGEST].split())
     clauses = _CLAUSE_END.split(" ".join(_FUNCTION.sub("", _SOURCE_LINE.sub("", text)).split()))
-    sentences = (
-        n for n, each in enumerate(clauses) if _plain_words(each) >= 3 or "failed." in each
-    )
-    first_sentence = next(sentences, 0)
+    first_sentence = next((n for n, each in enumerate(clauses) if _is_sentence(each)), 0)
     is_code = [
         _plain_words(each) < len(each.split()) or bool(_LABEL.fullmatch(each))
         for each in clauses[:first_sentence]

@@ -10,12 +10,6 @@ from onnxreduce._core.calibration import Calibration
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 TRT, ORT = "tensorrt", "onnxruntime"
-# What a repro calls its own copies.
-TIMING_CACHE, CALIBRATION_CACHE = "timing.cache", "calibration.cache"
-TWIN = "twin.onnx"
-FP32_NODES, TRTEXEC_FLAGS = "fp32_nodes.json", "trtexec_flags.txt"
-# In the scratch folder: the file that every candidate's large weights point into.
-WEIGHTS = "weights.bin"
 TRT_PROVIDER = "ONNX Runtime's TensorRT provider"
 
 

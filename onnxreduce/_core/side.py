@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from onnxreduce._core.settings import ROWS, TRT_PROVIDER, Settings, short_provider
+from onnxreduce._core.settings import ROWS, TRT, TRT_PROVIDER, Settings, short_provider
 
 # Each has the module of its name, with underscores, in `_runners`. The first is the default.
 TARGETS = ("tensorrt", "onnxruntime", "onnx-reference")
@@ -32,7 +32,7 @@ class Side:
 
     @property
     def uses_gpu(self) -> bool:
-        return self.runtime == "tensorrt" or self.settings.provider != "cpu"
+        return self.runtime == TRT or self.settings.provider != "cpu"
 
     @property
     def kinds(self) -> tuple[str, ...]:

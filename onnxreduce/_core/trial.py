@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,3 +33,8 @@ class Trial:
     """It serves the diagnosis, and does not count as a check or as the search's work."""
     stopping_after: Callable[[str], Trial | None] = lambda stage: None
     """The same trial up to the end of a stage, if the target can stop there."""
+
+
+def short_key(text: str) -> str:
+    """For a part of a trial's key. Journals store these, so it must not change."""
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,6 +1,9 @@
-"""Phrases that the terminal and the reports share."""
+"""Text that the terminal and the reports share."""
 
+import difflib
+import json
 from collections.abc import Sequence
+from typing import Any
 
 
 def count(number: int, noun: str) -> str:
@@ -15,3 +18,13 @@ def listed(items: Sequence[str]) -> str:
 def quoted(names: Sequence[str], most: int = 6) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(map(repr, names[:most])) + more
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def strict_json(data: Any) -> str:
+    """JSON has no NaN or Infinity, so they become strings."""
+    return json.dumps(json.loads(json.dumps(data, default=str), parse_constant=str), indent=2)

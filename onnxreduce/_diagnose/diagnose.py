@@ -7,8 +7,8 @@ from pathlib import Path
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.file_names import TIMING_CACHE
 from onnxreduce._core.results import Diagnosis, Verdict
-from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
 from onnxreduce._graph.source import Uncarvable
 

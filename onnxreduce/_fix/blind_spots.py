@@ -20,7 +20,10 @@ _WHY = "This looks like the place of a fault, and no sample would show if it wer
 def kept_where_blind(
     plan: Plan, samples: Sequence[Case], judge: Judge, scheduler: Scheduler
 ) -> Plan:
-    """Such as a branch that is not taken, or a cache of zeros. This takes no build."""
+    """Makes a precaution of each change at a node whose result can be negated to no effect.
+
+    Such a node is in a branch that is not taken, or reads a cache of zeros. This takes no build.
+    """
 
     def judged(change: Change) -> Change:
         if change.basis != "likeness":

@@ -1,17 +1,16 @@
 """Whether a changed model passes, against the outputs that the original gives on the reference."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._conversion.float_model import FloatModel
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import STAGES, Failure, Observation
 from onnxreduce._core.request import Run
 from onnxreduce._core.settings import TRT
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Trial, short_key
 from onnxreduce._fix.plan import Plan, Workshop
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
@@ -25,7 +24,7 @@ from onnxreduce._search.scheduler import Scheduler
 
 # Other inputs will round otherwise, so precision is only given up to this share of the tolerance.
 _MARGIN = 0.8
-_STAGES = ("parse", "build", "load", "run", "")
+_STAGES = (*STAGES, "")
 _MOST_BASELINES = 32
 
 
@@ -80,7 +79,7 @@ class Judge:
 
     def grade(self, plan: Plan, samples: Sequence[Case], tries: int = 1) -> Grade:
         build = self._workshop.build(plan)
-        settings = hashlib.sha256(repr(sorted(build.settings.items())).encode()).hexdigest()[:16]
+        settings = short_key(repr(sorted(build.settings.items())))
 
         def observe(sample: Case, attempt: int) -> Observation:
             case = build.on(sample)
@@ -126,7 +125,7 @@ class Judge:
                 self._float_model, case, oracle.examine(case, path, **settings)
             )
         run = sides.run(case, sides.target.having(**settings), path=path)
-        # That decides on the tolerance and on what rounding explains, so no remedy may be in it.
+        # Tolerance and rounding come from the model without remedies, so none can loosen them.
         yardstick = self._workshop.build(()).on(sample)
         found = oracle.judge(yardstick, self._baseline(sample), run)
         found = self._against_saved(sample, found, yardstick)

@@ -1,11 +1,10 @@
 """How long some builds of a model take to run. They take turns, so all meet the same noise."""
 
-import hashlib
 import time
 from collections.abc import Sequence
 
 from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Trial, short_key
 from onnxreduce._fix.plan import Build
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._search.scheduler import Scheduler
@@ -19,10 +18,7 @@ def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) ->
 
     A busy host only ever adds time, and on a fast model it adds more than remedies differ by.
     """
-    names = [
-        hashlib.sha256(repr((case.key, sorted(settings.items()))).encode()).hexdigest()[:16]
-        for case, settings in builds
-    ]
+    names = [short_key(repr((case.key, sorted(settings.items())))) for case, settings in builds]
 
     def measure() -> Observation:
         rounds: dict[int, list[float]] = {number: [] for number in range(len(builds))}

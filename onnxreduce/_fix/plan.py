@@ -8,7 +8,6 @@ from typing import Any, Literal, NamedTuple
 
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
-from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._remedies import precision
@@ -68,7 +67,7 @@ class Workshop:
 
     @property
     def changes_types(self) -> bool:
-        return self.converts or not self._start.case.element_types.isdisjoint(ops.HALF_TYPES)
+        return self.converts or self._start.case.has_halves
 
     @property
     def pins_layers(self) -> bool:

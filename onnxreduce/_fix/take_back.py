@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from onnxreduce._fix.degrees import cost_by_node
+from onnxreduce._fix.higher_precision import cost_by_node
 from onnxreduce._fix.judge import Grade
 from onnxreduce._fix.plan import Change, Plan, Workshop
 from onnxreduce._oracle.sides import Sides

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.file_names import WORKAROUND
 from onnxreduce._core.results import Workaround
 from onnxreduce._diagnose.lab import Lab, Setting
 from onnxreduce._fix import cures
@@ -18,7 +19,6 @@ from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.oracle import Oracle
 from onnxreduce._remedies.precision import IN_FP32
 
-WORKAROUND_FILE = "workaround.onnx"
 # Each costs a build of the whole model.
 _MOST_TRIES = 3
 _PINS = (
@@ -57,8 +57,8 @@ def workarounds(
                 tried[plan] = replace(tried[plan], verified=works)
                 model = workshop.build(plan).case.model
                 if works and directory and model is not lab.samples[0].model:
-                    weights.save(model, lab.sides.scratch.folder, directory / WORKAROUND_FILE)
-                    tried[plan] = replace(tried[plan], file=WORKAROUND_FILE)
+                    weights.save(model, lab.sides.scratch.folder, directory / WORKAROUND)
+                    tried[plan] = replace(tried[plan], file=WORKAROUND)
                 if works or len(tried) == _MOST_TRIES:
                     break
         except (OnnxReduceError, Uncarvable):

@@ -13,7 +13,7 @@ from onnx import GraphProto, ModelProto, TypeProto
 
 from onnxreduce._core.request import ShapeRange, Tensors
 from onnxreduce._core.trial import Size
-from onnxreduce._graph import protos, provenance
+from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.surgery import Surgery
 
 
@@ -103,7 +103,12 @@ class Case:
 
     def element_type(self, name: str) -> int:
         """The tensor's element type, or 0 where it is unknown."""
-        return int(self.types[name].tensor_type.elem_type) if name in self.types else 0
+        return protos.element_type(self.types, name)
+
+    @property
+    def has_halves(self) -> bool:
+        """Whether it has FP16 or BF16 anywhere."""
+        return not self.element_types.isdisjoint(ops.HALF_TYPES)
 
     @cached_property
     def element_types(self) -> frozenset[int]:

@@ -87,7 +87,7 @@ def _pushed(case: Case, share: float, names: Set[str]) -> Case | None:
             # NonMaxSuppression's threshold is on its scores.
             first = int(node.op_type == "NonMaxSuppression")
             for position, name in enumerate(node.input if node.name in names else ()):
-                element = types[name].tensor_type.elem_type if name in types else 0
+                element = protos.element_type(types, name)
                 is_float = element in (TensorProto.FLOAT, TensorProto.DOUBLE)
                 if position >= first and is_float and name not in exact:
                     node.input[position] = push(name, element, node.op_type not in DOMAIN_EDGES)

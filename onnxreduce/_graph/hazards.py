@@ -32,8 +32,7 @@ def beyond(
     for name in (*source.case.feeds, *source.topology.producer, *weights):
         if source.case.element_type(name) not in types:
             continue
-        value = source.recording.unrounded(name)
-        value = source.recording.value(name) if value is None else value
+        value = source.recording.widest(name)
         if isinstance(value, np.ndarray) and (finite := value[np.isfinite(value)]).size:
             low, high = float(finite.min()), float(finite.max())
             if max(-low, high) > limit:
@@ -57,8 +56,7 @@ def first_to_lose_a_number(source: Source, indices: Iterable[int]) -> int | None
     """The first of the nodes to make NaN or Inf from finite values, when computed in FP32."""
 
     def is_finite(name: str) -> bool:
-        value = source.recording.unrounded(name)
-        return all_finite(source.recording.value(name) if value is None else value)
+        return all_finite(source.recording.widest(name))
 
     for index in sorted(indices):
         node = source.topology.nodes[index]

@@ -74,6 +74,11 @@ def defined_names(graph: GraphProto) -> set[str]:
     return constant_names(graph).union(outputs, (each.name for each in graph.input))
 
 
+def element_type(types: Mapping[str, TypeProto], name: str) -> int:
+    """0 where it is unknown."""
+    return int(types[name].tensor_type.elem_type) if name in types else 0
+
+
 def all_names(model: ModelProto) -> set[str]:
     """Every tensor's and node's name."""
     names = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}

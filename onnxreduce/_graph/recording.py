@@ -16,8 +16,8 @@ from onnxreduce._core.topology import Topology
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.carve import Carver
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.scratch import Recorder, Scratch
 from onnxreduce._graph.widen import narrowed, widen
-from onnxreduce._graph.workspace import Recorder, Scratch
 
 _PIECE_BYTES = 192 << 20
 _PIECE_NODES = 1000
@@ -50,6 +50,11 @@ class Recording:
             return weights.array(self._weights[name], self._scratch.folder)
         value = narrowed(self._case, name, self.unrounded(name))
         return np.asarray(value) if isinstance(value, np.ndarray) else None
+
+    def widest(self, name: str) -> Any:
+        """`unrounded` where there is such a value, and a weight as it is."""
+        value = self.unrounded(name)
+        return self.value(name) if value is None else value
 
     def unrounded(self, name: str) -> Any:
         """The value of an FP16 or BF16 tensor as computed in FP32, before it could overflow."""

@@ -21,8 +21,8 @@ def renamed(case: Case) -> tuple[Case, dict[str, str]]:
             counts[kind] += 1
         return old and given[kind, old]
 
-    def rename_all(names: Any, kind: str = "tensor") -> None:
-        names[:] = [new(kind, name) for name in names]
+    def rename_all(names: Any) -> None:
+        names[:] = [new("tensor", name) for name in names]
 
     def rename_dims(kind: TypeProto) -> None:
         kind.ClearField("denotation")

@@ -85,8 +85,11 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
 
         @functools.cache
         def rounded(name: str, bits: int) -> str:
-            is_half = _element(types, name) == TensorProto.FLOAT16 or precision.bits == TF32_BITS
-            is_double = _element(types, name) == TensorProto.DOUBLE
+            is_half = (
+                protos.element_type(types, name) == TensorProto.FLOAT16
+                or precision.bits == TF32_BITS
+            )
+            is_double = protos.element_type(types, name) == TensorProto.DOUBLE
             if is_half and not is_double and name not in fixed:
                 name = add("Sub", add("Add", name, constant(_SUBNORMAL)), constant(_SUBNORMAL))
             width, dtype = (53, np.float64) if is_double else (24, np.float32)
@@ -98,7 +101,11 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
         @functools.cache
         def quantized(name: str) -> str:
             scale = precision.int8_scales.get(name, 0)
-            if not scale > 0 or name in fixed or _element(types, name) not in _CALIBRATED:
+            if (
+                not scale > 0
+                or name in fixed
+                or protos.element_type(types, name) not in _CALIBRATED
+            ):
                 return name
             # Without Round and Clip, whose forms depend on the opset.
             steps = add("Floor", add("Add", add("Div", name, constant(scale)), constant(0.5)))
@@ -118,14 +125,16 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
             nodes[-1].output[0] = name
 
         for index, node in enumerate(graph.node):
-            operand = _element(types, node.input[0]) if node.op_type in _TRANSFORMS else 0
+            operand = (
+                protos.element_type(types, node.input[0]) if node.op_type in _TRANSFORMS else 0
+            )
             for body in protos.bodies(node):
                 instrument(body, types, fixed)
             for position, name in enumerate(node.input):
                 if (stored := quantized(name)) != name:
                     node.input[position] = stored
                     continue
-                bits = _operand_bits(_element(types, name), node, precision)
+                bits = _operand_bits(protos.element_type(types, name), node, precision)
                 if index in weight_only and not position:
                     bits = min(bits, precision.weight_only_bits)
                 is_product = not position and node.op_type in ops.TENSOR_CORE
@@ -147,10 +156,6 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
 
     instrument(graphs[0], ChainMap(), set())
     return Case(model, wide.feeds)
-
-
-def _element(types: Mapping[str, TypeProto], name: str) -> int:
-    return int(types[name].tensor_type.elem_type) if name in types else 0
 
 
 def _weight_only_products(graph: GraphProto, fixed: Set[str]) -> set[int]:

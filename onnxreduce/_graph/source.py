@@ -17,7 +17,7 @@ from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.carve import Carver
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.recording import Recording
-from onnxreduce._graph.workspace import Recorder, Scratch
+from onnxreduce._graph.scratch import Recorder, Scratch
 
 
 class Uncarvable(Exception):

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import WEIGHTS
+from onnxreduce._core.file_names import WEIGHTS
 from onnxreduce._graph import protos, provenance
 
 _INLINE_BYTES = 16 << 10

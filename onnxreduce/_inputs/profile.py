@@ -7,6 +7,7 @@ from onnx import ModelProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import ShapeRange, Tensors
+from onnxreduce._core.settings import TRT
 from onnxreduce._graph import protos
 from onnxreduce._inputs.shapes import Dimensions
 
@@ -15,7 +16,7 @@ def _require_equal_symbols(
     model: ModelProto, shapes: Mapping[str, Sequence[int]], options: Options, where: str
 ) -> None:
     """TensorRT holds dimensions of one name to one size, and would be blamed for saying so."""
-    if options.target != "tensorrt" or options.check is not None:
+    if options.target != TRT or options.check is not None:
         return
     first: dict[str, tuple[str, int]] = {}
     for each in model.graph.input:

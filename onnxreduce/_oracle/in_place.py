@@ -80,6 +80,8 @@ class InPlace:
 
 
 class _Test:
+    """Whether the repro's nodes cause the original's wrong output."""
+
     def __init__(self, taps: Taps, original: Evidence, sought: Sought | None, tries: int) -> None:
         self._taps = taps
         self._original = original

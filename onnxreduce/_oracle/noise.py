@@ -11,6 +11,7 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.edges import edge_nodes, pushed_both_ways
+from onnxreduce._graph.hazards import FP16_MAX
 from onnxreduce._graph.rounding import Precision, with_rounding
 from onnxreduce._graph.widen import widen
 from onnxreduce._oracle.compare import Criterion, compare, measure
@@ -179,7 +180,7 @@ def _lost_to_overflow(expected: Any, actual: Any) -> np.ndarray | None:
         return None
     sizes = np.abs(expected)
     lost = (expected != actual) & ~(np.isfinite(expected) & np.isfinite(actual))
-    is_near_the_limit = ((sizes > 2**15) & (sizes < 65504)).any()
+    is_near_the_limit = ((sizes > 2**15) & (sizes < FP16_MAX)).any()
     return lost if is_near_the_limit and lost.sum() <= np.isinf(sizes).sum() else None
 
 

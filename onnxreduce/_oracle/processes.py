@@ -10,12 +10,12 @@ from pathlib import Path
 
 from onnxreduce._core import files
 from onnxreduce._core.child import Child
+from onnxreduce._core.file_names import WEIGHTS
 from onnxreduce._core.request import Request, Run
-from onnxreduce._core.settings import WEIGHTS
 from onnxreduce._hosted import messages
 from onnxreduce._hosted.pipes import take_log
 from onnxreduce._oracle.link import Link, LinkLost
-from onnxreduce._oracle.serve import store
+from onnxreduce._oracle.own_worker import store
 
 
 class Died(Exception):
@@ -29,7 +29,9 @@ class OwnProcess:
         handle, self._log = tempfile.mkstemp(".log", "worker-", folder)
         os.close(handle)
         with open(self._log, "ab") as log:
-            self._child = Child("onnxreduce._oracle.serve", [runtime, self._log], variables, log)
+            self._child = Child(
+                "onnxreduce._oracle.own_worker", [runtime, self._log], variables, log
+            )
 
     def send(self, request: Request) -> None:
         self._child.send(request)

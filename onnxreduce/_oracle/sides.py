@@ -10,19 +10,19 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.observation import BUILD_STAGES, Failure
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import ORT, TRT, TRT_PROVIDER
 from onnxreduce._core.side import Side
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.rounding import FP32_BITS, TF32_BITS, Precision
+from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen
-from onnxreduce._graph.workspace import Scratch
-from onnxreduce._oracle import named, roles
+from onnxreduce._oracle import layer_settings, roles
 from onnxreduce._oracle.timings import SharedTimings
 from onnxreduce._oracle.workers import Workers
 
@@ -38,7 +38,7 @@ _FIRST_WITH_TF32 = 8.0
 
 def runner_settings(case: Case, side: Side) -> dict[str, Any]:
     """What a runner is told beside the model and its feeds, in a worker and in repro.py alike."""
-    settings = named.suited_to(case, side).runner_settings()
+    settings = layer_settings.suited_to(case, side).runner_settings()
     # A reference is built for the sample's shapes alone, so that it shares no fault of a profile.
     if (
         case.profile
@@ -124,19 +124,23 @@ class Sides:
 
     def admit(self, case: Case) -> list[str]:
         """Fit the settings that name layers and tensors to the user's model. Returns any notes."""
-        self.target, notes = named.admitted(case, self.target)
+        self.target, notes = layer_settings.admitted(case, self.target)
         self._as_given = self.target
         return notes
 
     def follow_renaming(self, new_names: Mapping[str, str]) -> None:
-        self.target = named.renamed(self._as_given, new_names) if new_names else self._as_given
+        self.target = (
+            layer_settings.renamed(self._as_given, new_names) if new_names else self._as_given
+        )
         if self.target.settings.calibration:
             vars(self).pop("precision", None)  # It holds the scales by name.
 
     @contextmanager
     def targeting(self, settings: Mapping[str, Any]) -> Iterator[None]:
         """Within this, the target has these settings too. The tolerances stay as they are."""
-        before, _ = self.target, self.precision if settings else None
+        if settings:
+            _ = self.precision  # Cached now, before other settings could change it.
+        before = self.target
         self.target = self._as_given = before.having(**settings)
         try:
             yield
@@ -148,7 +152,7 @@ class Sides:
 
         A build that ended in an error, or had the user's timing cache, is no measure of others.
         """
-        is_no_measure = failure.kind == "hang" or failure.stage in ("parse", "build")
+        is_no_measure = failure.kind == "hang" or failure.stage in BUILD_STAGES
         if not (self._has_own_timeout or is_no_measure or self.target.settings.timing_cache):
             least = _LEAST_CHECK_TIMEOUT if self._has_users_check else _LEAST_TIMEOUT
             self.timeout = min(max(least, _TIMEOUT_FACTOR * seconds), FIRST_TIMEOUT)
@@ -211,7 +215,7 @@ class Sides:
 
     def run_or_widen(self, case: Case, side: Side, store: Path | None = None) -> Run:
         """Run the case with FP16 and BF16 computed in FP32, as ONNX Runtime does FP16 by itself."""
-        has_halves = not case.element_types.isdisjoint(ops.HALF_TYPES)
+        has_halves = case.has_halves
         if not has_halves or (
             side.runtime == ORT and TensorProto.BFLOAT16 not in case.element_types
         ):

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any
 
 from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.settings import TRT
+from onnxreduce._core.trial import Trial, short_key
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence, Oracle
 from onnxreduce._oracle.sides import Sides
@@ -31,7 +32,7 @@ class Trials:
 
         `changed` tells the target's settings from the run's own, if they are others.
         """
-        self._changed = changed and "-" + hashlib.sha256(changed.encode()).hexdigest()[:16]
+        self._changed = changed and "-" + short_key(changed)
         self._oracle = oracle
         self._sides = sides
         self._rebuilds = rebuilds
@@ -101,12 +102,12 @@ class Trials:
     def experiment(self, case: Case, settings: dict[str, Any], read: Reader | None) -> Trial:
         """The case with changed settings. These and the name of `read` become part of its key."""
         changes = repr((sorted(settings.items()), read and read.__qualname__))
-        key = f"{case.key}{self._changed}-{hashlib.sha256(changes.encode()).hexdigest()[:16]}"
+        key = f"{case.key}{self._changed}-{short_key(changes)}"
         return Trial(key, case.size, partial(self._observe, case, settings, read), True)
 
     @property
     def _is_tensorrt(self) -> bool:
-        return self._oracle.has_settings and self._sides.target.runtime == "tensorrt"
+        return self._oracle.has_settings and self._sides.target.runtime == TRT
 
     def _stopping_after(self, case: Case, stage: str) -> Trial | None:
         is_no_gain = stage == "build" and self._sides.target.settings.build_only

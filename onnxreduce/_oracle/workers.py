@@ -11,6 +11,7 @@ from typing import Any
 
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.observation import BUILD_STAGES
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
@@ -221,5 +222,5 @@ def visible_gpus(numbers: Sequence[int], setting: str | None) -> list[str | None
 def _leaves_worker_sound(run: Run, side: Side) -> bool:
     if run.problem == "error" and side.uses_gpu:
         # A CUDA error sticks to its process.
-        return run.stage in ("parse", "build") and "cuda" not in run.message.lower()
+        return run.stage in BUILD_STAGES and "cuda" not in run.message.lower()
     return run.problem in ("", "error") or (run.problem == "unfit" and not side.uses_gpu)

@@ -17,7 +17,7 @@ from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._remedies.patch import tidy
 
-HALF_TYPES = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
+_TYPE_BY_NAME = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
 _FLOAT = int(TensorProto.FLOAT)
 
 
@@ -25,7 +25,7 @@ class Lowering:
     """Converts a model, and any rewrite of it. Large weights are converted once, on disk."""
 
     def __init__(self, case: Case, kind: str, folder: Path) -> None:
-        self._kind, self._half, self._folder = kind, HALF_TYPES[kind], folder
+        self._kind, self._half, self._folder = kind, _TYPE_BY_NAME[kind], folder
         stored = (each for each in _constants(case).values() if each.external_data)
         self._stored = {_place(each): weights.append(self._value(each), folder) for each in stored}
 

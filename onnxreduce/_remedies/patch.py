@@ -80,7 +80,7 @@ class Patch:
 
     def element(self, name: str) -> int:
         """0 where it is unknown."""
-        return int(self.types[name].tensor_type.elem_type) if name in self.types else 0
+        return protos.element_type(self.types, name)
 
     def like(self, name: str, value: Any) -> np.ndarray:
         return np.asarray(value, helper.tensor_dtype_to_np_dtype(self.element(name)))

@@ -27,7 +27,7 @@ def float_nodes(case: Case) -> list[str]:
 
 def widened(case: Case, names: Set[str]) -> Case:
     nodes = {index for index, node in enumerate(case.model.graph.node) if node.name in names}
-    has_halves = not case.element_types.isdisjoint(ops.HALF_TYPES)
+    has_halves = case.has_halves
     return widen_nodes(case, nodes) if nodes and has_halves else case
 
 

@@ -16,7 +16,7 @@ from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.named import LAYER_SETTINGS, layer_names
+from onnxreduce._oracle.layer_settings import LAYER_SETTINGS, layer_names
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._runners.comparison import least_error
 
@@ -70,7 +70,7 @@ def commands(finding: Finding) -> list[ReproCommand]:
         # One tool wants all that are on, and the other what differs from its default.
         side = side.having(tactic_sources=tuple(finding.traits["tactic_sources"]))
     tools = {"Polygraphy": _polygraphy}
-    if side.runtime == "tensorrt":
+    if side.runtime == TRT:
         tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = _trtexec
     for tool, make in tools.items():
         try:
@@ -98,7 +98,7 @@ def _script(finding: Finding) -> ReproCommand:
 
 def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
     case = finding.case
-    is_tensorrt = side.runtime == "tensorrt"
+    is_tensorrt = side.runtime == TRT
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
     flags = list(_tensorrt_flags(finding, side) if is_tensorrt else _ort_flags(side))
     remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE
+from onnxreduce._core.observation import BUILD_STAGES, Failure
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import CALIBRATION_CACHE, ORT, TIMING_CACHE
+from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.named import suited_to
+from onnxreduce._oracle.layer_settings import suited_to
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report.legend import Legend
 
@@ -87,7 +88,7 @@ class Finding:
     @property
     def needs_a_run(self) -> bool:
         """False where building is enough to see the failure."""
-        return self.failure.stage not in ("parse", "build")
+        return self.failure.stage not in BUILD_STAGES
 
     @property
     def has_bfloat16(self) -> bool:
@@ -115,7 +116,7 @@ class Finding:
         if side is None:
             return None
         is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
-        override = [("NVIDIA_TF32_OVERRIDE", "0")] * (is_overridden and side.runtime == "tensorrt")
+        override = [("NVIDIA_TF32_OVERRIDE", "0")] * (is_overridden and side.runtime == TRT)
         side = suited_to(self.case, side)
         return side.having(
             plugins=tuple(f"./{Path(each).name}" for each in side.settings.plugins),

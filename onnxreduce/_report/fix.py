@@ -6,8 +6,9 @@ from collections.abc import Set
 from typing import Any
 
 from onnxreduce._core import files
+from onnxreduce._core.file_names import FP32_NODES, TRTEXEC_FLAGS
 from onnxreduce._core.results import FixResult
-from onnxreduce._core.settings import FP32_NODES, TRTEXEC_FLAGS, Settings
+from onnxreduce._core.settings import Settings
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case

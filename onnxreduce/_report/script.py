@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.sameness import lasting_text
 from onnxreduce._core.side import Side
-from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.sides import FIRST_TIMEOUT, runner_settings
 from onnxreduce._report import record, wording
@@ -75,7 +74,7 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         "comparison": comparison,
         "criterion": finding.limits,
         "phrase": _phrase(failure),
-        "has_halves": not case.element_types.isdisjoint(ops.HALF_TYPES),
+        "has_halves": case.has_halves,
         **_embedded([target, baseline, comparison], imports),
     }
 

@@ -13,8 +13,8 @@ import psutil
 from onnx import ModelProto
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.file_names import CALIBRATION_CACHE
 from onnxreduce._core.files import require_space
-from onnxreduce._core.settings import CALIBRATION_CACHE
 from onnxreduce._graph import load, weights
 from onnxreduce._report import record
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxreduce._core.file_names import TWIN
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.results import (
     CheckResult,
@@ -15,7 +16,7 @@ from onnxreduce._core.results import (
     FixResult,
     Result,
 )
-from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TWIN, flag_of
+from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, flag_of
 from onnxreduce._core.words import count
 from onnxreduce._report.finding import Finding
 

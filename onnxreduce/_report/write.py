@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core import files
+from onnxreduce._core.file_names import CALIBRATION_CACHE
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import CALIBRATION_CACHE
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence

@@ -10,8 +10,8 @@ from typing import Any
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
 
-# Of what an observation means. Before 2, small values beside large ones were not judged, and no NaN
-# or shape was put down to rounding. Before 3, TensorRT's errors had other messages and signatures.
+# The version of the rules for judging, stored with each entry. Below 2, small values beside large
+# ones are not judged, nor NaN and shapes put down to rounding. Below 3, TensorRT's errors differ.
 _RULES = 3
 _OPTIONAL = ("forgiven", "void", "is_cut_short", "fused")
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import BUILD_STAGES, Failure, Observation
 from onnxreduce._core.sameness import Match, Sought
 from onnxreduce._core.trial import Trial
 from onnxreduce._search.cursor import JournalCursor
@@ -116,7 +116,7 @@ class Search:
     def stop_builds_early(self) -> None:
         """From now on, take candidates no further than the stage in which the failure comes."""
         stage, first = self.failure.stage, self._steps[0]
-        self._stop_after = stage if stage in ("parse", "build") else ""
+        self._stop_after = stage if stage in BUILD_STAGES else ""
         # Most of a build is timing tactics, and many errors come before that.
         can_be_early = stage == "build" and self.failure.kind != "hang"
         trial = first.trial.stopping_after("optimize") if can_be_early else None

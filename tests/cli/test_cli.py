@@ -12,7 +12,7 @@ import typer.main
 import onnxreduce
 from onnxreduce import CheckResult, Progress
 from onnxreduce._api import demo, doctor
-from onnxreduce._cli import habits, live, show
+from onnxreduce._cli import live, show, spellings
 from onnxreduce._cli.app import app, main
 from onnxreduce._core.options import Options
 from tests.helpers import COMMAND, ROOT, cli, ort_faults, parsed, report
@@ -318,6 +318,6 @@ def test_the_manual_has_every_command_flag_and_spelling():
         if flag.startswith("--")
     }
     assert {*commands, *flags, *onnxreduce.__all__} - words("reference.md") == set()
-    assert set(habits.SPELLINGS) <= flags
-    theirs = {flag.partition("=")[0] for each in habits.SPELLINGS.values() for flag in each}
+    assert set(spellings.SPELLINGS) <= flags
+    theirs = {flag.partition("=")[0] for each in spellings.SPELLINGS.values() for flag in each}
     assert theirs - words("polygraphy.md") == set()

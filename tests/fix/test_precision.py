@@ -101,6 +101,14 @@ def test_saved_outputs_get_the_tolerance_of_the_conversion(tmp_path):
     assert (result.status, result.fp32_nodes) == ("fixed", ())
 
 
+def test_other_saved_outputs_under_the_same_name_start_afresh(tmp_path):
+    net = parsed("g (float[8] x) => (float[8] y) { y = Abs(x) }")
+    for factor in (1, 1.00001):
+        np.savez(saved := tmp_path / "y.npz", y=np.abs(net.inputs["x"]) * np.float32(factor))
+        result = fix(net, tmp_path, convert="fp16", expected=[saved], **TRUE_FP16)
+    assert any("held a different run" in note for note in result.notes)
+
+
 def test_the_report_says_what_was_not_compared_and_that_it_is_private(tmp_path):
     net = parsed("g (float[8] x) => (float[8] y, float[8] z) { y = Abs(x)  z = Exp(x) }")
     fix(net, tmp_path, convert="fp16", outputs=["y"], anonymize=True, **TRUE_FP16)
@@ -147,3 +155,6 @@ def test_only_the_pair_with_a_bad_scale_is_left_in_float(which, tmp_path):
     # Between two pairs, ONNX Runtime would quantise a float weight itself, and wrongly.
     assert len(result.changes[0].nodes) == (2 if bad.name.startswith("w") else 1)
     assert result.error_after < 0.05 < result.error_before
+    rescaled(sound, bad, 0.05).save(tmp_path)
+    again = fix(net, tmp_path, reference_model=path, **ORT)
+    assert any("held a different run" in note for note in again.notes)

@@ -2,7 +2,6 @@
 
 from onnxreduce._core.settings import WITHOUT_FP16
 from onnxreduce._diagnose.lab import OUTCOMES, Answer, Lab, Question, Setting
-from onnxreduce._graph import ops
 from onnxreduce._graph.widen import widen
 
 QUESTION = Question("half-precision", "Does it happen only in FP16 or BF16?")
@@ -15,7 +14,7 @@ _EVIDENCE = {
 
 def run(lab: Lab) -> Answer | None:
     target = lab.sides.target.settings
-    in_model = not lab.case.element_types.isdisjoint(ops.HALF_TYPES)
+    in_model = lab.case.has_halves
     if not (in_model or target.fp16 or target.bf16):
         return None
     remedy = Setting("Build without the FP16 and BF16 flags.", {**WITHOUT_FP16, "bf16": False})

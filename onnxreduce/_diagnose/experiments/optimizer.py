@@ -2,6 +2,7 @@
 
 import re
 
+from onnxreduce._core.settings import ORT
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting, fewest
 from onnxreduce._oracle.oracle import Evidence
 
@@ -22,7 +23,7 @@ _VARIANT = re.compile(r"(L\d|_\w+ExecutionProvider)$")
 
 
 def run(lab: Lab) -> Answer | None:
-    if lab.sides.target.runtime != "onnxruntime":
+    if lab.sides.target.runtime != ORT:
         return None
     families: dict[str, set[str]] = {}
 

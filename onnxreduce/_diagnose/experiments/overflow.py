@@ -4,10 +4,10 @@ from typing import Any
 
 from onnx import TensorProto
 
-from onnxreduce._core.settings import WITHOUT_FP16
+from onnxreduce._core.settings import TRT, WITHOUT_FP16
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
 from onnxreduce._graph.hazards import FP16_MAX, HEADROOM, beyond
-from onnxreduce._oracle.named import LAYER_SETTINGS
+from onnxreduce._oracle.layer_settings import LAYER_SETTINGS
 from onnxreduce._remedies import precision
 
 QUESTION = Question("fp16-overflow", "Does a tensor overflow FP16?")
@@ -37,7 +37,7 @@ def run(lab: Lab) -> Answer | None:
 
 
 def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Answer:
-    can_pin = lab.sides.target.runtime == "tensorrt"
+    can_pin = lab.sides.target.runtime == TRT
     pins = precision.pins(lab.case, _around_the_large(lab), lab.sides.target.settings)
     if can_pin and lab.effect(**pins) == "gone":
         data |= {name: list(pins[name] or ()) for name in LAYER_SETTINGS}

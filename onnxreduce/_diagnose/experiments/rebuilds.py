@@ -7,6 +7,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from onnxreduce._core.observation import BUILD_STAGES
+from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import protos
@@ -22,7 +24,7 @@ Layer = tuple[tuple[str, ...], str]
 def run(lab: Lab) -> Answer | None:
     if lab.failure.rounding:
         return None
-    if lab.sides.target.runtime != "tensorrt" or lab.failure.stage in ("parse", "build"):
+    if lab.sides.target.runtime != TRT or lab.failure.stage in BUILD_STAGES:
         return None
     attempts = range(max(lab.repeats, lab.tries))
     builds = [

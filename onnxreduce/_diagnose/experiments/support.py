@@ -5,6 +5,7 @@ import re
 import onnx
 
 from onnxreduce._core import reasons
+from onnxreduce._core.settings import ORT
 from onnxreduce._core.words import quoted
 from onnxreduce._diagnose.lab import Answer, Lab, Question
 from onnxreduce._graph import protos
@@ -84,8 +85,6 @@ def _unknown_operators(lab: Lab) -> list[str]:
         for node in protos.all_nodes(model)
         if (node.domain, node.op_type) not in local
         if not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
-        if not (
-            lab.sides.target.runtime == "onnxruntime" and node.domain.startswith("com.microsoft")
-        )
+        if not (lab.sides.target.runtime == ORT and node.domain.startswith("com.microsoft"))
     )
     return list(dict.fromkeys(found))

@@ -42,7 +42,7 @@ def run(lab: Lab) -> Answer | None:
     if with_reference and not with_target:
         evidence = f"{judge} agrees with the reference, and not with {target}."
         answer = QUESTION.answer("confirmed", evidence, "runtime-bug")
-        if case.element_types.isdisjoint(ops.HALF_TYPES):
+        if not case.has_halves:
             return answer
         # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
         if lab.sides.target.runtime != "onnx-reference":

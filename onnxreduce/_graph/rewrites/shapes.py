@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from onnxreduce._graph.case import Edits
+from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.rewrites.resizing import Axis, resize
 from onnxreduce._graph.source import Source
 
@@ -39,9 +40,9 @@ def _axes(
     by_size: dict[int, list[Axis]] = {}
     for name, shape in shapes.items():
         bounds = case.profile.get(name)
-        # Short integer constants are shapes, axes and pads, whose length is no size to choose.
-        is_setting = name not in case.feeds and len(shape) == 1 and shape[0] <= 8
-        is_setting = is_setting and source.value(name).dtype.name in ("int32", "int64")
+        # The length of a shape, of axes or of pads is no size to choose.
+        is_setting = name not in case.feeds and len(shape) == 1
+        is_setting = is_setting and synthetic.is_setting(source.value(name))
         for axis, size in enumerate(shape):
             if size > 1 and not is_setting and (not bounds or bounds.min[axis] == bounds.max[axis]):
                 by_size.setdefault(size, []).append((name, axis))

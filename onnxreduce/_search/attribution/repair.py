@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from onnxreduce._core.assessment import Assessment
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.observation import STAGES
 from onnxreduce._core.sameness import Match
 from onnxreduce._core.words import count
 from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.passes.probe import named_in
 from onnxreduce._search.search import Search, Step
-
-_STAGES = ("parse", "build", "load", "run")
 
 
 def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) -> Assessment:
@@ -32,8 +31,8 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
         match = step.sought.match(seen)
         if match is not Match.UNKNOWN:
             return match is Match.SAME
-        stages = [each.stage for each in (failure, *seen.failures[:1]) if each.stage in _STAGES]
-        got_further = len(stages) == 2 and _STAGES.index(stages[1]) > _STAGES.index(stages[0])
+        stages = [each.stage for each in (failure, *seen.failures[:1]) if each.stage in STAGES]
+        got_further = len(stages) == 2 and STAGES.index(stages[1]) > STAGES.index(stages[0])
         return False if got_further else None
 
     # A cut makes an output of any node that feeds none, so those go first.

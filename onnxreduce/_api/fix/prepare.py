@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from onnxreduce._api.run import Run
+from onnxreduce._api.run import OpenRun
 from onnxreduce._api.session import Session
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.words import quoted
 from onnxreduce._fix.judge import Judge
 from onnxreduce._fix.plan import Plan, Workshop
-from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._oracle.oracle import Evidence
@@ -38,7 +37,7 @@ def _require_one_value(session: Session, name: str) -> None:
 
 def _require_convertible(session: Session, kind: str) -> None:
     case, sides = session.cases[0], session.sides
-    if not case.element_types.isdisjoint(ops.HALF_TYPES) or not fp32_nodes(case):
+    if case.has_halves or not fp32_nodes(case):
         raise InputError("--convert takes a model in FP32. Leave it out to fix this one as it is.")
     is_weak = sides.traits.get("has_weak_typing") and not sides.target_details["strongly_typed"]
     if is_weak and not getattr(session.options, kind):
@@ -61,7 +60,7 @@ def workshop(session: Session) -> Workshop:
     return Workshop(case, sides, Lowering(case, kind, sides.scratch.folder))
 
 
-def judge(run: Run, workshop: Workshop) -> Judge:
+def judge(run: OpenRun, workshop: Workshop) -> Judge:
     session = run.session
 
     def against_saved(sample: Case, found: Evidence, converted: Case) -> Evidence:

@@ -1,6 +1,5 @@
 """Settings that name the model's layers or tensors, kept in step with its cuts and new names."""
 
-import difflib
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from onnxreduce._core.errors import InputError
 from onnxreduce._core.patterns import matching, spelled_out
 from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
 from onnxreduce._core.side import Side
+from onnxreduce._core.words import suggestion
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 
@@ -24,11 +24,10 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
     for setting in LAYER_SETTINGS:
         for pattern in getattr(settings, setting) or ():
             if not matching(pattern, layers):
-                close = difflib.get_close_matches(pattern, sorted(layers), n=1)
                 raise InputError(
-                    f"{flag_of(setting)} names {pattern!r}, but no node or weight is called that. "
-                    + (f"Did you mean {close[0]!r}? " if close else "")
-                    + "Layers that the parser numbers cannot be followed through cuts."
+                    f"{flag_of(setting)} names {pattern!r}, but no node or weight is called that."
+                    + suggestion(pattern, sorted(layers))
+                    + " Layers that the parser numbers cannot be followed through cuts."
                 )
     if settings.int8 and ops.has_qdq(case.model) == bool(settings.calibration_cache):
         raise InputError(

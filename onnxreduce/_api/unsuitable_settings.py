@@ -7,7 +7,7 @@ from onnx import TensorProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.sameness import Sought
-from onnxreduce._core.settings import ORT
+from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.sides import Sides, runner_settings
@@ -30,7 +30,7 @@ def require_two_sides(sides: Sides, case: Case) -> list[str]:
         and own["tf32"] == other["tf32"]
         and runner_settings(case, target.having(tf32=False)) == runner_settings(case, baseline)
     )
-    if is_alike and case.element_types.isdisjoint(ops.HALF_TYPES):
+    if is_alike and not case.has_halves:
         raise InputError(
             f"The target and the reference would both be {own['runtime']} {own['version']} in "
             "FP32, so any model would pass. Give the flags of your build, such as --fp16, or "
@@ -45,7 +45,7 @@ def require_two_sides(sides: Sides, case: Case) -> list[str]:
 def require_suitable_settings(sides: Sides, trials: Trials, case: Case, seen: Observation) -> None:
     """Raise if the whole model's error comes from its profile, or from a missing precision flag."""
     failure = seen.failures[0]
-    if sides.target.runtime != "tensorrt" or failure.output or failure.stage in ("", "parse"):
+    if sides.target.runtime != TRT or failure.output or failure.stage in ("", "parse"):
         return
     refusal = refused_corner(sides, case)
     if refusal and _is_gone(trials, failure, Case(case.model, case.feeds), {}):

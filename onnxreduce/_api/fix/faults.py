@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from onnxreduce._api.reduction import Reduction
-from onnxreduce._api.run import Run
+from onnxreduce._api.run import OpenRun
 from onnxreduce._api.session import Session
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.observation import Failure, Observation
@@ -70,7 +70,7 @@ class Fault:
 class Faults:
     """Reduces what is wrong with each build of the model, into a folder below faults/."""
 
-    run: Run
+    run: OpenRun
     blockers: list[Blocker] = field(default_factory=list)
     is_complete: bool = True
     """With the blockers' nodes cut out, the rest was seen to pass."""

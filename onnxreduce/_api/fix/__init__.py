@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from onnxreduce._api.fix_setup import require_usable
-from onnxreduce._api.fixing import Fixing
+from onnxreduce._api.fix.deliver import ship
+from onnxreduce._api.fix.loop import FixLoop
+from onnxreduce._api.fix.prepare import require_usable
 from onnxreduce._api.run import open_run
 from onnxreduce._api.session import Model
-from onnxreduce._api.shipping import ship
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import FixResult, Progress
 from onnxreduce._inputs.samples import Inputs
@@ -31,6 +31,6 @@ def fix(
     """
     parsed = Options.from_keywords({**options, "fix": True}, may_fix=True)
     with open_run(model, inputs, parsed, output_dir, progress, stop, require_usable) as run:
-        fixing = Fixing(run)
-        fixing.search()
-        return ship(run, fixing, model)
+        loop = FixLoop(run)
+        loop.search()
+        return ship(run, loop, model)

@@ -6,9 +6,9 @@ from typing import Any
 
 from onnxreduce._api.session import Session
 from onnxreduce._core import files
+from onnxreduce._core.file_names import TIMING_CACHE
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.sameness import Sought
-from onnxreduce._core.settings import TIMING_CACHE
 from onnxreduce._graph.case import Case
 from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import write
@@ -17,7 +17,7 @@ _PINNED_BUILDS = 2
 
 
 @dataclass
-class Verification:
+class FinalCheck:
     """Builds the repro in `directory` until it has failed often enough, and counts as it goes."""
 
     session: Session

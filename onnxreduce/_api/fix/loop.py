@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from onnxreduce._api import conversion, fix_setup
-from onnxreduce._api.faults import Fault, Faults
-from onnxreduce._api.run import Run
+from onnxreduce._api import conversion
+from onnxreduce._api.fix import prepare
+from onnxreduce._api.fix.faults import Fault, Faults
+from onnxreduce._api.run import OpenRun
 from onnxreduce._core.errors import InputError, Stopped
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.results import HeldBack, Progress
-from onnxreduce._fix import cures, degrees
+from onnxreduce._fix import cures, higher_precision
 from onnxreduce._fix.blind_spots import kept_where_blind
 from onnxreduce._fix.choice import Chooser
 from onnxreduce._fix.headroom import Headroom
@@ -33,14 +34,14 @@ class _Trouble(NamedTuple):
     failure: Failure
 
 
-class Fixing:
+class FixLoop:
     """Owns the plan. It can be stopped at any check, and then holds the best so far."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: OpenRun) -> None:
         self._run, self._session = run, run.session
-        self.workshop = fix_setup.workshop(run.session)
-        self.judge = fix_setup.judge(run, self.workshop)
-        self.plan = fix_setup.asked_for(run.session, self.workshop)
+        self.workshop = prepare.workshop(run.session)
+        self.judge = prepare.judge(run, self.workshop)
+        self.plan = prepare.asked_for(run.session, self.workshop)
         self.faults = Faults(run)
         self.passing: list[Plan] = []
         """Plans that passed on the samples of the search, the latest last."""
@@ -50,7 +51,7 @@ class Fixing:
         self.room: Headroom | None = None
         self.is_minimal = False
         self.is_flaky = False
-        self._held = fix_setup.held_back(run.session, self.workshop)
+        self._held = prepare.held_back(run.session, self.workshop)
         self._room_for: list[Case] = []
         self._chooser = Chooser(self.judge, self.workshop, run.session.sides, run.cursor.scheduler)
 
@@ -71,7 +72,7 @@ class Fixing:
         with contextlib.suppress(Stopped):
             try:
                 if self.workshop.converts:
-                    self._make_room(trouble)
+                    self._prevent_overflow(trouble)
                 if self.plan or self.workshop.converts:
                     trouble = self._trouble()
                 while self._remove_faults(trouble) and (trouble := self._refine()):
@@ -142,17 +143,19 @@ class Fixing:
         """Change the plan, or put a fault among the blockers. False if neither can be done."""
         is_whole, failure = not self.faults.blockers, trouble.failure
         is_numeric = is_whole and failure.output is not None
-        if is_numeric and (self._make_room(trouble) or (failure.rounding and self._raise(trouble))):
+        if is_numeric and (
+            self._prevent_overflow(trouble) or (failure.rounding and self._raise_precision(trouble))
+        ):
             return True
         fault = self.faults.reduced(self.workshop.build(self.plan), trouble.sample)
         if fault is None:
-            return is_numeric and self._raise(trouble)
+            return is_numeric and self._raise_precision(trouble)
         self.is_flaky |= fault.is_flaky
         self.report_progress("remedies")
         for kind in (fault.rewrites, fault.settings, fault.extra_outputs):
             if self._adopt(self._finalists(fault, kind()), trouble):
                 return True
-        return self.faults.block(fault) or (is_numeric and self._raise(trouble))
+        return self.faults.block(fault) or (is_numeric and self._raise_precision(trouble))
 
     def _finalists(self, fault: Fault, found: Iterable[cures.Cure]) -> list[Plan]:
         """One for each remedy comes before a second for any."""
@@ -179,7 +182,7 @@ class Fixing:
         self.plan = self.plan if plan is None else plan
         return plan is not None
 
-    def _make_room(self, trouble: _Trouble | None) -> bool:
+    def _prevent_overflow(self, trouble: _Trouble | None) -> bool:
         """Deal with every tensor that FP16 is too small for, once for each set of samples."""
         session, workshop, plan = self._session, self.workshop, self.plan
         is_open = workshop.has_low_precision and self._room_for != self._samples
@@ -196,10 +199,12 @@ class Fixing:
         self.room = room
         return self._adopt([room.rescaled(workshop, plan), room.in_fp32(workshop, plan)], trouble)
 
-    def _raise(self, trouble: _Trouble | Grade) -> bool:
+    def _raise_precision(self, trouble: _Trouble | Grade) -> bool:
         """Give more of the model a higher precision, if that is enough, with a margin at best."""
         self.report_progress("precision")
-        rungs = degrees.rungs(self.workshop, self.plan, trouble.sample, self._session.float_model)
+        rungs = higher_precision.rungs(
+            self.workshop, self.plan, trouble.sample, self._session.float_model
+        )
         passing = []
         for plan in (each for each in rungs if each != self.plan):
             grade = self._grade(plan)
@@ -215,7 +220,7 @@ class Fixing:
     def _refine(self) -> _Trouble | None:
         """Take back what a passing plan does not need. Returns a held-back sample that fails."""
         grade = self._grade(self.plan)
-        if self.workshop.converts and not grade.has_margin and self._raise(grade):
+        if self.workshop.converts and not grade.has_margin and self._raise_precision(grade):
             self.passing.append(self.plan)
         self.report_progress("take back")
         scheduler = self._run.cursor.scheduler

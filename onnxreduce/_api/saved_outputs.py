@@ -23,6 +23,10 @@ class SavedOutputs:
         self._values = values
         self._oracle, self._sides = oracle, sides
 
+    @property
+    def digest(self) -> list[str]:
+        return [Case(case.model, outputs).key for case, outputs in self._values.items()]
+
     def judged(
         self, case: Case, evidence: Evidence, converted: Case | None = None
     ) -> tuple[Evidence, str]:
@@ -40,7 +44,7 @@ class SavedOutputs:
             return direct, "The reference cannot run this model, so only --expected was compared."
         if difference := self._difference(case, evidence.expected):
             return direct, self._blame(case, difference, direct.observation)
-        # The reference vouches for them, and with it rounding can be told from a fault.
+        # The reference matches them, so the usual verdict holds. It can tell rounding from a fault.
         is_firm = not all(each.is_default for each in direct.criteria.values())
         if seen.failures:
             return evidence, ""
