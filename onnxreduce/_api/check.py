@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from onnxreduce._api import wrong_values
 from onnxreduce._api.conversion import worst_loss
 from onnxreduce._api.session import Model, Session, open_session
 from onnxreduce._api.users_check import CheckProbe
@@ -13,7 +14,6 @@ from onnxreduce._core.errors import disk_errors, stop_explained
 from onnxreduce._core.observation import Difference
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult
-from onnxreduce._diagnose.appearance import appearance
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.samples import Inputs
 from onnxreduce._oracle.compare import differences
@@ -81,9 +81,8 @@ def check_session(session: Session) -> CheckResult:
     if loss and (loss.failures or not fails):
         case, measured = loss.comparison.case, loss.differences
         failures = tuple(each for each, _ in loss.failures)
-    elif failures and (name := failures[0].output):
-        looks = appearance(failures[0], evidence.expected.get(name), evidence.actual.get(name))
-        session.notes += [f"In {name!r}: {looks}"] * bool(looks)
+    elif failures and (looks := wrong_values.seen_in(evidence, failures[0])):
+        session.note(f"In {failures[0].output!r}, {looks[0].lower()}{looks[1:]}")
     if failures and (sample := session.sample_label(case)):
         session.note(f"{sample} fails.")
     return CheckResult(

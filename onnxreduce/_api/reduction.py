@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._api import folder as run_folder
-from onnxreduce._api import side_files
+from onnxreduce._api import side_files, wrong_values
 from onnxreduce._api.anonymize import anonymized, why_not_to_share
 from onnxreduce._api.final_check import FinalCheck
 from onnxreduce._api.needless import needless_settings
@@ -16,14 +16,13 @@ from onnxreduce._api.session import Session
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.file_names import TIMING_CACHE
-from onnxreduce._core.observation import Failure, Observation
+from onnxreduce._core.observation import Observation
 from onnxreduce._core.results import (
     Diagnosis,
     Progress,
     Result,
     Status,
 )
-from onnxreduce._diagnose.appearance import appearance
 from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
 from onnxreduce._diagnose.lab import Lab, Setting
@@ -126,12 +125,16 @@ class Reduction:
         diagnosis = self._diagnose(with_workarounds)
         if session.options.anonymize and not is_pinned:
             (self._directory / TIMING_CACHE).unlink(missing_ok=True)
+        looks = self.result.appearance
+        if diagnosis and not looks and not session.options.anonymize:
+            looks = wrong_values.before_cropping(self._search, session.trials, self._scheduler)
         latest = base_result(session, self._scheduler, self._directory)
         is_cut_short = bool(self._is_diagnosed and self._scheduler.budget.spent)
         unfinished = self.result.unfinished + ("diagnosis",) * is_cut_short
         self.result = replace(
             self.result,
             further=tuple(further),
+            appearance=looks,
             diagnosis=diagnosis,
             needs_timing_cache=(self._directory / TIMING_CACHE).exists(),
             checks=latest.checks,
@@ -299,7 +302,7 @@ class Reduction:
             result,
             unfinished=tuple(self._unfinished),
             failure=failure,
-            appearance=self._appearance(failure),
+            appearance=wrong_values.seen_in(self._evidence, failure),
             verified=True,
             seconds_to_repro=result.seconds,
             minimal=status == "reduced" and not unchecked,
@@ -309,10 +312,6 @@ class Reduction:
             builds=total,
             notes=(*result.notes, *self._hunt.notes, *notes, *filter(None, [found.note])),
         )
-
-    def _appearance(self, failure: Failure) -> str:
-        seen, name = self._evidence, failure.output or ""
-        return appearance(failure, seen.expected.get(name), seen.actual.get(name)) if seen else ""
 
     def _check_written_files(self, status: Status) -> FinalCheck:
         session, search = self._session, self._search

@@ -16,6 +16,7 @@ from onnxreduce._core.observation import Failure
 _CLOSE = 0.02
 _MOST_VALUES = 1 << 24
 _MOST_AXES = 5
+_FEWEST_ALIKE = 4
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,15 @@ def appearance(failure: Failure, expected: Any, actual: Any) -> str:
 
 def _constant(values: _Values) -> str:
     wrong = values.actual[values.wrong]
+    if wrong.size < _FEWEST_ALIKE:
+        return ""
     if not wrong.any():
         return (
             "The output is all zeros."
             if not values.actual.any()
             else "The wrong values are all zeros."
         )
-    if np.ptp(wrong) == 0 and wrong.size > 2 and values.distinct(values.expected[values.wrong]) > 1:
+    if np.ptp(wrong) == 0 and values.distinct(values.expected[values.wrong]) > 1:
         return f"The wrong values are all {wrong[0]:.6g}."
     return ""
 
@@ -87,7 +90,7 @@ def _repeated(values: _Values) -> str:
     want, got = values.expected, values.actual
     for axis, size in enumerate(want.shape):
         first = got.take([0], axis)
-        if size > 1 and values.distinct(first) > 1 and values.fit(got, first):
+        if size > 1 and values.distinct(first) > 2 and values.fit(got, first):
             for index in sorted({0, size - 1}):
                 if values.fit(want.take([index], axis), first):
                     return (

@@ -14,6 +14,8 @@ from onnxreduce._remedies import precision
 from onnxreduce._remedies.lowering import Lowering
 from onnxreduce._remedies.remedy import Draft, Remedy
 
+_MOST_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Change:
@@ -63,11 +65,7 @@ class Workshop:
 
     @property
     def has_low_precision(self) -> bool:
-        return self.changes_types or self.pins_layers
-
-    @property
-    def changes_types(self) -> bool:
-        return self.converts or self._start.case.has_halves
+        return self.converts or self._start.case.has_halves or self.pins_layers
 
     @property
     def pins_layers(self) -> bool:
@@ -111,7 +109,7 @@ def groups(plan: Plan) -> Iterator[tuple[Change, list[str]]]:
 
 
 def description(remedy: Remedy, places: list[str]) -> str:
-    action = remedy.action.replace("{}", quoted(places))
+    action = remedy.action.replace("{}", quoted(places, _MOST_NAMED))
     return f"As a last resort: {action}" if remedy.is_last_resort else action
 
 

@@ -13,7 +13,7 @@ from onnxreduce._fix import cures
 from onnxreduce._fix.headroom import Headroom
 from onnxreduce._fix.judge import Judge
 from onnxreduce._fix.plan import Plan, Workshop, description, groups
-from onnxreduce._graph import weights
+from onnxreduce._graph import protos, weights
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.oracle import Oracle
@@ -52,7 +52,7 @@ def workarounds(
         tried: dict[Plan, Workaround] = {}
         try:
             for plan in (each for each in candidates if each and each not in tried):
-                tried[plan] = Workaround(description=_described(plan, workshop), verified=None)
+                tried[plan] = Workaround(description=_described(plan, workshop, lab), verified=None)
                 works = judge.grade(plan, lab.samples, lab.tries).passes
                 tried[plan] = replace(tried[plan], verified=works)
                 model = workshop.build(plan).case.model
@@ -70,6 +70,11 @@ def workarounds(
     return tuple(each for each in tried if each.verified) or tuple(tried)
 
 
-def _described(plan: Plan, workshop: Workshop) -> str:
-    text = " ".join(description(change.remedy, places) for change, places in groups(plan))
+def _described(plan: Plan, workshop: Workshop, lab: Lab) -> str:
+    """Only a few places are named, so the repro's own come first."""
+    own = protos.all_names(lab.case.model)
+    text = " ".join(
+        description(change.remedy, sorted(places, key=lambda each: each not in own))
+        for change, places in groups(plan)
+    )
     return text + _PINS * (workshop.pins_layers and any(each.remedy is IN_FP32 for each in plan))

@@ -26,6 +26,8 @@ class Box:
     lines: list[str] = field(default_factory=list)
     tooltip: str = ""
     fusion: int | None = None
+    is_blamed: bool = False
+    """The failure goes away when its result is marked as a network output."""
     x: float = 0
     """The middle."""
     y: float = 0
@@ -43,6 +45,7 @@ class Box:
 class Edge:
     path: str
     fusion: int | None
+    is_blamed: bool
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
     case, diagnosis, legend = finding.case, finding.result.diagnosis, finding.legend
     groups = enumerate(diagnosis.fusions if diagnosis else ())
     fusions = {name: number for number, group in groups for name in group}
+    experiments = diagnosis.experiments if diagnosis else ()
+    blamed = {name for e in experiments if e.name == "fusion" for name in e.data.get("tensors", ())}
     constants = {tensor.name: tensor for tensor in case.model.graph.initializer}
     graph = nx.DiGraph()
     sources: dict[str, Box] = {}
@@ -96,6 +101,7 @@ def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
             line(f"{node.name}: {node_text(node, legend)}", 500),
             fusions.get(node.name),
         )
+        box.is_blamed = not blamed.isdisjoint(node.output)
         graph.add_node(box)
         for name in (each for each in protos.reads(node) if each not in constants):
             if name not in sources and spare["input"]:
@@ -171,4 +177,5 @@ def _edge(route: list[Box]) -> Edge:
         path.append(f"C{x},{middle} {box.x},{middle} {box.x},{top}")
         x, y = box.x, box.y + reach
         path += [] if box is last else [f"V{y}"]
-    return Edge(" ".join(path), first.fusion if first.fusion == last.fusion else None)
+    fusion = first.fusion if first.fusion == last.fusion else None
+    return Edge(" ".join(path), fusion, first.is_blamed)

@@ -198,7 +198,7 @@ def _description(finding: Finding, command: ReproCommand) -> str:
         f"{short:{width}}  {wording.line(own)}" for short, own in finding.legend.rows
     )
     return paragraphs(
-        text(wording.symptom(finding)),
+        text(f"{wording.symptom(finding)} {result.appearance}"),
         "" if finding.is_mismatch else block(finding.failure.message.strip()),
         block(listing(finding.case, finding.legend, _GRAPH), _GRAPH + 500),
         "To see it, unzip `bundle.zip` and run:",

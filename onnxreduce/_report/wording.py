@@ -119,8 +119,8 @@ def symptom(finding: Finding) -> str:
     return (
         f"{runtime(result)} disagrees with {reference(result)} on the output "
         f"'{line(finding.legend[failure.output])}': {subject}{line(failure.message, 500)}."
-        f"{rounding} {result.appearance}"
-    ).strip()
+        f"{rounding}"
+    )
 
 
 def reference(result: Result | FixResult) -> str:
@@ -168,12 +168,15 @@ def other_sites(result: Result) -> list[str]:
     sites = result.attribution_evidence.other_sites if result.attribution_evidence else ()
     states = {True: "wrong too", None: "not tested", False: "right"}
     return [
-        f"{state}: {', '.join(map(line, each.nodes[:_TITLE_OPERATORS])) or '(hidden)'}"
-        + ", ..." * (len(each.nodes) > _TITLE_OPERATORS)
+        f"{state}: " + (" to ".join(map(line, _ends(each.nodes))) or "(hidden)")
         for wrong, state in states.items()
         for each in sites
         if each.wrong is wrong
     ]
+
+
+def _ends(nodes: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys([*nodes[:1], *nodes[-1:]]))
 
 
 def error(size: float) -> str:

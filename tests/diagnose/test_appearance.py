@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import onnxreduce
 from onnxreduce._core.observation import Failure
 from onnxreduce._diagnose.appearance import appearance
+from tests.helpers import ort_faults, parsed
 
 WRONG = Failure("values", "wrong values", "", output="y")
 RIGHT = np.random.default_rng(0).standard_normal((2, 3, 8)).astype(np.float32)
@@ -43,6 +45,25 @@ def test_a_pattern_is_named_through_rounding(actual, words, noise):
 )
 def test_one_value_in_place_of_many(actual, text):
     assert appearance(WRONG, RIGHT, actual) == text
+
+
+def test_a_few_round_values_prove_no_pattern():
+    assert appearance(WRONG, np.array([0.75]), np.array([0.0])) == ""
+    assert appearance(WRONG, np.array([[0, 0], [1, 0.8]]), np.array([[0.0, 1], [0, 1]])) == ""
+
+
+@ort_faults
+def test_a_repro_with_few_values_is_described_as_it_was_before(tmp_path):
+    net = parsed(
+        "g (float[8,8] x, float[8] v) => (float[8] y) { t = Transpose(x) y = MatMul(t, v) }",
+        x=np.roll(np.eye(8), 1, axis=0),
+    )
+    found = onnxreduce.check(net.model, net.inputs, target="onnxruntime")
+    assert found.notes == ("In 'y', the output has the right values in another order.",)
+    result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, target="onnxruntime")
+    for name in ("report.md", "report.html", "report.json"):
+        assert "the right values in another order" in (tmp_path / name).read_text("utf-8")
+    assert result.appearance.startswith("At the model's own shapes and values, the output has")
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (2, 2), (8,), (2, 3, 4), (300, 1000)])

@@ -72,7 +72,7 @@ def test_a_stop_before_any_result_says_so(tmp_path):
     stop = threading.Event()
     stop.set()
     net = parsed("g (float[4] x) => (float[4] y) { y = Exp(x) }", x=np.ones(4))
-    with pytest.raises(onnxreduce.Stopped, match="first check"):
+    with pytest.raises(onnxreduce.Stopped, match="before there was a result"):
         onnxreduce.reduce(net.model, output_dir=tmp_path, target="onnxruntime", stop=stop)
 
 
