@@ -1,4 +1,4 @@
-"""What programs can rely on, a line for each name: python -m tests.released.interface"""
+"""What programs can rely on, a line for each name."""
 
 import dataclasses
 import inspect
@@ -27,7 +27,3 @@ def interface():
         names = {*getattr(each, "__dataclass_fields__", ()), *vars(each)}
         yield from (f"{each.__name__}.{name}" for name in sorted(names) if name[0] != "_")
     yield from (f"option {each.name}" for each in dataclasses.fields(Options))
-
-
-if __name__ == "__main__":
-    print("\n".join(interface()))
