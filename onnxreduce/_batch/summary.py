@@ -134,7 +134,12 @@ class Record:
         failure = data["failure"] and Failure.from_json(data["failure"])
         if data["state"] not in LABELS:
             raise ValueError(data["state"])
-        return cls(**{**data, "failure": failure, "repros": repros})
+        record = cls(**{**data, "failure": failure, "repros": repros})
+        sizes = (size for each in repros for size in (each.nodes, each.bytes))
+        numbers = (record.seconds, record.original_nodes or 0, *sizes)
+        if not all(isinstance(each, int | float) for each in numbers):
+            raise TypeError(numbers)
+        return record
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,9 @@ from onnxreduce._batch import folder, night
 from onnxreduce._batch.local import Local
 from onnxreduce._batch.manifest import from_manifest
 from onnxreduce._batch.plan import from_paths
+from onnxreduce._batch.summary import Record, Summary
 from onnxreduce._cli.batch import _SPELLINGS
+from onnxreduce._core.errors import InputError
 from tests.helpers import COMMAND, cli, ort_faults, parsed, report
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
@@ -255,3 +257,16 @@ def test_a_running_batch_shows_its_progress_and_ends_with_a_partial_repro(tmp_pa
 
 def test_status_of_something_else(tmp_path):
     assert "not the folder of a batch" in cli("status", tmp_path, expect=2).stderr
+
+
+@pytest.mark.parametrize("damage", [{"seconds": "1.5"}, {"original_nodes": "3"}, {"state": "?"}])
+def test_a_damaged_summary_is_called_so(tmp_path, damage):
+    record = Record(name="a", model="a.onnx", directory="jobs/a", options={})
+    stored = Summary(state="finished", started="", updated="", records={"a": record}).to_json()
+    with folder.claim(tmp_path):
+        (tmp_path / folder.SUMMARY).write_text(json.dumps(stored))
+    assert folder.status(tmp_path).records == {"a": record}
+    stored["jobs"][0] |= damage
+    (tmp_path / folder.SUMMARY).write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="missing or damaged"):
+        folder.status(tmp_path)
