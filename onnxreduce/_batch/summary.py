@@ -205,10 +205,16 @@ class Summary:
 
     @property
     def advice(self) -> str:
-        return {
+        left = {
             "running": "The batch is still running.",
             "unfinished": "Work is left. The same command goes on from here.",
         }.get(self.state, "")
+        built = sum(
+            record.state in ("passes", "fixed") and bool(record.options.get("build_only"))
+            for record in self.records.values()
+        )
+        unchecked = f"With --build-only, {count(built, 'job')} may still give wrong values."
+        return f"{left} {unchecked}".strip() if built else left
 
     @property
     def exit_code(self) -> int:

@@ -59,7 +59,7 @@ def summary(found: Summary, path: Path) -> None:
     _table(("JOB", "STATE", "NODES", "TIME", "DETAIL"), rows)
     for number, fault in enumerate(found.faults, 1):
         best, rest = fault.best, len(fault.jobs) - _MOST_NAMES
-        partial = "" if best.minimal else " (partly reduced)"
+        partial = "" if best.minimal else " (may not be minimal)"
         show.say(f"Fault {number}: {fault.operators}: {fault.title}", bold=True)
         show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}" + f" and {rest} more" * (rest > 0))
         show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")

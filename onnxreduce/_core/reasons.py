@@ -3,7 +3,9 @@
 import re
 import textwrap
 
-_SOURCE_LINE = re.compile(r"(?:\bat )?[\w./\\-]+\.(?:cc|cpp|cu|h|hpp)(?::\d+|\(\d+\)):?")
+_SOURCE_LINE = re.compile(
+    r"(?: In \w+ at |\bat )?[\w./\\-]+\.(?:cc|cpp|cu|h|hpp)(?::\d+|\(\d+\)):?"
+)
 _FUNCTION = re.compile(
     r"(?:(?:virtual|static|const|void|bool|auto|\w+::[\w:<>]+)[&*]* )*"
     r"\w+::[\w:<>~]+\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? "
@@ -28,6 +30,8 @@ def reason(message: str) -> str:
     ]
     start = max((number + 1 for number, each in enumerate(is_code) if each), default=0)
     found = " ".join(clauses[start:])
+    if found.count(")") > found.count("("):
+        found = found.removesuffix(")")
     first, *rest = textwrap.wrap(found, _LONGEST, break_on_hyphens=False) or [text[:_LONGEST]]
     return first + " ..." * bool(rest)
 

@@ -107,7 +107,7 @@ def summary(result: FixResult) -> list[str]:
     if result.file is None or result.status == "not-fixed":
         best = f"{result.file.name} has the changes so far, and still fails." if result.file else ""
         return [best or f"No change was found that gets the model past {target}.", *again]
-    name, reference = result.file.name, wording.runtime(result, "reference")
+    name, reference = result.file.name, wording.reference(result)
     if "build_only" in options or "check" in options:
         does = (
             "passes your check"

@@ -270,3 +270,11 @@ def test_a_damaged_summary_is_called_so(tmp_path, damage):
     (tmp_path / folder.SUMMARY).write_text(json.dumps(stored))
     with pytest.raises(InputError, match="missing or damaged"):
         folder.status(tmp_path)
+
+
+@pytest.mark.parametrize("build_only", [False, True])
+def test_a_summary_says_so_if_a_pass_is_only_a_build(build_only):
+    options = {"build_only": build_only}
+    record = Record(name="a", model="a.onnx", directory="jobs/a", options=options, state="passes")
+    summary = Summary(state="finished", started="", updated="", records={"a": record})
+    assert summary.advice == "With --build-only, 1 job may still give wrong values." * build_only

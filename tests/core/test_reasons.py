@@ -22,12 +22,6 @@ from onnxreduce._core.reasons import reason
             "Exception during initialization: Unexpected data type for Clip 'min' input of 11",
         ),
         (
-            "IBuilder::buildSerializedNetwork: Error Code 1: Myelin ([myelin_graph.h:1250: attach"
-            "ExceptionMsgToGraph] MyelinCheckException: cudnn_impl.cpp:1269: CHECK(dtype == myelin"
-            "TypeFloat) failed.  In compileGraph at /_src/codeGenerator.cpp:1783)",
-            "CHECK(dtype == myelinTypeFloat) failed.",
-        ),
-        (
             "10: [optimizer.cpp::computeCosts::3728] Error Code 10: Internal Error (Could not find "
             "any implementation for node {ForeignNode[a...b]}.) The type is wrong",
             "Internal Error (Could not find any implementation for node",
@@ -43,3 +37,22 @@ from onnxreduce._core.reasons import reason
 )
 def test_the_reason_comes_first_and_whole(message, start):
     assert reason(message).startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("message", "whole"),
+    [
+        (
+            "IBuilder::buildSerializedNetwork: Error Code 1: Myelin ([myelin_graph.h:1250: attach"
+            "ExceptionMsgToGraph] MyelinCheckException: cudnn_impl.cpp:1269: CHECK(dtype == myelin"
+            "TypeFloat) failed.  In compileGraph at /_src/codeGenerator.cpp:1783)",
+            "CHECK(dtype == myelinTypeFloat) failed.",
+        ),
+        (
+            "Error Code 4: API Usage Error (Profile is not self-consistent. In check at /a.cpp:7)",
+            "API Usage Error (Profile is not self-consistent.)",
+        ),
+    ],
+)
+def test_nothing_is_left_of_the_place_at_the_end(message, whole):
+    assert reason(message) == whole

@@ -43,7 +43,7 @@ class Fault:
         found = self.result.diagnosis
         is_telling = found and found.verdict != "unknown" and self.lab.is_mismatch
         if found and is_telling:
-            return f"In its repro: {self.lab.failure.signature}. {found.summary}"
+            return f"Its repro fails ({self.lab.failure.signature}). {found.summary}"
         return blockers.reason(self.failure)
 
     @property
