@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.reasons import reason
+from onnxreduce._core.stored import checked
 from onnxreduce._core.words import count
 
 FORMAT = {"format": "onnxreduce-summary", "version": 1}
@@ -134,12 +135,7 @@ class Record:
         failure = data["failure"] and Failure.from_json(data["failure"])
         if data["state"] not in LABELS:
             raise ValueError(data["state"])
-        record = cls(**{**data, "failure": failure, "repros": repros})
-        sizes = (size for each in repros for size in (each.nodes, each.bytes))
-        numbers = (record.seconds, record.original_nodes or 0, *sizes)
-        if not all(isinstance(each, int | float) for each in numbers):
-            raise TypeError(numbers)
-        return record
+        return checked(cls(**{**data, "failure": failure, "repros": repros}))
 
 
 @dataclass(frozen=True)

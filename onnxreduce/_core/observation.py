@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.stored import checked
 
 Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
 BUILD_STAGES = ("parse", "build")
@@ -104,4 +105,4 @@ class Observation:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Observation:
-        return cls(**{**data, "failures": tuple(map(Failure.from_json, data["failures"]))})
+        return checked(cls(**{**data, "failures": tuple(map(Failure.from_json, data["failures"]))}))

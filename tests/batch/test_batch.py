@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import shutil
 import signal
@@ -24,6 +25,8 @@ from onnxreduce._batch.plan import from_paths
 from onnxreduce._batch.summary import Record, Summary
 from onnxreduce._cli.batch import _SPELLINGS
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.observation import Difference, Failure
+from onnxreduce._core.words import strict_json
 from tests.helpers import COMMAND, cli, ort_faults, parsed, report
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")
@@ -270,6 +273,16 @@ def test_a_damaged_summary_is_called_so(tmp_path, damage):
     (tmp_path / folder.SUMMARY).write_text(json.dumps(stored))
     with pytest.raises(InputError, match="missing or damaged"):
         folder.status(tmp_path)
+
+
+def test_a_summary_with_an_infinite_error_is_whole(tmp_path):
+    difference = Difference(1.0, 1.0, math.inf, math.inf, math.nan, 1.0)
+    failure = Failure("values", "wrong values", "far off", difference=difference)
+    record = Record(name="a", model="a.onnx", directory="jobs/a", options={}, failure=failure)
+    summary = Summary(state="finished", started="", updated="", records={"a": record})
+    with folder.claim(tmp_path):
+        (tmp_path / folder.SUMMARY).write_text(strict_json(summary.to_json()))
+    assert float(folder.status(tmp_path).records["a"].failure.difference.rel_l2) == math.inf
 
 
 @pytest.mark.parametrize("build_only", [False, True])
