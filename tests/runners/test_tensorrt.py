@@ -240,7 +240,7 @@ def test_an_overflow_inside_the_engine_is_named_and_its_layers_are_pinned(classi
     assert result.diagnosis.verdict == "precision-loss"
     assert "With the layers there pinned to FP32" in result.diagnosis.summary
     pinning, setting = result.diagnosis.workarounds
-    assert pinning.verified and "'grow', 'back', 'big' in FP32" in pinning.description
+    assert pinning.verified and "'grow', 'big', 'back' in FP32" in pinning.description
     assert setting.verified and setting.description.startswith("As a last resort")
 
 
