@@ -41,6 +41,13 @@ def share_workers(request, monkeypatch, warm_workers):
         monkeypatch.setattr("onnxreduce._oracle.workers.Worker", warm_workers.start)
 
 
+@pytest.fixture(autouse=True)
+def time_briefly(request, monkeypatch):
+    """Steady latencies would be most of what a test of `fix` costs, on every core."""
+    if request.path.name != "test_latency.py":
+        monkeypatch.setattr("onnxreduce._fix.latency._SECONDS", 0)
+
+
 @pytest.fixture(scope="session")
 def source_of(tmp_path_factory):
     """Turns a network into a source to carve, with one warm reference for all tests."""
