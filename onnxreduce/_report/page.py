@@ -1,6 +1,7 @@
 """report.html: one file that needs no network and runs no script."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from onnxreduce._graph import protos
 from onnxreduce._report import charts, values, wording
@@ -28,25 +29,22 @@ class _Location:
     after: list[str]
 
 
-def page(
-    finding: Finding, commands: list[ReproCommand], files: dict[str, str], *, is_local: bool
-) -> str:
-    """Only the local page quotes the user's source code, and links to other folders."""
+def pages(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> tuple[str, str]:
+    """The bundle's, and the folder's: only that quotes source code, and links to other folders."""
     result, legend = finding.shown, finding.legend
     sources = [
         (f"{node.op_type} {legend[node.name]}", node.exported_from)
         for node in result.nodes
-        if node.exported_from and is_local
+        if node.exported_from
     ]
-    return render(
+    page = partial(
+        render,
         "report.html",
         finding=finding,
         result=result,
         wording=wording,
         values=values,
         frame=charts,
-        is_local=is_local,
-        sources=sources[:_MOST_SOURCES],
         commands=commands,
         files=files,
         drawing=drawing(finding),
@@ -55,6 +53,7 @@ def page(
         error_charts=charts.errors(*finding.outputs) if finding.outputs else [],
         run_charts=charts.course(result) + charts.drift(result),
     )
+    return page(is_local=False, sources=[]), page(is_local=True, sources=sources[:_MOST_SOURCES])
 
 
 def _origin(finding: Finding) -> _Location | None:

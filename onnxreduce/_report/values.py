@@ -11,8 +11,8 @@ _WORST = 6
 
 def are_few(finding: Finding) -> bool:
     """Whether a table can show them all, so that no statistics are needed."""
-    is_comparable = finding.outputs is not None and finding.failure.kind != "shape"
-    return bool(is_comparable and finding.outputs and finding.outputs[0].size <= _FEW)
+    outputs = finding.outputs
+    return outputs is not None and finding.failure.kind != "shape" and outputs[0].size <= _FEW
 
 
 def figures(finding: Finding) -> Rows:

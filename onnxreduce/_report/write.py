@@ -19,7 +19,7 @@ from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import bundle, issue, record
 from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding
-from onnxreduce._report.page import page
+from onnxreduce._report.page import pages
 from onnxreduce._report.privacy import Scrubber
 from onnxreduce._report.script import script
 
@@ -96,14 +96,14 @@ def _texts(
 ) -> tuple[dict[str, str], dict[str, str]]:
     """The files for the bundle, and those that the folder has beside them or in their place."""
     contents = bundle.contents(finding, steps, log)
+    shared_page, local_page = pages(finding, steps, contents)
     shared = {
         "repro.py": script(finding),
         "report.md": issue.issue(finding, steps, contents),
-        "report.html": page(finding, steps, contents, is_local=False),
+        "report.html": shared_page,
         "report.json": record.text(finding.result, finding.criterion),
     }
-    local = {"report.html": page(finding, steps, contents, is_local=True)}
-    return shared, local | ({"build.log": log} if log else {})
+    return shared, {"report.html": local_page} | ({"build.log": log} if log else {})
 
 
 def _has_room(finding: Finding) -> bool:
