@@ -123,6 +123,4 @@ def test_fp32_is_the_reference_for_a_model_with_a_plugin(tmp_path):
     options = {"reference": "tensorrt", "fp16": True, "keep_values": True, "repeats": 2}
     result = reduce(net, tmp_path, **options)
     assert {node.op_type for node in result.nodes} == {"Conv"} and len(result.nodes) <= 3
-    assert result.diagnosis.verdict == "precision-loss"
-    if result.attribution != "confirmed":
-        pytest.xfail("the FP32 build does not carry the overflow to the output in the same way")
+    assert (result.attribution, result.diagnosis.verdict) == ("confirmed", "precision-loss")

@@ -107,6 +107,12 @@ def test_only_a_bug_is_called_one(tmp_path, verdict, target, title, heading):
     assert second == heading
 
 
+def test_many_values_get_figures(tmp_path):
+    right = np.ones((20, 3))
+    publish(tmp_path, expected={"y": right}, actual={"y": -right})
+    assert "| 2 | -1.000000 | 100% |" in read(tmp_path)
+
+
 def test_what_was_ruled_out_and_the_files_are_folded(tmp_path):
     experiments = tuple(
         Experiment(name="x", question="?", outcome=outcome, evidence=f"It is {outcome}.")
@@ -160,7 +166,10 @@ def test_text_from_a_model_stays_text(tmp_path):
         for fold in (token.content for token in tokens if token.type == "html_block"):
             assert re.fullmatch(r"<details><summary>[\w ,.']+</summary>\s|</details>\s", fold)
         prose = "".join(token.content for token in inline)
-        assert "<img src=x>" in text and not any(x in prose for x in ("@some", "#12", "://"))
+        # A long name stands in the legend, which is a code block.
+        blocks = "".join(token.content for token in tokens if token.type == "fence")
+        assert "<img src=x>" in (blocks if "expected" in parts else prose)
+        assert not any(x in prose for x in ("@some", "#12", "://"))
         assert "\x1b" not in text and "\u202e" not in text
         compile(read(tmp_path, "repro.py"), "repro.py", "exec")
 
