@@ -17,7 +17,7 @@ from typing import IO, Any
 
 import psutil
 
-from onnxreduce._hosted.pipes import take_standard_streams
+from onnxreduce._hosted.pipes import read_frame, take_standard_streams, write_frame
 from onnxreduce._runners.command import describe_exit
 
 # Appended, so that the child finds this package without shadowing any other.
@@ -91,6 +91,7 @@ class Child:
     def _read_replies(self) -> None:
         assert self._process.stdout
         with self._process.stdout as replies, contextlib.suppress(Exception):
+            read_frame(replies)  # Skips what a sitecustomize.py printed as that Python started.
             while True:
                 self._replies.put(pickle.load(replies))
         self._replies.put(EOFError)
@@ -101,6 +102,7 @@ class Parent:
 
     def __init__(self, lifeline: int) -> None:
         self._requests, self._replies = take_standard_streams()
+        write_frame(self._replies, "ready")
         _die_when_closed(lifeline)
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._reader = threading.Thread(target=self._read_requests, daemon=True)

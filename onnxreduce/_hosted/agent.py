@@ -21,7 +21,6 @@ from typing import IO, Any
 from onnxreduce._hosted import system
 from onnxreduce._hosted.pipes import (
     BEAT_SECONDS,
-    GREETING,
     read_frame,
     take_log,
     take_standard_streams,
@@ -43,7 +42,6 @@ def main(folder: str) -> None:
     for name in {"SIGTERM", "SIGHUP", "SIGINT"} & signal.Signals.__members__.keys():
         signal.signal(getattr(signal, name), lambda *_: agent.end())
     try:
-        replies.write(GREETING)
         agent.send("answer", 0, json.dumps(_facts(folder)).encode())
         threading.Thread(target=agent.beat, daemon=True).start()
         while True:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-import struct
+import re
+import zlib
 from collections.abc import Callable
 from typing import IO
 
-GREETING = b"onnxreduce's agent is ready\n"
 BEAT_SECONDS = 1
-_HEADER = struct.Struct("!8sIQ")
+# A frame's kind, worker, size and checksum. Banners and wrappers print to the same pipe.
+_HEADER = re.compile(rb"onnxreduce-frame (\w+) (\d+) (\d+) (\d+)\n\Z")
 _PIECE = 1 << 20
 _LOG_LIMIT = 8 << 20
 
@@ -25,7 +26,9 @@ def take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
 def write_frame(
     stream: IO[bytes], kind: str, worker: int = 0, payload: bytes | bytearray = b""
 ) -> None:
-    stream.write(_HEADER.pack(kind.encode(), worker, len(payload)))
+    stream.write(
+        f"onnxreduce-frame {kind} {worker} {len(payload)} {zlib.crc32(payload)}\n".encode()
+    )
     stream.write(payload)
     stream.flush()
 
@@ -33,20 +36,25 @@ def write_frame(
 def read_frame(
     stream: IO[bytes], heard: Callable[[], None] = lambda: None
 ) -> tuple[str, int, bytearray]:
-    """Its kind, its worker's number and its payload. `heard` is called as the pieces come."""
+    """Its kind, its worker's number and its payload. `heard` is called as the pieces come.
 
-    def read(size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            piece = stream.read1(min(size - len(data), _PIECE))  # type: ignore[attr-defined]
-            if not piece:
-                raise EOFError
-            data += piece
-            heard()
-        return data
-
-    kind, worker, size = _HEADER.unpack(read(_HEADER.size))
-    return kind.rstrip(b"\0").decode("ascii"), worker, read(size)
+    Other output before it is skipped. Raises `EOFError` at the end, or if some came inside it.
+    """
+    header = next(filter(None, map(_HEADER.search, stream)), None)
+    if header is None:
+        raise EOFError
+    worker, size, checksum = map(int, header.groups()[1:])
+    payload = bytearray()
+    heard()
+    while len(payload) < size:
+        piece = stream.read1(min(size - len(payload), _PIECE))  # type: ignore[attr-defined]
+        if not piece:
+            raise EOFError
+        payload += piece
+        heard()
+    if zlib.crc32(payload) != checksum:
+        raise EOFError("another program printed into the middle of a message")
+    return header[1].decode(), worker, payload
 
 
 def take_log(path: str | os.PathLike[str]) -> str:

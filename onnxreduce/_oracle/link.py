@@ -23,7 +23,7 @@ from typing import IO, Any, cast
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.child import kill_family
 from onnxreduce._core.errors import SetupError
-from onnxreduce._hosted.pipes import BEAT_SECONDS, GREETING, read_frame, write_frame
+from onnxreduce._hosted.pipes import BEAT_SECONDS, read_frame, write_frame
 
 # A container's image may have to be pulled first.
 _START_SECONDS = 600
@@ -178,12 +178,10 @@ class Link:
         with replies, contextlib.suppress(EOFError, OSError, ValueError, KeyError):
             self._pipe.write(_first_line())
             self._pipe.flush()
-            # A login or a container may print a banner first.
-            if any(line.endswith(GREETING) for line in replies):
-                while True:
-                    kind, worker, payload = read_frame(replies, heard)
-                    if kind != "beat":
-                        self._inboxes[0 if kind == "answer" else worker].put((kind, payload))
+            while True:
+                kind, worker, payload = read_frame(replies, heard)
+                if kind != "beat":
+                    self._inboxes[0 if kind == "answer" else worker].put((kind, payload))
         self.is_lost = True
 
     def _send_beats(self) -> None:

@@ -150,7 +150,8 @@ class Workers:
         for _ in range(_TRIES_OVER_A_LINK):
             with contextlib.suppress(LinkLost):
                 return self._run(side, request, timeout)
-        return Run(problem="lost", message=f"the connection to {side.python_flag} was lost twice")
+        message = f"the connection to {side.python_flag} was lost twice, or others print into it"
+        return Run(problem="lost", message=message)
 
     def _run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         self.budget.enforce()
