@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from onnx import NodeProto
 
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api.outcome import with_nodes
 from onnxreduce._api.session import Session
 from onnxreduce._conversion.comparison import BROKEN_PLACE
@@ -159,13 +158,11 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
     assert session.float_model is not None
     sides, found = session.sides, loss.comparison
     diagnosis = diagnosis_of(loss, session.samples.generated)
-    directory = base().directory
     for pair in _pairs(session, loss):
-        run_folder.remove_results(directory)
+        directory = session.folder.new_draft()
         if evidence := _verified(session, pair, directory):
             break
     else:
-        run_folder.remove_results(directory)
         raise SetupError("The target's outputs differ from build to build. Run it again.")
     weights.save(pair.twin.model, session.float_model.folder, directory / TWIN)
     result = replace(
@@ -183,18 +180,9 @@ def publish(session: Session, loss: Loss, base: Callable[[], Result]) -> Result:
     if result.status == "reduced":
         result = _attributed(result, loss, *found.ranking[0])
     scratch, target = sides.scratch.folder, sides.target
-    return write.publish(
-        Finding(
-            result,
-            pair.converted,
-            scratch,
-            found.case,
-            evidence,
-            target,
-            sides.baseline,
-            sides.traits,
-        )
-    )
+    facts = (found.case, evidence, target, sides.baseline, sides.traits)
+    finding = Finding(result, directory, pair.converted, scratch, *facts)
+    return session.publish(directory, write.reports(finding))
 
 
 def _pairs(session: Session, loss: Loss) -> Iterator[_Pair]:

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from onnxreduce._api.session import Session
+from onnxreduce._core import files
 from onnxreduce._core.options import Options
 from onnxreduce._core.settings import PATH_SETTINGS, paths_in
 from onnxreduce._oracle.choose import oracle_for
@@ -34,7 +35,7 @@ def fingerprint(session: Session) -> str:
         "cases": [case.key for case in session.cases[: len(session.samples.feeds)]],
         "weights": session.weights_digest,
         "settings": settings,
-        "programs": [file_digest(path) for path in programs(options)],
+        "programs": [files.digest(path) for path in programs(options)],
         "environment": session.environment | {"onnxreduce": _CHECKS_SINCE},
     }
     # The judge of `fix` journals verdicts that rest on these too.
@@ -50,11 +51,3 @@ def programs(options: Options) -> list[Path]:
     paths = [Path(each) for name in PATH_SETTINGS for each in paths_in(getattr(options, name))]
     paths += oracle_for(options).programs(options)
     return [path for path in paths if os.path.isfile(path)]
-
-
-def file_digest(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 24):
-            digest.update(chunk)
-    return digest.hexdigest()

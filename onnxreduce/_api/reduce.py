@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from onnxreduce._api import conversion
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api.further import FurtherFaults
 from onnxreduce._api.outcome import base_result
 from onnxreduce._api.reduction import Reduction
@@ -59,9 +58,8 @@ def _reduce(run: OpenRun) -> Result:
         if session.saved:
             session.saved.require_passing(session.trials.evidence_of_whole)
         result = base_result(session, cursor.scheduler, directory)
-        run_folder.remove_results(directory)
-        write.summary(result)
-        return result
+        write.summary(draft := session.folder.new_draft(), result)
+        return session.publish(draft, result)
 
     case, first = found
     checked = (cursor.history(session.trials.of(each)) for each in session.cases)

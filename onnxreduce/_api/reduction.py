@@ -1,18 +1,19 @@
 """The reduction of one fault: search, verify the written files, then explain and report."""
 
 import contextlib
+import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api import side_files, wrong_values
 from onnxreduce._api.anonymize import anonymized, why_not_to_share
 from onnxreduce._api.final_check import FinalCheck
 from onnxreduce._api.needless import needless_settings
 from onnxreduce._api.outcome import base_result, with_attribution, with_repro
 from onnxreduce._api.session import Session
+from onnxreduce._core import files
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.file_names import TIMING_CACHE
@@ -27,7 +28,7 @@ from onnxreduce._diagnose.diagnose import diagnose
 from onnxreduce._diagnose.experiments.third_opinion import EVALUATOR
 from onnxreduce._diagnose.lab import Lab, Setting
 from onnxreduce._fix.workarounds import workarounds
-from onnxreduce._graph import protos
+from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rename import renamed
 from onnxreduce._graph.space import case_of, source_of
@@ -44,7 +45,6 @@ from onnxreduce._search.search import Search, Step
 from onnxreduce._search.space import Space
 
 _NEARLY_DONE = 16
-_REPRO_FILES = ("repro.onnx", "repro.onnx.data", "inputs.npz", "report.json")
 
 
 class Reduction:
@@ -68,6 +68,7 @@ class Reduction:
         self._scheduler = cursor.scheduler
         self._first = first
         self._directory = directory
+        self._draft = session.folder.new_draft()
         self._progress = progress
         self._search = Search(cursor, space, start, first, session.repeats)
         self._hunt = Hunt(
@@ -94,7 +95,6 @@ class Reduction:
         return self._session.options.diagnose and self._session.oracle.has_settings
 
     def search_and_verify(self) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
         self._use_own_timings()
         with self._cursor.announcing(self._checkpoint):
             status, notes = self._shrink()
@@ -116,15 +116,13 @@ class Reduction:
         """Diagnose the verified repro and write its reports; or say that there is none."""
         session = self._session
         if not self.result.verified or self._evidence is None:
-            run_folder.remove_results(self._directory)
-            write.summary(self.result)
-            return self.result
-        run_folder.remove_results(self._directory, keep=(*_REPRO_FILES, TIMING_CACHE, "faults"))
+            write.summary(draft := session.folder.new_draft(), self.result)
+            return session.publish(draft, self.result)
         self._use_own_timings()
-        is_pinned = (self._directory / TIMING_CACHE).exists()
+        is_pinned = (self._draft / TIMING_CACHE).exists()
         diagnosis = self._diagnose(with_workarounds)
         if session.options.anonymize and not is_pinned:
-            (self._directory / TIMING_CACHE).unlink(missing_ok=True)
+            (self._draft / TIMING_CACHE).unlink(missing_ok=True)
         looks = self.result.appearance
         if diagnosis and not looks and not session.options.anonymize:
             looks = wrong_values.before_cropping(self._search, session.trials, self._scheduler)
@@ -136,7 +134,7 @@ class Reduction:
             further=tuple(further),
             appearance=looks,
             diagnosis=diagnosis,
-            needs_timing_cache=(self._directory / TIMING_CACHE).exists(),
+            needs_timing_cache=(self._draft / TIMING_CACHE).exists(),
             checks=latest.checks,
             work=latest.work,
             unfinished=unfinished,
@@ -147,18 +145,19 @@ class Reduction:
         )
         if session.options.anonymize and (reason := why_not_to_share(self.result)):
             self.result = replace(self.result, notes=(*self.result.notes, reason))
-            write.withheld(self.result, reason)
-            return self.result
+            write.summary(self._draft, self.result, reason)
+            return session.publish(self._draft, self.result)
         if session.options.anonymize:
             self._anonymize()
         else:
-            others = side_files.save(self._search, self._directory)
+            others = side_files.save(self._search, self._draft)
             self.result = replace(self.result, other_failures=others)
         result = replace(self.result, seconds=round(self._scheduler.budget.elapsed, 2))
         original = None if session.options.anonymize else self.source.case
         sides, has_settings = session.sides, session.oracle.has_settings
         finding = Finding(
             result,
+            self._draft,
             case_of(self._repro),
             sides.scratch.folder,
             original,
@@ -167,7 +166,7 @@ class Reduction:
             sides.baseline,
             sides.traits if has_settings else {},
         )
-        published = write.publish(finding)
+        published = session.publish(self._draft, write.reports(finding))
         # The search for further faults goes on in the model, with its own names.
         session.oracle.follow_renaming({})
         return published
@@ -193,7 +192,7 @@ class Reduction:
         sides, failure = self._session.sides, self._first.failures[0]
         # A worker that died with the failing engine took its tactics along.
         sides.timings.is_off = failure.kind in ("crash", "hang") and failure.stage != "build"
-        folder = sides.scratch.folder.parent / run_folder.TIMINGS
+        folder = self._session.folder.timings
         sides.timings.keep_in(folder / f"{self._search.steps[0].trial.key}.cache")
 
     def _diagnose(self, with_workarounds: bool) -> Diagnosis | None:
@@ -201,10 +200,10 @@ class Reduction:
             return None
         self._report_progress("diagnose")
         lab = self.lab()
-        found, self.helpful_settings = diagnose(lab, self._directory)
+        found, self.helpful_settings = diagnose(lab, self._draft)
         if not with_workarounds:
             return found
-        tried = workarounds(lab, self._session.oracle, self.helpful_settings, self._directory)
+        tried = workarounds(lab, self._session.oracle, self.helpful_settings, self._draft)
         return replace(found, workarounds=tried)
 
     def _anonymize(self) -> None:
@@ -215,7 +214,7 @@ class Reduction:
         failure = self._check_written_files(before.status).failure
         if failure is None:
             self._renamed = None
-            write.repro(self._directory, case_of(search.best), self.source.scratch.folder)
+            write.repro(self._draft, case_of(search.best), self.source.scratch.folder)
         else:
             now = self._describe(before.status)
             self.result = replace(
@@ -223,7 +222,7 @@ class Reduction:
                 failure=failure,
                 nodes=tuple(replace(node, position=None, exported_from="") for node in now.nodes),
                 profile=now.profile,
-                repro_bytes=write.repro_bytes(self._directory),
+                repro_bytes=write.repro_bytes(self._draft),
             )
         oracle.follow_renaming(names if failure else {})
         repro = source_of(search.space.rebase(self._repro))
@@ -235,10 +234,7 @@ class Reduction:
         self.result = anonymized(self.result, repro, names if failure else None, old_names)
 
     def discard(self) -> None:
-        run_folder.remove_results(self._directory)
-        with contextlib.suppress(OSError):
-            self._directory.rmdir()
-            self._directory.parent.rmdir()
+        shutil.rmtree(self._draft)
 
     def culprits(self) -> set[int]:
         """The nodes of the original's main graph that are in the repro, or hold one that is."""
@@ -306,7 +302,7 @@ class Reduction:
             verified=True,
             seconds_to_repro=result.seconds,
             minimal=status == "reduced" and not unchecked,
-            repro_bytes=write.repro_bytes(self._directory),
+            repro_bytes=write.repro_bytes(self._draft),
             needless_settings=tuple(self._needless),
             failed_builds=failed,
             builds=total,
@@ -315,7 +311,7 @@ class Reduction:
 
     def _check_written_files(self, status: Status) -> FinalCheck:
         session, search = self._session, self._search
-        found = FinalCheck(session, self._directory, search.sought, self._needless)
+        found = FinalCheck(session, self._draft, search.sought, self._needless)
         # The search's builds count if they had the same names, settings and chance of tactics.
         if not (self._renamed or self._needless or session.sides.times_tactics):
             found.failed, found.builds = search.tally()
@@ -337,14 +333,17 @@ class Reduction:
                 self._session.sides.workers.reserve(side)
             if self._is_diagnosed and self._search.failure.output is not None:
                 self._session.sides.workers.warm(EVALUATOR)
-        if self._saved is None or step.checks != self._saved.checks:
-            run_folder.remove_results(self._directory, keep=_REPRO_FILES)
-            scratch = self._session.sides.scratch.folder
-            case = case_of(step.candidate)
-            is_large = side_files.is_large(case)
-            if not is_large or scratch.parent == self._directory:
-                write.repro(self._directory, case, scratch, linked=is_large)
-                write.json_report(self._describe("running"))
+        folder = self._session.folder
+        is_new = self._saved is None or step.checks != self._saved.checks
+        if is_new and self._directory == folder.path:
+            case, draft = case_of(step.candidate), folder.new_draft()
+            if side_files.is_large(case):
+                files.write_npz(draft / "inputs.npz", case.feeds)
+                weights.save_linked(case.model, draft / "repro.onnx")
+            else:
+                write.repro(draft, case, folder.scratch)
+            write.json_report(draft, self._describe("running"))
+            folder.checkpoint(draft)
             self._saved = step
 
     def _report_progress(self, phase: str = "") -> None:

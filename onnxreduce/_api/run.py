@@ -3,21 +3,22 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
 
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fingerprint import fingerprint
 from onnxreduce._api.session import Model, Session, open_session
 from onnxreduce._api.users_check import CheckProbe
 from onnxreduce._core.errors import disk_errors, stop_explained
+from onnxreduce._core.file_names import OF_A_FIX, OF_A_REPRO, REPORTS
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress
 from onnxreduce._inputs.expected import expected_paths
 from onnxreduce._inputs.samples import Inputs, input_paths
+from onnxreduce._run.folder import claim
 from onnxreduce._search.cursor import JournalCursor
 
 
@@ -45,18 +46,20 @@ def open_run(
     usual = f"{stem}-{'fixed' if options.fix else 'repro'}"
     sources = [model, *input_paths(inputs), options.timing_cache, options.calibration_cache]
     sources += [options.reference_model, *expected_paths(options)]
-    with (
-        disk_errors(),
-        stop_explained(),
-        run_folder.claim(Path(usual if output_dir is None else output_dir), sources) as folder,
-        open_session(model, inputs, options, folder.scratch, stop) as session,
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(disk_errors())
+        stack.enter_context(stop_explained())
+        folder = stack.enter_context(claim(Path(usual if output_dir is None else output_dir)))
+        folder.require_apart(sources, (*REPORTS, *(OF_A_FIX if options.fix else OF_A_REPRO)))
+        folder.expect(anonymous=options.anonymize)
+        session = stack.enter_context(open_session(model, inputs, options, folder.scratch, stop))
+        session.folder = folder
         require_usable(session)
         progress = progress or (lambda _: None)
         progress(Progress("first check", session.nodes, session.nodes, 0, 0))
-        if moved := folder.adopt(fingerprint(session)):
-            session.note(f"This folder held a different run, whose files are now in {moved}.")
-        with session.cursor(folder.path / run_folder.JOURNAL) as cursor:
+        folder.adopt(fingerprint(session))
+        session.notes += folder.notes
+        with session.cursor(folder.journal) as cursor:
             # The other workers start while the first check runs.
             for side in session.oracle.sides_in_use:
                 session.sides.workers.warm(side, session.jobs)

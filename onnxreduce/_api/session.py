@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 
@@ -22,7 +22,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import SetupError
 from onnxreduce._core.observation import Failure, Observation
 from onnxreduce._core.options import Options
-from onnxreduce._core.results import Conversion
+from onnxreduce._core.results import Conversion, FixResult, Result
 from onnxreduce._core.settings import DEFAULTS, TRT
 from onnxreduce._core.words import quoted
 from onnxreduce._diagnose.lab import Lab
@@ -43,12 +43,14 @@ from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._oracle.sides import Sides
 from onnxreduce._oracle.trials import Trials
 from onnxreduce._oracle.workers import Workers
+from onnxreduce._run.folder import RunFolder
 from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.journal import Journal
 from onnxreduce._search.scheduler import Scheduler
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 
+AnyResult = TypeVar("AnyResult", Result, FixResult)
 _DEFAULT_REPEATS = 4
 
 
@@ -58,6 +60,7 @@ class Session:
     def __init__(
         self, model: Model, inputs: Inputs, options: Options, folder: Path, workers: Workers
     ) -> None:
+        self.folder: RunFolder
         self.is_replay = False
         """Set by `verify`, for which a right output that is all NaN, or empty, is no mistake."""
         self._void: set[Case] = set()
@@ -273,6 +276,11 @@ class Session:
             tries=2 * self.repeats if flaky else 1,
             repeats=self.repeats,
         )
+
+    def publish(self, draft: Path, result: AnyResult) -> AnyResult:
+        """Move the result's files into its directory. Returns it with any note on the folder."""
+        self.folder.publish(draft, result.directory, self.sides.workers.budget.spent)
+        return replace(result, notes=tuple(dict.fromkeys((*result.notes, *self.folder.notes))))
 
     def note(self, text: str) -> None:
         if text not in self.notes:

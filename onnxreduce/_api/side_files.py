@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
+from onnxreduce._core import files
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.results import OtherFailure
 from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.space import case_of, source_of
-from onnxreduce._report import write
 from onnxreduce._search.search import Search
 
 _MOST_BYTES = 16 << 20
@@ -34,7 +34,6 @@ def _save(candidate: Candidate, directory: Path, stem: str) -> str | None:
         return None
     path = directory / f"{stem}.onnx"
     path.parent.mkdir(exist_ok=True)
-    write.model_and_inputs(
-        path, path.with_suffix(".npz"), case, source_of(candidate).scratch.folder
-    )
+    files.write_npz(path.with_suffix(".npz"), case.feeds)
+    weights.save(case.model, source_of(candidate).scratch.folder, path)
     return f"{stem}.onnx"

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
-from onnxreduce._api.folder import LOCK, holds_files, read_marker
 from onnxreduce._batch.summary import Summary
 from onnxreduce._core import files
-from onnxreduce._core.errors import InputError
+from onnxreduce._core.errors import InputError, disk_errors
+from onnxreduce._run import folder as run_folder
 
 MARKER = "batch.json"
 SUMMARY = "summary.json"
@@ -27,43 +27,25 @@ _LOCK_SECONDS = 2
 def claim(path: Path) -> Iterator[Path]:
     """Lock the folder, and yield a fresh one inside it for this night's temporary files."""
     require_ours(path)
-    lock = FileLock(path / LOCK, thread_local=False)
-    work = path / _WORK / uuid.uuid4().hex
-    with contextlib.ExitStack() as stack:
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lock.acquire(timeout=_LOCK_SECONDS))
+    busy = f"Another batch is using {path}. onnxreduce status shows how far it is."
+    lock, work = run_folder.locked(path, _LOCK_SECONDS, busy), path / _WORK / uuid.uuid4().hex
+    try:
+        with disk_errors():
             files.write_text(path / MARKER, json.dumps(_FORMAT) + "\n")
             shutil.rmtree(work.parent, ignore_errors=True)
-            stack.callback(shutil.rmtree, work.parent, ignore_errors=True)
             work.mkdir(parents=True)
-        except Timeout:
-            raise InputError(
-                f"Another batch is using {path}. onnxreduce status shows how far it is."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"The folder {path} cannot be written: {error.strerror}. Choose another with -o."
-            ) from error
         yield work
+    finally:
+        shutil.rmtree(work.parent, ignore_errors=True)
+        lock.release()
 
 
 def is_batch(path: Path) -> bool:
-    marker = read_marker(path / MARKER, str(_FORMAT["format"]))
-    if not marker:
-        return False
-    if marker.get("version") != _FORMAT["version"]:
-        raise InputError(f"{path} was written by a newer onnxreduce. Upgrade to use it.")
-    return True
+    return bool(run_folder.read_marker(path / MARKER, _FORMAT))
 
 
 def require_ours(path: Path) -> None:
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is a file. Name a folder with -o.")
-    if not is_batch(path) and holds_files(path, MARKER):
-        raise InputError(
-            f"{path} holds files that are not a batch's. Name a new or empty folder with -o."
-        )
+    run_folder.require_ours(path, MARKER, _FORMAT, "holds files that are not a batch's")
 
 
 def stored_summary(path: Path) -> Summary | None:
@@ -89,7 +71,7 @@ def status(path: Path) -> Summary:
 
 def _is_locked(path: Path) -> bool:
     try:
-        with FileLock(path / LOCK, timeout=0):
+        with FileLock(path / run_folder.LOCK, timeout=0):
             return False
     except OSError:
         return True  # Timeout is one. With no right to write, believe the summary.

@@ -11,6 +11,7 @@ from onnxreduce._core.observation import Failure
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.stored import checked
 from onnxreduce._core.words import count
+from onnxreduce._run.folder import has_all_results
 
 FORMAT = {"format": "onnxreduce-summary", "version": 1}
 
@@ -122,10 +123,8 @@ class Record:
         )
 
     def as_on_disk(self, batch: Path) -> Record:
-        """The record, reopened if its reports are gone, as they are once `reduce` goes on."""
-        folders = {self.directory, *(repro.directory for repro in self.repros)}
-        is_intact = all((batch / each / "report.md").exists() for each in folders)
-        return self if is_intact else self.reopened()
+        """The record, reopened if any of the job's results is gone."""
+        return self if has_all_results(batch / self.directory) else self.reopened()
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Record:

@@ -12,10 +12,10 @@ from typing import IO
 import psutil
 from filelock import FileLock
 
-from onnxreduce._api import folder as run_folder
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.child import Child
 from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._run import folder as run_folder
 
 _POLL_SECONDS = 0.2
 # Starting costs more than a small model's check, so a process serves on until it has grown.
@@ -70,7 +70,7 @@ class Supervisor:
             # Claiming the folder clears what a dead process left, such as a copy of the weights.
             with (
                 contextlib.suppress(OnnxReduceError, OSError),
-                run_folder.claim(task.directory, []),
+                run_folder.claim(task.directory),
             ):
                 pass
         return turn

@@ -1,5 +1,6 @@
 """Writing files so that a crash or a full disk never leaves half of one."""
 
+import hashlib
 import os
 import shutil
 import zipfile
@@ -12,13 +13,16 @@ import numpy as np
 
 from onnxreduce._core.errors import SetupError
 
-PARTIAL_SUFFIX = ".partial"
+
+def partial_path(path: Path) -> Path:
+    """Where `atomic` writes the file until it is complete."""
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    temporary = partial_path(path)
     try:
         yield temporary
         os.replace(temporary, path)
@@ -34,6 +38,14 @@ def write_text(path: Path, text: str) -> None:
 def write_bytes(path: Path, data: bytes) -> None:
     with atomic(path) as temporary:
         temporary.write_bytes(data)
+
+
+def digest(path: Path) -> str:
+    content = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 24):
+            content.update(chunk)
+    return content.hexdigest()
 
 
 def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.file_names import WEIGHTS
+from onnxreduce._core.file_names import WEIGHTS, WEIGHTS_IN_SCRATCH
 from onnxreduce._graph import protos, provenance
 
 _INLINE_BYTES = 16 << 10
@@ -124,10 +124,9 @@ def save(
     _write(model, path, finish)
 
 
-def save_linked(model: ModelProto, folder: Path, path: Path) -> None:
-    """Write a model that points at the weights in `folder`, which lies below `path`'s own."""
-    model = provenance.unmarked(model)
-    location = (folder / WEIGHTS).relative_to(path.parent).as_posix()
+def save_linked(model: ModelProto, path: Path) -> None:
+    """Write a model for the run folder that points at the weights in its scratch folder."""
+    model, location = provenance.unmarked(model), WEIGHTS_IN_SCRATCH
     for tensor in filter(_is_external, protos.all_tensors(model)):
         next(entry for entry in tensor.external_data if entry.key == "location").value = location
     _write(model, path)

@@ -41,7 +41,7 @@ def copied(directory: Path) -> list[Path]:
 
 def contents(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str, str]:
     """What each file is, for the reports to say."""
-    about = {path.name: _FROM_FOLDER[path.name] for path in copied(finding.result.directory)}
+    about = {path.name: _FROM_FOLDER[path.name] for path in copied(finding.draft)}
     reads = {name for command in steps for name in command.reads}
     about |= {INPUTS_JSON: "the inputs, for Polygraphy"} if INPUTS_JSON in reads else {}
     about |= (
@@ -60,7 +60,7 @@ def add_data(
     archive: zipfile.ZipFile, finding: Finding, steps: list[ReproCommand], log: str
 ) -> None:
     """Everything but the script and the reports."""
-    for path in copied(finding.result.directory):
+    for path in copied(finding.draft):
         with path.open("rb") as source:
             add_stream(archive, path.name, path.stat().st_size, source)
     for name, data in _tool_inputs(finding, {name for each in steps for name in each.reads}):

@@ -32,6 +32,8 @@ class Finding:
     """A verified repro, as the reports, repro.py and the commands see it."""
 
     result: Result
+    draft: Path
+    """Where its files are written, before they are moved into the result's directory."""
     case: Case
     """The repro. Its large weights lie in `scratch`."""
     scratch: Path

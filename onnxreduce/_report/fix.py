@@ -3,6 +3,7 @@
 import json
 import shlex
 from collections.abc import Set
+from pathlib import Path
 from typing import Any
 
 from onnxreduce._core import files
@@ -23,9 +24,8 @@ _EXAMPLES = 3
 _PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
 
 
-def publish(result: FixResult, original: Case, block_list: Set[str]) -> FixResult:
+def write(directory: Path, result: FixResult, original: Case, block_list: Set[str]) -> None:
     """`block_list` names what another converter would have to keep in FP32."""
-    directory = result.directory
     if nodes := [node.name for node in original.model.graph.node if node.name in block_list]:
         files.write_text(directory / FP32_NODES, json.dumps(nodes, indent=0) + "\n")
         if flags := trtexec_settings(precision.pins(original, block_list, Settings())):
@@ -35,7 +35,6 @@ def publish(result: FixResult, original: Case, block_list: Set[str]) -> FixResul
     files.write_text(directory / "report.html", page)
     files.write_text(directory / "report.md", _markdown(shown))
     files.write_text(directory / "report.json", record.as_text(record.fix_data(shown)))
-    return result
 
 
 def scrubbed(result: FixResult, names: Set[str] = frozenset()) -> FixResult:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core import files
+from onnxreduce._core.file_names import REPORTS
 from onnxreduce._core.results import Releases
 from onnxreduce._report import bundle, markdown, unpack
 from onnxreduce._report.rendering import render
 
-_REPORTS = ("report.md", "report.html", "report.json")
 _START, _END = "<!-- releases -->", "<!-- end of releases -->"
 _EARLIER = re.compile(rf"(?ms)^{_START}$.*?^{_END}\s*")
 _FOOTER = re.compile(r"(?m)^(?:<footer>)?Written by onnxreduce ")
@@ -59,7 +59,7 @@ def add_to(path: Path, found: Releases) -> Path:
         return copy
     if (path / "bundle.zip").is_file():
         _copy_bundle(path / "bundle.zip", path / "bundle.zip", found)
-    for report in (path / name for name in _REPORTS):
+    for report in (path / name for name in REPORTS):
         if report.is_file() and not report.is_symlink():
             files.write_bytes(report, _with_table(report.name, report.read_bytes(), found))
     return path
@@ -72,7 +72,7 @@ def _copy_bundle(source: Path, result: Path, found: Releases) -> None:
         zipfile.ZipFile(temporary, "w") as new,
     ):
         for member in old.infolist():
-            if member.filename in _REPORTS and member.file_size <= unpack.MOST_REPORT_BYTES:
+            if member.filename in REPORTS and member.file_size <= unpack.MOST_REPORT_BYTES:
                 bundle.add(
                     new, member.filename, _with_table(member.filename, old.read(member), found)
                 )

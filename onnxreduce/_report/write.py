@@ -1,8 +1,10 @@
 """The files of a run folder."""
 
+import errno
+import os
 import shutil
 import zipfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,6 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.oracle import Evidence
 from onnxreduce._report import bundle, issue, record
 from onnxreduce._report.commands import ReproCommand, commands
 from onnxreduce._report.finding import Finding
@@ -27,67 +28,49 @@ from onnxreduce._report.script import script
 _REPORT_BYTES = 200_000
 
 
-def repro(directory: Path, case: Case, scratch: Path, *, linked: bool = False) -> None:
-    model_and_inputs(
-        directory / "repro.onnx", directory / "inputs.npz", case, scratch, linked=linked
-    )
+def repro(draft: Path, case: Case, scratch: Path) -> None:
+    files.write_npz(draft / "inputs.npz", case.feeds)
+    weights.save(case.model, scratch, draft / "repro.onnx")
 
 
-def repro_bytes(directory: Path) -> int:
-    return sum(path.stat().st_size for path in directory.glob("repro.onnx*"))
+def repro_bytes(draft: Path) -> int:
+    return sum(path.stat().st_size for path in draft.glob("repro.onnx*"))
 
 
-def model_and_inputs(
-    model: Path, inputs: Path, case: Case, scratch: Path, *, linked: bool = False
-) -> None:
-    """Write a model and its inputs, both in full before either replaces an older file."""
-    with files.atomic(inputs) as temporary:
-        files.write_npz(temporary, case.feeds)
-        (weights.save_linked if linked else weights.save)(case.model, scratch, model)
-
-
-def read_inputs(directory: Path, case: Case) -> Tensors:
-    with np.load(directory / "inputs.npz") as archive:
+def read_inputs(draft: Path, case: Case) -> Tensors:
+    with np.load(draft / "inputs.npz") as archive:
         return {
             name: archive[f"{name}.npy"].astype(value.dtype) for name, value in case.feeds.items()
         }
 
 
-def publish(found: Finding) -> Result:
-    """Write all that goes with a verified repro.onnx and inputs.npz, which are in place.
+def reports(finding: Finding) -> Result:
+    """Write all that goes with the verified repro.onnx and inputs.npz in the finding's draft.
 
     Returns the result with any note about the bundle.
     """
-    result, directory = found.result, found.result.directory
-    scrubber = Scrubber(protos.all_names(found.case.model), [directory, found.scratch])
-    finding = replace(found, result=scrubber.result(result))
-    steps = commands(finding)
-    log = scrubber.text(found.evidence.log)
-    _outputs(directory, found.evidence)
+    result, draft, evidence = finding.result, finding.draft, finding.evidence
+    scrubber = Scrubber(protos.all_names(finding.case.model), [result.directory, finding.scratch])
+    finding = replace(finding, result=scrubber.result(result))
+    steps, log = commands(finding), scrubber.text(evidence.log)
+    for name, values in (("expected.npz", evidence.expected), ("actual.npz", evidence.actual)):
+        if arrays := {k: v for k, v in values.items() if isinstance(v, np.ndarray)}:
+            files.write_npz(draft / name, arrays)
     if finding.side and (calibration := finding.side.settings.calibration):
-        files.write_text(directory / CALIBRATION_CACHE, calibration.text)
-    # Nothing replaces its predecessor until everything is written. report.json is then the last.
-    with ExitStack() as stack:
-
-        def stage(name: str) -> Path:
-            return stack.enter_context(files.atomic(directory / name))
-
-        json_path = stage("report.json")
-        archive = None
-        if _has_room(finding):
-            archive = stack.enter_context(zipfile.ZipFile(stage("bundle.zip"), "w"))
+        files.write_text(draft / CALIBRATION_CACHE, calibration.text)
+    opened = zipfile.ZipFile(draft / "bundle.zip", "w") if _has_room(finding) else nullcontext()
+    with opened as archive:
+        if archive:
             bundle.add_data(archive, finding, steps, log)
         if note := _bundle_note(archive):
             result = replace(result, notes=(*result.notes, note))
-            finding = replace(found, result=scrubber.result(result))
+            finding = replace(finding, result=scrubber.result(result))
         shared, local = _texts(finding, steps, log)
         for name, text in (shared | local).items():
-            path = json_path if name == "report.json" else stage(name)
-            path.write_bytes(text.encode(errors="replace"))
-        if archive is not None:
+            files.write_text(draft / name, text)
+        if archive:
             for name, text in shared.items():
                 bundle.add(archive, name, text.encode(errors="replace"))
-            archive.close()  # It may fail, so it comes before any file is replaced.
     return result
 
 
@@ -107,10 +90,14 @@ def _texts(
 
 
 def _has_room(finding: Finding) -> bool:
-    directory = finding.result.directory
+    """For the bundle. Results without one must not take the place of those that have one."""
+    draft, earlier = finding.draft, finding.result.directory / "bundle.zip"
     # Inputs and outputs go in again, in the forms that other tools read.
-    sizes = (p.stat().st_size * (4 if p.suffix == ".npz" else 1) for p in bundle.copied(directory))
-    return sum(sizes) + _REPORT_BYTES < shutil.disk_usage(directory).free
+    sizes = (p.stat().st_size * (4 if p.suffix == ".npz" else 1) for p in bundle.copied(draft))
+    has_room = sum(sizes) + _REPORT_BYTES < shutil.disk_usage(draft).free
+    if not has_room and earlier.exists():
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(earlier))
+    return has_room
 
 
 def _bundle_note(archive: zipfile.ZipFile | None) -> str:
@@ -125,32 +112,20 @@ def _bundle_note(archive: zipfile.ZipFile | None) -> str:
     )
 
 
-def _outputs(directory: Path, evidence: Evidence) -> None:
-    for name, values in (("expected.npz", evidence.expected), ("actual.npz", evidence.actual)):
-        if arrays := {k: v for k, v in values.items() if isinstance(v, np.ndarray)}:
-            with files.atomic(directory / name) as temporary:
-                files.write_npz(temporary, arrays)
-
-
 def to_json(result: Result) -> dict[str, Any]:
     """The result as report.json holds it, but for the criterion."""
     return record.data(_scrubbed(result))
 
 
-def json_report(result: Result) -> None:
-    files.write_text(result.directory / "report.json", record.text(_scrubbed(result)))
+def json_report(draft: Path, result: Result) -> None:
+    files.write_text(draft / "report.json", record.text(_scrubbed(result)))
 
 
-def summary(result: Result) -> None:
-    """The reports of a result that has no repro."""
-    files.write_text(result.directory / "report.md", issue.summary(_scrubbed(result)))
-    json_report(result)
-
-
-def withheld(result: Result, reason: str) -> None:
-    """The reports of a repro that may not be shown."""
-    files.write_text(result.directory / "report.md", f"# Nothing to post\n\n{reason}\n")
-    json_report(result)
+def summary(draft: Path, result: Result, withheld: str = "") -> None:
+    """The reports of a result that has no repro, or one that is `withheld` for this reason."""
+    text = f"# Nothing to post\n\n{withheld}\n" if withheld else issue.summary(_scrubbed(result))
+    files.write_text(draft / "report.md", text)
+    json_report(draft, result)
 
 
 def _scrubbed(result: Result) -> Result:

@@ -116,6 +116,7 @@ def publish(
     side = Side(runtime, Settings(**settings or {}))
     finding = Finding(
         result=replace(result, **fields),
+        draft=Path(folder),
         case=case,
         scratch=Path(folder) / ".scratch",
         original=case,
@@ -128,7 +129,7 @@ def publish(
     )
     Path(folder).mkdir(exist_ok=True)
     write.repro(Path(folder), case, finding.scratch)
-    return write.publish(finding)
+    return write.reports(finding)
 
 
 def unzip(folder, to):

@@ -16,7 +16,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import onnxreduce
-from onnxreduce._api.folder import RESULT_FILES
+from onnxreduce._core.file_names import OF_A_REPRO, REPORTS
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.results import Diagnosis, Experiment, Result, Workaround
 from onnxreduce._report import bundle, write
@@ -207,7 +207,7 @@ def test_bundle_holds_what_the_commands_read_and_never_the_whole_model(tmp_path)
         *("passing.onnx", "passing.npz", "timing.cache", "build.log", "commands.txt", "repro.py"),
         *("report.md", "report.html", "report.json"),
     }
-    assert set(os.listdir(tmp_path)) <= set(RESULT_FILES)
+    assert set(os.listdir(tmp_path)) <= {*OF_A_REPRO, *REPORTS}
 
 
 def test_bundle_names_no_user_host_or_local_path(tmp_path, monkeypatch):
@@ -257,19 +257,6 @@ def test_full_disk_costs_only_the_bundle(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
     assert "no room for bundle.zip" in publish(tmp_path).notes[0]
     assert report(tmp_path)["verified"] and not (tmp_path / "bundle.zip").exists()
-
-
-def test_failed_publication_leaves_the_earlier_reports(tmp_path, monkeypatch):
-    def fill_the_disk(archive, name, data):
-        if name == "report.json":
-            raise OSError("full")
-
-    publish(tmp_path)
-    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(bundle, "add", fill_the_disk)
-    with pytest.raises(OSError, match="full"):
-        publish(tmp_path, notes=("new",))
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_healthy_model_gets_a_summary_and_no_bundle(tmp_path):

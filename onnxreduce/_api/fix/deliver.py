@@ -1,18 +1,16 @@
 """The end of `fix`: write the model, verify that file, time it, and report."""
 
 import contextlib
-import os
 from functools import partial
 from pathlib import Path
 
 import onnx
 
-from onnxreduce._api import folder as run_folder
 from onnxreduce._api.fix.loop import FixLoop
-from onnxreduce._api.folder import FIXED, PARTLY_FIXED
 from onnxreduce._api.run import OpenRun
 from onnxreduce._api.session import Model
 from onnxreduce._core.errors import Stopped
+from onnxreduce._core.file_names import FIXED, PARTLY_FIXED
 from onnxreduce._core.results import AppliedChange, FixResult
 from onnxreduce._fix import latency, metadata
 from onnxreduce._fix.judge import Grade
@@ -27,14 +25,13 @@ def ship(run: OpenRun, loop: FixLoop, given: Model) -> FixResult:
     session, scheduler = run.session, run.cursor.scheduler
     scheduler.abandon()
     is_cut_short = bool(scheduler.budget.spent)
-    # The folder is this run's, so a model in it was verified for just these inputs and options.
-    if is_cut_short and not loop.passing and (earlier := run.directory / FIXED).exists():
-        raise Stopped(f"{scheduler.budget.spent}; {earlier} and its report are the last run's")
-    run_folder.remove_results(run.directory, keep=["faults"])
+    draft = session.folder.new_draft()
     is_needless = loop.passing == [()] and not (loop.failure or loop.workshop.converts)
-    plan, grade = ((), None) if is_needless else _verified(run, loop, given)
+    plan, grade = ((), None) if is_needless else _verified(run, loop, given, draft)
+    if grade is None:
+        draft = session.folder.new_draft()
     if grade is None and plan:
-        _save(run, loop, plan, given, run.directory / PARTLY_FIXED)
+        _save(run, loop, plan, given, draft / PARTLY_FIXED)
     build = loop.workshop.build(plan)
     times = _timed(run, loop, build) if grade else [None, None]
     in_fp32 = _in_fp32(loop, plan)
@@ -67,24 +64,20 @@ def ship(run: OpenRun, loop: FixLoop, given: Model) -> FixResult:
     )
     # Another converter knows nothing of rescaling, so it has to keep those nodes in FP32 too.
     large = precision.around(session.cases[0], loop.room.tensors) if loop.room else []
-    return report.publish(result, session.cases[0], {*in_fp32, *large} if grade else set())
+    report.write(draft, result, session.cases[0], {*in_fp32, *large} if grade else set())
+    return session.publish(draft, result)
 
 
-def _verified(run: OpenRun, loop: FixLoop, given: Model) -> tuple[Plan, Grade | None]:
+def _verified(run: OpenRun, loop: FixLoop, given: Model, folder: Path) -> tuple[Plan, Grade | None]:
     """The smallest plan whose written file passes on every sample, or else the latest one."""
     session = run.session
     is_one_engine = session.trials.reuses_engine
     builds = 1 if is_one_engine else session.repeats * (2 if loop.is_flaky else 1)
-    # Until it is verified, no file has this name where the user would look for it.
-    folder = session.sides.scratch.folder / "unverified"
     for plan in dict.fromkeys(loop.passing[-1:] + loop.passing[:1]):
         loop.report_progress("verify")
-        folder.mkdir(exist_ok=True)
         _save(run, loop, plan, given, folder / FIXED)
         grade = loop.judge.verified(plan, session.cases, builds, folder / FIXED)
         if grade.passes:
-            for path in sorted(folder.iterdir(), reverse=True):
-                os.replace(path, run.directory / path.name)
             if grade.seen.forgiven:
                 session.require_verdict(grade.sample, grade.seen)
             return plan, grade
