@@ -5,14 +5,15 @@ from contextlib import suppress
 from functools import cache
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._api.session import Session
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import SetupError
 from onnxreduce._core.observation import Observation
-from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source, Uncarvable
 from onnxreduce._graph.space import OnnxSpace
 from onnxreduce._search.journal import Journal
@@ -116,16 +117,15 @@ def _single_nodes(source: Source) -> Iterator[Case]:
 
 def _mirrored(cut: Case, source: Source) -> Case:
     """The same names and shapes with other values: the output is taken from a large number."""
-    model, taken = protos.copy(cut.model), protos.all_names(cut.model)
-    graph, name = model.graph, model.graph.output[0].name
+    editor, name = Editor(cut), cut.model.graph.output[0].name
     value = source.value(name)
     large = min(1 + 3 * float(np.abs(value[np.isfinite(value)]).max(initial=0)), 1e4)
-    own, constant = (protos.unused_name(each, taken) for each in ("own", "large"))
-    for node in graph.node:
-        node.output[:] = [own if each == name else each for each in node.output]
-    protos.redirect(graph.node, {name: own})
-    graph.initializer.append(numpy_helper.from_array(np.array(large, value.dtype), constant))
-    graph.node.append(
-        helper.make_node("Sub", [constant, own], [name], protos.unused_name("mirror", taken))
-    )
-    return Case(model, cut.feeds, cut.profile)
+
+    def mirror(scope: Scope, node: NodeProto) -> list[str] | None:
+        if node.output[0] != name:
+            return None
+        own, *others = scope.again()
+        return [scope.add("Sub", np.array(large, value.dtype), own), *others]
+
+    editor.rewrite(mirror, nested=False)
+    return editor.case()

@@ -174,8 +174,7 @@ class Comparison:
     def _run_as_defined(self, case: Case) -> Run:
         """Left to itself, ONNX Runtime keeps FP16 in FP32 between nodes, and hides an overflow."""
         sides, case = self._sides, without_functions(Case(case.model, case.feeds))
-        if case.has_halves:
-            case = widen_nodes(case, set(range(len(case.model.graph.node))), rounds_each=True)
+        case = widen_nodes(case, [node.name for node in case.model.graph.node], rounds_each=True)
         run = sides.run(case, sides.recorder)
         is_refused = run.problem == "error" and sides.baseline != sides.recorder
         return sides.run(case, sides.baseline) if is_refused else run

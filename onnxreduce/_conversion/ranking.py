@@ -7,12 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
 from onnxreduce._conversion.twins import Place, Twins
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.hazards import FP16_MAX
+from onnxreduce._graph.scope import Scope
 
 _MOST_RANKED = 8
 _NEGLIGIBLE_SHARE = 0.05
@@ -54,54 +56,42 @@ def ranked(
 
 def with_errors(twins: Twins, damages: Sequence[Damage]) -> Case:
     """The float model, in which each tensor has its places' errors for the nodes that they feed."""
-    case = twins.original.case
-    model, feeds = protos.copy(case.model), dict(case.feeds)
-    taken = protos.all_names(model)
-    nodes: list[NodeProto] = []
+    editor = Editor(twins.original.case)
     by_twin: dict[str, list[Damage]] = {}
     for each in damages:
         by_twin.setdefault(twins.of[each.place.output], []).append(each)
     readers = {each: twins.readers(each.place) for each in damages}
     made: dict[tuple[str, Damage], str] = {}
 
-    def add(op: str, *inputs: str | np.ndarray) -> str:
-        names = [
-            e if isinstance(e, str) else protos.unused_name(f"error_{len(feeds)}", taken)
-            for e in inputs
-        ]
-        for name, value in zip(names, inputs, strict=True):
-            if isinstance(value, np.ndarray):
-                feeds[name] = value
-                model.graph.input.append(protos.declare(name, value))
-        result = protos.unused_name(f"with_error_{len(nodes)}", taken)
-        nodes.append(helper.make_node(op, names, [result], result))
-        return result
+    def damaged(scope: Scope, name: str, damage: Damage) -> str:
+        value = twins.value(damage.place.output)
+        # Beside a mask of -3e38, or an Inf, a sum would lose the result.
+        is_lost = np.asarray(~(np.abs(value) <= FP16_MAX))
+        error = np.where(is_lost, damage.result, damage.result - np.where(is_lost, 0, value))
+        offset = editor.add_input(f"{name}_error", error.astype(value.dtype))
+        total = scope.add("Add", name, offset)
+        if not is_lost.any():
+            return total
+        return scope.add("Where", editor.add_input(f"{name}_is_lost", is_lost), offset, total)
 
-    def seen_by(reader: str | None, name: str) -> str:
+    def seen_by(reader: str | None, scope: Scope, name: str) -> str:
         for each in by_twin[name]:
             if (some := readers[each]) is None or reader in some:
                 if (name, each) not in made:
-                    value = twins.value(each.place.output)
-                    # Beside a mask of -3e38, or an Inf, a sum would lose the result.
-                    is_lost = np.asarray(~(np.abs(value) <= FP16_MAX))
-                    offset = np.where(
-                        is_lost, each.result, each.result - np.where(is_lost, 0, value)
-                    )
-                    made[name, each] = add("Add", name, offset := offset.astype(value.dtype))
-                    if is_lost.any():
-                        made[name, each] = add("Where", is_lost, offset, made[name, each])
+                    made[name, each] = damaged(scope, name, each)
                 name = made[name, each]
         return name
 
-    for node in model.graph.node:
-        read = (name for name in protos.reads(node) if name in by_twin)
-        protos.redirect([node], {name: seen_by(node.name, name) for name in read})
-        nodes.append(node)
-    for output in model.graph.output:
-        if output.name in by_twin:
-            output.name = add("Identity", seen_by(None, output.name))
-    protos.assign(model.graph.node, nodes)
-    return Case(model, feeds)
+    def read_errors(scope: Scope, node: NodeProto) -> list[str] | None:
+        names = {n: seen_by(node.name, scope, n) for n in protos.reads(node) if n in by_twin}
+        return scope.again_reading(names) if names else None
+
+    editor.rewrite(read_errors, nested=False)
+    graph = editor.model.graph
+    with (scope := editor.scope(graph)).inserting(len(graph.node)):
+        for output in (each for each in graph.output if each.name in by_twin):
+            output.name = scope.add("Identity", seen_by(None, scope, output.name))
+    return editor.case()
 
 
 def relative_error(expected: np.ndarray, actual: np.ndarray) -> float:

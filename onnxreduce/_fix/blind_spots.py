@@ -9,8 +9,8 @@ from onnxreduce._fix.judge import Judge
 from onnxreduce._fix.plan import Change, Plan
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rounding import FP32_BITS
+from onnxreduce._graph.scope import Scope
 from onnxreduce._remedies.barriers import opposite
-from onnxreduce._remedies.patch import Patch
 from onnxreduce._remedies.remedy import at_nodes
 from onnxreduce._search.scheduler import Scheduler
 
@@ -35,11 +35,11 @@ def kept_where_blind(
     return tuple(scheduler.each(judged, plan)) if judge.runs_the_target else plan
 
 
-def _spoilt(patch: Patch, node: NodeProto) -> list[str]:
+def _spoilt(scope: Scope, node: NodeProto) -> list[str]:
     pairs = (
-        (opposite(patch, name), own) for name, own in zip(node.output, patch.again(), strict=True)
+        (opposite(scope, name), own) for name, own in zip(node.output, scope.again(), strict=True)
     )
-    return [patch.add(op, result) if op else result for op, result in pairs]
+    return [scope.add(op, result) if op else result for op, result in pairs]
 
 
 _SPOIL = at_nodes("spoil", "Negate the result of {}.", _spoilt)

@@ -11,7 +11,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, HEADROOM, beyond
 from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Source
-from onnxreduce._graph.widen import widen
+from onnxreduce._graph.widen import nodes_around, widen
 from onnxreduce._oracle.compare import compare
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.sides import Sides
@@ -64,12 +64,12 @@ class Headroom:
         }
         if fitting:
             remedy = scaling.rescaling({n: e for n, e in exponents.items() if n in fitting})
-            places, why = precision.around(case, fitting), self._why(sorted(fitting))
+            places, why = nodes_around(case, fitting), self._why(sorted(fitting))
             plan = workshop.extended(plan, remedy, places, why=why, basis="headroom")
         return self._in_fp32(workshop, plan, [e for e in self.tensors if e not in fitting])
 
     def _in_fp32(self, workshop: Workshop, plan: Plan, tensors: list[str]) -> Plan:
-        places = precision.around(workshop.draft(plan).case, tensors)
+        places = nodes_around(workshop.draft(plan).case, tensors)
         why = self._why(tensors) if tensors else ""
         return workshop.extended(plan, precision.IN_FP32, places, why=why, basis="headroom")
 

@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.widen import widen_nodes
+from onnxreduce._oracle.layer_settings import fp32_pins
 from onnxreduce._oracle.sides import Sides
-from onnxreduce._remedies import precision
 from onnxreduce._remedies.lowering import Lowering
 from onnxreduce._remedies.remedy import Draft, Remedy
 
@@ -89,8 +90,8 @@ class Workshop:
         draft = self.draft(plan)
         case, settings = draft.case, dict(draft.settings)
         is_pinned = self.pins_layers and draft.in_fp32 and settings.get("fp16") is not False
-        pins = precision.pins(case, draft.in_fp32, self._own) if is_pinned else {}
-        case = precision.widened(case, draft.in_fp32)
+        pins = fp32_pins(case, draft.in_fp32, self._own) if is_pinned else {}
+        case = widen_nodes(case, draft.in_fp32)
         return Build(
             self._lowering(case, draft.in_fp32) if self._lowering else case, pins | settings
         )

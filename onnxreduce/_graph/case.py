@@ -14,7 +14,6 @@ from onnx import GraphProto, ModelProto, TypeProto
 from onnxreduce._core.request import ShapeRange, Tensors
 from onnxreduce._core.trial import Size
 from onnxreduce._graph import ops, protos, provenance
-from onnxreduce._graph.surgery import Surgery
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,27 +118,6 @@ class Case:
         for node in protos.all_nodes(self.model):
             found |= {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
         return frozenset(found)
-
-    def edited(self, model: ModelProto, feeds: Tensors | None = None) -> "Case":
-        """The case of an edited copy of the model, without what that no longer uses."""
-        return self._trimmed(model, Surgery(model.graph).close(), feeds)
-
-    def operated(self, change: Callable[[Surgery], None]) -> "Case":
-        """A copy in which `change` has rewired the main graph, without what that leaves unused."""
-        model = protos.copy(self.model)
-        change(surgery := Surgery(model.graph))
-        return self._trimmed(model, surgery.close(), None)
-
-    def _trimmed(self, model: ModelProto, needed: set[str], feeds: Tensors | None) -> "Case":
-        protos.keep(model.graph.input, lambda each: each.name in needed)
-        drop_unused_imports(model)
-        inputs = {each.name for each in model.graph.input}
-        feeds = self.feeds if feeds is None else feeds
-        return Case(
-            model,
-            {name: value for name, value in feeds.items() if name in inputs},
-            {name: shapes for name, shapes in self.profile.items() if name in inputs},
-        )
 
 
 Edit = Callable[[], Case | None]

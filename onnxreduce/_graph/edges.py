@@ -5,20 +5,20 @@ side meets it for certain.
 """
 
 import itertools
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Set
-from typing import Any
 
-import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.rounding import STEP_BITS, Precision
+from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.widen import widen
 
 DOMAIN_EDGES = frozenset(["Acos", "Asin", "Acosh", "Atanh", "Sqrt", "Log", "Pow", "Exp"])
+_PUSHED_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE)
 # These compare values with each other, so pushing all alike changes nothing.
 _RANKING = frozenset(["ArgMax", "ArgMin", "TopK", "Hardmax", "Unique", "MaxPool"])
 
@@ -49,51 +49,35 @@ def pushed_both_ways(case: Case, precision: Precision, nodes: Mapping[str, str])
 
 
 def _pushed(case: Case, share: float, names: Set[str]) -> Case | None:
-    model = protos.copy(case.model)
-    taken, graphs = protos.all_names(model), protos.all_graphs(model)
-    own_types = {id(graph): each for graph, each in zip(graphs, case.types_by_graph, strict=True)}
-    pushes: list[str] = []
+    exact = set(case.feeds)
 
-    def instrument(graph: GraphProto, outer: ChainMap[str, TypeProto], known: Set[str]) -> None:
-        types = outer.new_child(own_types[id(graph)])
-        exact = ops.fixed_tensors(graph) | known
-        sums = {n.output[0]: n.input[0] for n in graph.node if n.op_type in ("Add", "Sub")}
-        nodes: list[NodeProto] = []
+    def push(scope: Scope, node: NodeProto) -> list[str] | None:
+        def is_exact(name: str) -> bool:
+            return name in exact or name in scope.fixed
 
-        def add(op: str, *inputs: str, **attributes: Any) -> str:
-            name = protos.unused_name(f"push_{len(nodes)}", taken)
-            nodes.append(helper.make_node(op, inputs, [name], name, **attributes))
-            return name
+        moves_values = node.op_type in ops.EXACT | {"Cast"} and not any(protos.bodies(node))
+        if moves_values and all(map(is_exact, protos.reads(node))):
+            exact.update(node.output)
+        # NonMaxSuppression's threshold is on its scores.
+        first = int(node.op_type == "NonMaxSuppression")
+        operands = list(node.input) if node.name in names else []
+        for position, name in enumerate(operands[first:], first):
+            if scope.element(name) in _PUSHED_TYPES and not is_exact(name):
+                operands[position] = _moved(scope, name, share, node.op_type not in DOMAIN_EDGES)
+                return scope.again(*operands)
+        return None
 
-        def push(name: str, element: int, at_a_step: bool) -> str:
-            size = add("Abs", name)
-            # A value near zero may be what is left of larger ones, and carries their rounding.
-            if name in sums:
-                size = add("Add", size, add("Abs", sums[name]))
-            elif at_a_step:
-                typical = add("ReduceMean", size, keepdims=0)
-                size = add("Add", size, add("Mul", add("Sign", size), typical))
-            pushes.append(protos.unused_name("push", taken))
-            factor = np.array(share, helper.tensor_dtype_to_np_dtype(element))
-            model.graph.initializer.append(numpy_helper.from_array(factor, pushes[-1]))
-            moved = add("Add", name, add("Mul", size, pushes[-1]))
-            return add("Where", add("IsNaN", add("Sub", size, size)), name, moved)
+    editor = Editor(case, typed_like=case)
+    return Case(editor.model, case.feeds) if editor.rewrite(push) else None
 
-        for node in graph.node:
-            for body in protos.bodies(node):
-                instrument(body, types, exact)
-            if node.op_type in ops.EXACT | {"Cast"} and exact.issuperset(protos.reads(node)):
-                exact.update(() if any(protos.bodies(node)) else node.output)
-            # NonMaxSuppression's threshold is on its scores.
-            first = int(node.op_type == "NonMaxSuppression")
-            for position, name in enumerate(node.input if node.name in names else ()):
-                element = protos.element_type(types, name)
-                is_float = element in (TensorProto.FLOAT, TensorProto.DOUBLE)
-                if position >= first and is_float and name not in exact:
-                    node.input[position] = push(name, element, node.op_type not in DOMAIN_EDGES)
-                    break
-            nodes.append(node)
-        protos.assign(graph.node, nodes)
 
-    instrument(graphs[0], ChainMap(), set(case.feeds))
-    return Case(model, case.feeds) if pushes else None
+def _moved(scope: Scope, name: str, share: float, is_at_a_step: bool) -> str:
+    add = scope.add
+    size = add("Abs", name)
+    # A value near zero may be what is left of larger ones, and carries their rounding.
+    if total := scope.producer(name, "Add", "Sub"):
+        size = add("Add", size, add("Abs", total.input[0]))
+    elif is_at_a_step:
+        size = add("Add", size, add("Mul", add("Sign", size), add("ReduceMean", size, keepdims=0)))
+    moved = add("Add", name, add("Mul", size, scope.like(name, share)))
+    return add("Where", add("IsNaN", add("Sub", size, size)), name, moved)

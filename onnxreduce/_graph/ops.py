@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto
 
 from onnxreduce._graph import protos
 
@@ -68,7 +68,7 @@ def kind_of(node: NodeProto) -> tuple[object, ...]:
     return node.op_type, *sorted(each.SerializeToString() for each in plain)
 
 
-def fixed_tensors(graph: GraphProto, outer: Iterable[str] = ()) -> set[str]:
+def fixed_tensors(graph: GraphProto | FunctionProto, outer: Iterable[str] = ()) -> set[str]:
     """Tensors that follow from weights and shapes alone, whatever the inputs hold."""
     fixed = protos.constant_names(graph).union(outer)
     for node in graph.node:

@@ -1,11 +1,20 @@
-"""Walking and editing ONNX's protobuf messages, bodies of If, Loop and Scan included."""
+"""Walking ONNX's protobuf messages, bodies of If, Loop and Scan included."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto, helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+)
 
 M = TypeVar("M", bound=Message)
 
@@ -64,9 +73,18 @@ def all_tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from attribute.tensors
 
 
-def constant_names(graph: GraphProto) -> set[str]:
-    sparse = (each.values.name for each in graph.sparse_initializer)
-    return {tensor.name for tensor in graph.initializer}.union(sparse)
+def names(declared: Iterable[ValueInfoProto | TensorProto | str]) -> list[str]:
+    """A graph declares its inputs and outputs, where a function only names its own."""
+    return [each if isinstance(each, str) else each.name for each in declared]
+
+
+def weights_of(graph: GraphProto | FunctionProto) -> Iterable[TensorProto]:
+    return getattr(graph, "initializer", ())
+
+
+def constant_names(graph: GraphProto | FunctionProto) -> set[str]:
+    sparse = (each.values for each in getattr(graph, "sparse_initializer", ()))
+    return set(names([*weights_of(graph), *sparse]))
 
 
 def defined_names(graph: GraphProto) -> set[str]:
@@ -81,8 +99,8 @@ def element_type(types: Mapping[str, TypeProto], name: str) -> int:
 
 def all_names(model: ModelProto) -> set[str]:
     """Every tensor's and node's name."""
-    names = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
-    return names.union(*map(defined_names, all_graphs(model))) - {""}
+    used = {name for node in all_nodes(model) for name in (node.name, *node.input, *node.output)}
+    return used.union(*map(defined_names, all_graphs(model))) - {""}
 
 
 def captures(body: GraphProto) -> list[str]:
@@ -97,14 +115,14 @@ def reads(node: NodeProto) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys((*node.input, *captured)) if name)
 
 
-def redirect(nodes: Iterable[NodeProto], names: Mapping[str, str]) -> None:
+def redirect(nodes: Iterable[NodeProto], new_names: Mapping[str, str]) -> None:
     """Make the nodes read other tensors."""
     for node in nodes:
-        if not names.keys().isdisjoint(node.input):
-            node.input[:] = [names.get(name, name) for name in node.input]
+        if not new_names.keys().isdisjoint(node.input):
+            node.input[:] = [new_names.get(name, name) for name in node.input]
         for body in bodies(node):
             local = defined_names(body)
-            redirect(body.node, {old: new for old, new in names.items() if old not in local})
+            redirect(body.node, {old: new for old, new in new_names.items() if old not in local})
 
 
 def unused_name(name: str, taken: set[str]) -> str:
@@ -118,8 +136,8 @@ def unused_name(name: str, taken: set[str]) -> str:
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    found = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
-    return next(found, default)
+    values = (helper.get_attribute_value(each) for each in node.attribute if each.name == name)
+    return next(values, default)
 
 
 def dims(kind: TypeProto) -> list[int | str | None] | None:

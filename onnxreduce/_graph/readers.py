@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Set
-from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto
 
 from onnxreduce._core.topology import BodyReaders
 from onnxreduce._graph import ops, protos, provenance
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 
 
 def in_bodies(nodes: Iterable[NodeProto]) -> BodyReaders:
@@ -24,33 +25,20 @@ def in_bodies(nodes: Iterable[NodeProto]) -> BodyReaders:
     return counts
 
 
-def with_extra(model: ModelProto, names: Set[str]) -> ModelProto | None:
-    """A copy in which each named tensor has one more reader, or None if it has none of them."""
-    model = protos.copy(model)
-    taken = protos.all_names(model)
-    graphs = protos.all_graphs(model)
-    found = [
-        (graph, name)
-        for graph in graphs
-        for node in graph.node
-        for name in node.output
-        if name in names
-    ]
-    for graph, name in found:
-        read = _append(graph, taken, "Cast", [name], to=TensorProto.FLOAT)
-        if graph is graphs[0]:
-            graph.output.append(ValueInfoProto(name=read))
-            continue
-        # A body's outputs are fixed in number, so one is made to depend on the reader, unchanged.
-        largest = _append(graph, taken, "ReduceMax", [read], keepdims=0)
-        choice, output = _append(graph, taken, "IsNaN", [largest]), graph.output[-1]
-        output.name = _append(graph, taken, "Where", [choice, output.name, output.name])
-    return model if found else None
-
-
-def _append(
-    graph: GraphProto, taken: set[str], operator: str, inputs: list[str], **attributes: Any
-) -> str:
-    name = protos.unused_name("reader", taken)
-    graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
-    return name
+def with_extra(case: Case, names: Set[str]) -> Case | None:
+    """The case with one more reader for each named tensor, or None if it has none of them."""
+    editor = Editor(case)
+    made = [(g, n) for g in editor.graphs for node in g.node for n in node.output if n in names]
+    for graph, name in made:
+        with (scope := editor.scope(graph)).inserting(len(graph.node)):
+            read = scope.add("Cast", name, to=TensorProto.FLOAT)
+            if graph is editor.graphs[0]:
+                graph.output.add(name=read)
+                continue
+            # A body's outputs are fixed in number, so one is made to depend on the reader.
+            choice, output = (
+                scope.add("IsNaN", scope.add("ReduceMax", read, keepdims=0)),
+                graph.output[-1],
+            )
+            output.name = scope.add("Where", choice, output.name, output.name)
+    return editor.trimmed() if made else None

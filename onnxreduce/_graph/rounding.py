@@ -5,18 +5,18 @@ Each operand is rounded to fewer bits by Veltkamp's splitting. That leaves exact
 """
 
 import functools
-import itertools
 import math
-from collections import ChainMap
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, TypeProto
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.functions import without_functions
+from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.widen import widen
 
 # FP32 sums lose a few bits to their order.
@@ -57,115 +57,83 @@ class Precision:
 def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
     """The case in FP32, rounded as the target would round it, less `coarser` further bits."""
     case = without_functions(case)
-    wide = widen(case)
-    model = protos.copy(wide.model)
-    taken, can_guard = protos.all_names(model), protos.opset(model) >= 9
-    graphs = protos.all_graphs(model)
-    own_types = {id(graph): each for graph, each in zip(graphs, case.types_by_graph, strict=True)}
+    editor = Editor(widen(case), typed_like=case)
+    outputs = set(protos.names(case.model.graph.output))
     # In a large network, FP32's rounding at its products is noise enough, and far cheaper.
-    every = list(protos.all_nodes(model))
+    every = list(protos.all_nodes(editor.model))
     is_sparse = len(every) > _LARGE and any(node.op_type in ops.TENSOR_CORE for node in every)
-    numbers = itertools.count()
 
     @functools.cache
-    def constant(value: float, dtype: type = np.float32) -> str:
-        name = protos.unused_name("rounding_constant", taken)
-        model.graph.initializer.append(numpy_helper.from_array(np.array(value, dtype), name))
-        return name
+    def constant(scope: Scope, value: float, is_double: bool = False) -> str:
+        return scope.constant(np.array(value, np.float64 if is_double else np.float32))
 
-    def instrument(graph: GraphProto, outer: ChainMap[str, TypeProto], known: Set[str]) -> None:
-        types, fixed = outer.new_child(own_types[id(graph)]), ops.fixed_tensors(graph, known)
-        weight_only = _weight_only_products(graph, fixed)
-        nodes: list[NodeProto] = []
+    @functools.cache
+    def rounded(scope: Scope, name: str, bits: int) -> str:
+        add, is_double = scope.add, scope.element(name) == TensorProto.DOUBLE
+        is_half = scope.element(name) == TensorProto.FLOAT16 or precision.bits == TF32_BITS
+        if is_half and not is_double and name not in scope.fixed:
+            offset = constant(scope, _SUBNORMAL)
+            name = add("Sub", add("Add", name, offset), offset)
+        factor = 2.0 ** ((53 if is_double else 24) - bits + coarser) + 1
+        scaled = add("Mul", name, constant(scope, factor, is_double))
+        high = add("Sub", scaled, add("Sub", scaled, name))
+        # Splitting turns infinities and huge mask values into NaN.
+        return add("Where", add("IsNaN", high), name, high) if scope.opset >= 9 else high
 
-        def add(op: str, *inputs: str) -> str:
-            name = protos.unused_name(f"rounding_{next(numbers)}", taken)
-            nodes.append(helper.make_node(op, inputs, [name], name))
+    def int8_scale(scope: Scope, name: str) -> float | None:
+        scale = precision.int8_scales.get(name, 0)
+        is_held = scale > 0 and name not in scope.fixed and scope.element(name) in _CALIBRATED
+        return scale if is_held else None
+
+    @functools.cache
+    def quantized(scope: Scope, name: str, scale: float) -> str:
+        """Without Round and Clip, whose forms depend on the opset."""
+        add, step = scope.add, constant(scope, scale)
+        steps = add("Floor", add("Add", add("Div", name, step), constant(scope, 0.5)))
+        steps = add("Max", add("Min", steps, constant(scope, 127)), constant(scope, -128))
+        return add("Mul", steps, step)
+
+    def blurred(scope: Scope, sharp: str, is_double: bool) -> str:
+        add, bits = scope.add, (_FP64_BITS if is_double else FP32_BITS) - _LOST_IN_A_TRANSFORM
+        share = constant(scope, 2.0 ** (coarser - bits), is_double)
+        error = add("Mul", add("ReduceMax", add("Abs", sharp)), share)
+        # With an infinite result, this is NaN, and the result stays as it is.
+        result = add("Sub", add("Add", sharp, add("Add", error, error)), error)
+        return add("Where", add("IsNaN", result), sharp, result)
+
+    def operand(scope: Scope, node: NodeProto, position: int, name: str) -> str:
+        if scale := int8_scale(scope, name):
+            return quantized(scope, name, scale)
+        bits = _operand_bits(scope.element(name), node, precision)
+        if not position and _has_only_its_weights_quantized(scope, node):
+            bits = min(bits, precision.weight_only_bits)
+        is_product = not position and node.op_type in ops.TENSOR_CORE
+        if not bits or (is_sparse and bits >= FP32_BITS and not is_product):
             return name
+        is_rounded = name not in scope.fixed or _is_small_weight(scope.types[name], node)
+        return rounded(scope, name, bits) if is_rounded else name
 
-        @functools.cache
-        def rounded(name: str, bits: int) -> str:
-            is_half = (
-                protos.element_type(types, name) == TensorProto.FLOAT16
-                or precision.bits == TF32_BITS
-            )
-            is_double = protos.element_type(types, name) == TensorProto.DOUBLE
-            if is_half and not is_double and name not in fixed:
-                name = add("Sub", add("Add", name, constant(_SUBNORMAL)), constant(_SUBNORMAL))
-            width, dtype = (53, np.float64) if is_double else (24, np.float32)
-            scaled = add("Mul", name, constant(2.0 ** (width - bits + coarser) + 1, dtype))
-            high = add("Sub", scaled, add("Sub", scaled, name))
-            # Splitting turns infinities and huge mask values into NaN.
-            return add("Where", add("IsNaN", high), name, high) if can_guard else high
+    def round_node(scope: Scope, node: NodeProto) -> list[str] | None:
+        operands = [operand(scope, node, *each) for each in enumerate(node.input)]
+        transformed = scope.element(node.input[0]) if node.op_type in _TRANSFORMS else 0
+        scales = [int8_scale(scope, name) if name in outputs else None for name in node.output]
+        if operands == list(node.input) and not (transformed or any(scales)):
+            return None
+        results = scope.again(*operands)
+        if transformed:
+            results[0] = blurred(scope, results[0], transformed == TensorProto.DOUBLE)
+        pairs = zip(results, scales, strict=True)
+        return [quantized(scope, result, scale) if scale else result for result, scale in pairs]
 
-        @functools.cache
-        def quantized(name: str) -> str:
-            scale = precision.int8_scales.get(name, 0)
-            if (
-                not scale > 0
-                or name in fixed
-                or protos.element_type(types, name) not in _CALIBRATED
-            ):
-                return name
-            # Without Round and Clip, whose forms depend on the opset.
-            steps = add("Floor", add("Add", add("Div", name, constant(scale)), constant(0.5)))
-            steps = add("Max", add("Min", steps, constant(127)), constant(-128))
-            return add("Mul", steps, constant(scale))
-
-        def blur_result(node: NodeProto, element: int) -> None:
-            name, sharp = node.output[0], protos.unused_name("rounding_sharp", taken)
-            node.output[0] = sharp
-            is_double = element == TensorProto.DOUBLE
-            bits = (_FP64_BITS if is_double else FP32_BITS) - _LOST_IN_A_TRANSFORM
-            share = constant(2.0 ** (coarser - bits), np.float64 if is_double else np.float32)
-            error = add("Mul", add("ReduceMax", add("Abs", sharp)), share)
-            # With an infinite result, this is NaN, and the result stays as it is.
-            blurred = add("Sub", add("Add", sharp, add("Add", error, error)), error)
-            add("Where", add("IsNaN", blurred), sharp, blurred)
-            nodes[-1].output[0] = name
-
-        for index, node in enumerate(graph.node):
-            operand = (
-                protos.element_type(types, node.input[0]) if node.op_type in _TRANSFORMS else 0
-            )
-            for body in protos.bodies(node):
-                instrument(body, types, fixed)
-            for position, name in enumerate(node.input):
-                if (stored := quantized(name)) != name:
-                    node.input[position] = stored
-                    continue
-                bits = _operand_bits(protos.element_type(types, name), node, precision)
-                if index in weight_only and not position:
-                    bits = min(bits, precision.weight_only_bits)
-                is_product = not position and node.op_type in ops.TENSOR_CORE
-                if not bits or (is_sparse and bits >= FP32_BITS and not is_product):
-                    continue
-                if name not in fixed or _is_small_weight(types[name], node):
-                    node.input[position] = rounded(name, bits)
-            nodes.append(node)
-            if operand:
-                blur_result(node, operand)
-        for output in graph.output if graph is graphs[0] else ():
-            if (name := output.name) not in case.feeds and (last := quantized(name)) != name:
-                own = protos.unused_name("rounding_own", taken)
-                protos.redirect(nodes, {name: own})
-                for each in nodes:
-                    each.output[:] = [own if made == name else made for made in each.output]
-                nodes.append(helper.make_node("Identity", [last], [name]))
-        protos.assign(graph.node, nodes)
-
-    instrument(graphs[0], ChainMap(), set())
-    return Case(model, wide.feeds)
+    editor.rewrite(round_node)
+    return Case(editor.model, editor.feeds)
 
 
-def _weight_only_products(graph: GraphProto, fixed: Set[str]) -> set[int]:
-    dequantized = {node.output[0] for node in graph.node if node.op_type == "DequantizeLinear"}
-    return {
-        index
-        for index, node in enumerate(graph.node)
-        if node.op_type in ("MatMul", "Gemm") and node.input[0] not in dequantized
-        if node.input[1] in dequantized and node.input[1] in fixed
-    }
+def _has_only_its_weights_quantized(scope: Scope, node: NodeProto) -> bool:
+    if node.op_type not in ("MatMul", "Gemm"):
+        return False
+    data, weight = (scope.producer(name, "DequantizeLinear") for name in node.input[:2])
+    return data is None and weight is not None and node.input[1] in scope.fixed
 
 
 def _operand_bits(element: int, node: NodeProto, precision: Precision) -> int:

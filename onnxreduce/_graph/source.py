@@ -16,6 +16,7 @@ from onnxreduce._core.topology import Node, Topology
 from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.carve import Carver
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import with_outputs
 from onnxreduce._graph.recording import Recording
 from onnxreduce._graph.scratch import Recorder, Scratch
 
@@ -110,9 +111,7 @@ class Source:
 
     def exposing(self, names: Iterable[str]) -> Case:
         """The whole model with more outputs."""
-        model = protos.copy(self.case.model)
-        model.graph.output.extend(map(self.declare_as_inferred, names))
-        return Case(model, self.case.feeds, self.case.profile)
+        return with_outputs(self.case, map(self.declare_as_inferred, names))
 
     def value(self, name: str) -> np.ndarray:
         value = self.recording.value(name)

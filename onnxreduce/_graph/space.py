@@ -88,8 +88,7 @@ class OnnxSpace:
 
     def with_extra_readers(self, candidate: Candidate, names: Set[str]) -> Candidate | None:
         source = source_of(self.rebase(candidate))
-        model = readers.with_extra(source.case.model, names)
-        return None if model is None else _as_candidate(source, source.case.edited(model))
+        return _as_candidate(source, readers.with_extra(source.case, names))
 
 
 def _as_candidate(source: Source, case: Case | None) -> Candidate | None:

@@ -1,6 +1,6 @@
 """The same model in a wider floating-point type."""
 
-from collections.abc import Set
+from collections.abc import Collection, Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_he
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import TYPE_ATTRIBUTES, Case
-from onnxreduce._graph.surgery import Surgery
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Scope
 
 
 def widen(case: Case, narrow: Set[int] = ops.HALF_TYPES, wide: int = TensorProto.FLOAT) -> Case:
@@ -82,38 +83,45 @@ def _widen_type(kind: TypeProto, narrow: Set[int], wide: int) -> None:
         kind.tensor_type.elem_type = wide
 
 
-def widen_nodes(case: Case, indices: Set[int], *, rounds_each: bool = False) -> Case:
+def widen_nodes(case: Case, names: Collection[str], *, rounds_each: bool = False) -> Case:
     """Only these nodes of the main graph compute in FP32. The model's interface stays as it is.
 
     What passes between two of them stays FP32 too, unless it `rounds_each` result to its own type.
     """
-    model = protos.copy(case.model)
-    taken = protos.all_names(model)
-    surgery = Surgery(model.graph)
+    if not (names and case.has_halves):
+        return case
     wide: dict[str, str] = {}
 
-    def cast(source: str, result: str, to: int) -> NodeProto:
-        name = protos.unused_name(f"{result}_cast", taken)
-        return helper.make_node("Cast", [source], [result], name, to=to)
+    def halves(tensors: Iterable[str]) -> list[str]:
+        return [name for name in tensors if case.element_type(name) in ops.HALF_TYPES]
 
-    def halves(tensors: Any) -> list[tuple[int, str]]:
-        names = enumerate(tensor.name for tensor in tensors)
-        return [(at, name) for at, name in names if case.element_type(name) in ops.HALF_TYPES]
+    def in_fp32(scope: Scope, node: NodeProto) -> list[str] | None:
+        operands, results = halves(node.input), halves(node.output)
+        if not (operands or (results and node.op_type == "Cast")) or any(protos.bodies(node)):
+            return None
+        for name in (each for each in operands if each not in wide):
+            wide[name] = scope.add("Cast", name, to=TensorProto.FLOAT)
+        retyped = (each.name for each in node.attribute if results and each.name in TYPE_ATTRIBUTES)
+        inputs = (wide.get(name, name) for name in node.input)
+        made = scope.again(*inputs, **dict.fromkeys(retyped, TensorProto.FLOAT))
+        for position, name in enumerate(node.output):
+            if name in results:
+                wide.update({} if rounds_each else {name: made[position]})
+                made[position] = scope.add("Cast", made[position], to=case.element_type(name))
+        return made
 
-    for message, node in ((model.graph.node[i], surgery.nodes[i]) for i in sorted(indices)):
-        if not (halves(node.inputs) or node.op == "Cast") or any(protos.bodies(message)):
-            continue
-        for position, name in halves(node.inputs):
-            if name not in wide:
-                wide[name] = protos.unused_name(f"{name}_fp32", taken)
-                surgery.insert(cast(name, wide[name], TensorProto.FLOAT), node)
-            node.inputs[position] = surgery.tensor(wide[name])
-        for position, name in halves(node.outputs):
-            result = protos.unused_name(f"{name}_fp32", taken)
-            node.outputs[position] = surgery.tensor(result)
-            surgery.insert(cast(result, name, case.element_type(name)), node, after=True)
-            wide |= {} if rounds_each else {name: result}
-            for each in (each for each in message.attribute if each.name in TYPE_ATTRIBUTES):
-                each.i = TensorProto.FLOAT
-    surgery.close(keeps_defaults=True)
-    return Case(model, case.feeds, case.profile)
+    editor = Editor(case)
+    editor.rewrite(in_fp32, names, nested=False)
+    return editor.case()
+
+
+def nodes_around(case: Case, tensors: Collection[str]) -> list[str]:
+    """The nodes that make or read the tensors, and those of the tensors that are weights."""
+    graph, wanted = case.model.graph, set(tensors)
+    nodes = (
+        node.name
+        for node in graph.node
+        if node.op_type not in ops.SHAPE_READERS
+        if not wanted.isdisjoint((*node.input, *node.output))
+    )
+    return [*nodes, *(each.name for each in graph.initializer if each.name in wanted)]

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Set
 from dataclasses import replace
+from typing import Any
 
 from onnxreduce._core.calibration import Calibration
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.patterns import matching, spelled_out
-from onnxreduce._core.settings import DEFAULTS, ROWS, flag_of
+from onnxreduce._core.settings import DEFAULTS, ROWS, Settings, flag_of
 from onnxreduce._core.side import Side
 from onnxreduce._core.words import suggestion
 from onnxreduce._graph import ops, protos
@@ -70,6 +71,24 @@ def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
         scales = {new_names[old]: s for old, s in calibration.scales.items() if old in new_names}
         side = side.having(calibration=replace(calibration, scales=scales, inner={}))
     return side
+
+
+def fp32_pins(case: Case, names: Set[str], own: Settings) -> dict[str, Any]:
+    """The settings that hold a weakly typed build to FP32 at these nodes and weights."""
+    graph = case.model.graph
+    nodes = [node for node in graph.node if node.name in names]
+    # The parser names a weight's layer after it. The type of an output is the model's to say.
+    constants = [each.name for each in graph.initializer if each.name in names]
+    passed_on = {name for node in nodes for name in node.input}
+    passed_on -= {each.name for each in graph.output}
+    makers = [node.name for node in nodes if not passed_on.isdisjoint(node.output)]
+    layers = dict.fromkeys([*(node.name for node in nodes), *constants], "fp32")
+    outputs = dict.fromkeys([*makers, *constants], "fp32")
+    return {
+        "precision_constraints": "obey",
+        "layer_precisions": {**(own.layer_precisions or {}), **layers},
+        "layer_output_types": {**(own.layer_output_types or {}), **outputs} or None,
+    }
 
 
 def layer_names(case: Case) -> set[str]:

@@ -4,13 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from onnx.helper import make_tensor_value_info, np_dtype_to_tensor_dtype
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.observation import Failure
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import with_outputs
 from onnxreduce._graph.hazards import all_finite
-from onnxreduce._graph.inject import injected, tapped
+from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Source
 from onnxreduce._oracle.differential import DifferentialOracle
 from onnxreduce._oracle.sides import Sides
@@ -72,7 +74,15 @@ class Taps:
     def run(self, sites: Sequence[Candidate]) -> Tensors:
         """The target's outputs for the whole model, and the tensors around the sites."""
         names = [name for site in sites for name in (*self._inputs(site), *site.outputs)]
-        return self.sides.run(tapped(self.source, names), self.sides.target).outputs
+        inner = (name for name in dict.fromkeys(names) if name not in self.source.whole.outputs)
+        # The new outputs have no shape, which would tell the runtime something.
+        declared = (
+            make_tensor_value_info(
+                name, np_dtype_to_tensor_dtype(self.source.value(name).dtype), None
+            )
+            for name in inner
+        )
+        return self.sides.run(with_outputs(self.source.case, declared), self.sides.target).outputs
 
     def in_place(self, site: Candidate, seen: Tensors) -> Local:
         """From the outputs of `run`."""

@@ -11,11 +11,11 @@ from onnx import NodeProto, TensorProto
 
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Patch
+from onnxreduce._graph.scope import Scope
 from onnxreduce._remedies.remedy import Remedy, at_nodes
 
 _SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
-_Barrier = Callable[[Patch, str, str], str | None]
+_Barrier = Callable[[Scope, str, str], str | None]
 
 
 def remedies(case: Case) -> list[Remedy]:
@@ -29,31 +29,31 @@ def remedies(case: Case) -> list[Remedy]:
     ]
 
 
-def _after(barrier: _Barrier, patch: Patch, node: NodeProto) -> list[str] | None:
-    is_inner = [patch.is_read(name) and patch.value(name) is None for name in node.output]
-    results = patch.again()
+def _after(barrier: _Barrier, scope: Scope, node: NodeProto) -> list[str] | None:
+    is_inner = [name in scope.read and scope.value(name) is None for name in node.output]
+    results = scope.again()
     behind = [
-        barrier(patch, name, result) if inner else None
+        barrier(scope, name, result) if inner else None
         for name, result, inner in zip(node.output, results, is_inner, strict=True)
     ]
     return [new or own for new, own in zip(behind, results, strict=True)] if any(behind) else None
 
 
-def negated_twice(patch: Patch, tensor: str, op: str = "Neg") -> str:
-    return patch.add(op, patch.add(op, tensor))
+def negated_twice(scope: Scope, tensor: str, op: str = "Neg") -> str:
+    return scope.add(op, scope.add(op, tensor))
 
 
-def opposite(patch: Patch, name: str) -> str:
+def opposite(scope: Scope, name: str) -> str:
     """The operator that negates this tensor, if there is one."""
-    element = patch.element(name)
+    element = scope.element(name)
     return "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
 
 
-def _negated(patch: Patch, name: str, result: str) -> str | None:
-    return negated_twice(patch, result, op) if (op := opposite(patch, name)) else None
+def _negated(scope: Scope, name: str, result: str) -> str | None:
+    return negated_twice(scope, result, op) if (op := opposite(scope, name)) else None
 
 
-def _maximum(patch: Patch, name: str, result: str) -> str | None:
-    if patch.element(name) not in ops.SIGNIFICANT_BITS or patch.opset < 8:
+def _maximum(scope: Scope, name: str, result: str) -> str | None:
+    if scope.element(name) not in ops.SIGNIFICANT_BITS or scope.opset < 8:
         return None
-    return patch.add("Max", result, patch.like(name, -np.inf))
+    return scope.add("Max", result, scope.like(name, -np.inf))

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from onnx import NodeProto, numpy_helper
+from onnx import NodeProto
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Operand, Patch
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Operand, Scope
 from onnxreduce._remedies.remedy import Applied, Draft, Remedy, at_nodes
 
 
@@ -15,26 +16,22 @@ def remedies(case: Case) -> list[Remedy]:
     return [FOLD]
 
 
-def _folded(patch: Patch, node: NodeProto) -> list[str] | None:
+def _folded(scope: Scope, node: NodeProto) -> list[str] | None:
     operands: list[Operand] = []
     for name in node.input:
-        maker = patch.producer(name)
-        value = patch.value(name) if maker and maker.op_type != "Constant" else None
+        maker = scope.producer(name)
+        value = scope.value(name) if maker and maker.op_type != "Constant" else None
         operands.append(name if value is None else value)
-    return None if all(isinstance(each, str) for each in operands) else patch.again(*operands)
+    return None if all(isinstance(each, str) for each in operands) else scope.again(*operands)
 
 
 def _frozen(draft: Draft, inputs: Collection[str]) -> Applied:
-    case, model = draft.case, protos.copy(draft.case.model)
-    taken = protos.all_names(model)
-    names = {
-        name: protos.unused_name(f"{name}_frozen", taken) for name in inputs if name in case.feeds
-    }
-    protos.redirect(model.graph.node, names)
-    model.graph.initializer.extend(
-        numpy_helper.from_array(case.feeds[old], new) for old, new in names.items()
-    )
-    return replace(draft, case=Case(model, case.feeds, case.profile)), list(names)
+    editor, fed = Editor(draft.case), [name for name in inputs if name in draft.case.feeds]
+    graph = editor.model.graph
+    with (scope := editor.scope(graph)).inserting(0):
+        names = {name: scope.constant(editor.feeds[name], f"{name}_frozen") for name in fed}
+    protos.redirect(graph.node, names)
+    return replace(draft, case=editor.case()), fed
 
 
 FOLD = at_nodes("fold-constants", "Fold the constant operands of {}.", _folded)

@@ -6,40 +6,42 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Patch, patched
-from onnxreduce._remedies.remedy import Remedy, at_nodes
+from onnxreduce._graph.scope import Inapplicable, Scope
+from onnxreduce._remedies.remedy import Draft, Remedy, at_nodes
 
 
 def remedies(case: Case) -> list[Remedy]:
     return [at_nodes("definition", "Replace {} with ONNX's definition of it.", _defined)]
 
 
-def _defined(patch: Patch, node: NodeProto) -> list[str] | None:
-    body = _body(patch, node)
+def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
+    body = _body(scope, node)
     if body is None:
         return None
     graph = body.model.graph
     names = {
-        each.name: patch.constant(onnx.numpy_helper.to_array(each)) for each in graph.initializer
+        each.name: scope.constant(onnx.numpy_helper.to_array(each)) for each in graph.initializer
     }
     for inner in graph.node:
-        inner.name = patch.new_name(inner.op_type)
+        inner.name = scope.new_name(inner.op_type)
         protos.redirect([inner], names)
-        names |= {name: patch.new_name(f"{inner.op_type}_output") for name in inner.output if name}
+        names |= {name: scope.new_name(f"{inner.op_type}_output") for name in inner.output if name}
         inner.output[:] = [name and names[name] for name in inner.output]
-        patch.append(inner)
+        scope.append(inner)
     return [name and names[name] for name in node.output]
 
 
-def _body(patch: Patch, node: NodeProto) -> Case | None:
+def _body(scope: Scope, node: NodeProto) -> Case | None:
     """As a model of its own, with the node's names for its inputs and outputs."""
     operands = protos.reads(node)
-    if node.domain or not all(map(patch.element, operands)):
+    if node.domain:
         return None
-    inputs = [helper.make_value_info(name, patch.types[name]) for name in operands]
+    if not all(map(scope.element, operands)):
+        raise Inapplicable("the type of an operand is unknown")
+    inputs = [helper.make_value_info(name, scope.types[name]) for name in operands]
     outputs = [ValueInfoProto(name=name) for name in node.output if name]
     graph = helper.make_graph([node], "definition", inputs, outputs)
-    model = helper.make_model(graph, opset_imports=patch.model.opset_import)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", scope.opset)])
     try:
         model = onnx.inliner.inline_selected_functions(model, [("", node.op_type)], False, True)
     except (RuntimeError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
@@ -50,21 +52,23 @@ def _body(patch: Patch, node: NodeProto) -> Case | None:
         inner.name = str(number)
     names = [inner.name for inner in model.graph.node]
     # Bodies are written for any type and rank, in ways that parsers refuse.
-    case = patched(Case(model, {}), patch.folder, _with_plain_casts, names)[0]
-    case = patched(case, patch.folder, _with_constants, names)[0]
+    draft, _ = Draft(Case(model, {}), scope.folder).rewritten(_with_plain_casts, names)
+    case = draft.rewritten(_with_constants, names)[0].case
     # LayerNormalization's, for one, does not broadcast a scale as the operator does.
-    return case if case.infers else None
+    if not case.infers:
+        raise Inapplicable("ONNX's definition does not fit these shapes")
+    return case
 
 
-def _with_plain_casts(patch: Patch, node: NodeProto) -> str | None:
-    if node.op_type != "CastLike" or not patch.element(node.input[1]):
+def _with_plain_casts(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "CastLike" or not scope.element(node.input[1]):
         return None
-    return patch.add("Cast", node.input[0], to=patch.element(node.input[1]))
+    return scope.add("Cast", node.input[0], to=scope.element(node.input[1]))
 
 
-def _with_constants(patch: Patch, node: NodeProto) -> list[str] | None:
-    values = [patch.value(name) for name in node.input]
+def _with_constants(scope: Scope, node: NodeProto) -> list[str] | None:
+    values = [scope.value(name) for name in node.input]
     if all(each is None for each in values):
         return None
     pairs = zip(node.input, values, strict=True)
-    return patch.again(*(name if value is None else value for name, value in pairs))
+    return scope.again(*(name if value is None else value for name, value in pairs))

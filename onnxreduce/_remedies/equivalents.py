@@ -7,7 +7,7 @@ from onnx import NodeProto
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Operand, Patch
+from onnxreduce._graph.scope import Inapplicable, Operand, Scope
 from onnxreduce._remedies.remedy import Remedy, at_nodes
 
 _BINARY = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
@@ -26,62 +26,66 @@ def remedies(case: Case) -> list[Remedy]:
     return [at_nodes(*each) for each in forms]
 
 
-def _pairwise(patch: Patch, node: NodeProto) -> str | None:
+def _pairwise(scope: Scope, node: NodeProto) -> str | None:
     op, count = _BINARY.get(node.op_type), len(node.input)
-    if not op or (op == node.op_type and count < 3) or not patch.element(node.input[0]):
+    if not op or (op == node.op_type and count < 3):
         return None
-    total: str = reduce(partial(patch.add, op), node.input)
+    total: str = reduce(partial(scope.add, op), node.input)
     is_mean = node.op_type == "Mean"
-    return patch.add("Div", total, patch.like(node.input[0], count)) if is_mean else total
+    return scope.add("Div", total, scope.like(node.input[0], count)) if is_mean else total
 
 
-def _clip(patch: Patch, node: NodeProto) -> str | None:
-    if node.op_type != "Clip" or not patch.element(result := node.input[0]) or patch.opset < 8:
+def _clip(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "Clip":
         return None
+    _require_opset(scope, 8)
+    result = node.input[0]
     for position, (op, bound) in enumerate((("Max", "min"), ("Min", "max")), 1):
         if (value := protos.attribute(node, bound)) is not None:
-            result = patch.add(op, result, patch.like(node.input[0], value))
+            result = scope.add(op, result, scope.like(node.input[0], value))
         elif any(node.input[position : position + 1]):
-            result = patch.add(op, result, node.input[position])
+            result = scope.add(op, result, node.input[position])
     return str(result)
 
 
-def _keeping_nan(patch: Patch, node: NodeProto) -> str | None:
-    if node.op_type not in ("Min", "Max", "Relu", "Clip") or patch.opset < 9:
+def _keeping_nan(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type not in ("Min", "Max", "Relu", "Clip"):
         return None
-    if patch.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
-        return None
-    (result,) = patch.again()
+    _require_opset(scope, 9)
+    _require_floats(scope, node)
+    (result,) = scope.again()
     for name in node.input[:1] if node.op_type == "Clip" else node.input:
-        result = patch.add("Where", patch.add("IsNaN", name), name, result)
+        result = scope.add("Where", scope.add("IsNaN", name), name, result)
     return result
 
 
-def _gemm(patch: Patch, node: NodeProto) -> str | None:
-    if node.op_type != "Gemm" or patch.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
+def _gemm(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "Gemm":
         return None
+    _require_floats(scope, node)
 
     def scaled(name: str, attribute: str) -> str:
         factor = protos.attribute(node, attribute, 1.0)
-        return name if factor == 1 else patch.add("Mul", name, patch.like(node.input[0], factor))
+        return name if factor == 1 else scope.add("Mul", name, scope.like(node.input[0], factor))
 
     sides = (
-        patch.add("Transpose", name, perm=[1, 0]) if protos.attribute(node, flag) else name
+        scope.add("Transpose", name, perm=[1, 0]) if protos.attribute(node, flag) else name
         for name, flag in zip(node.input, ("transA", "transB"), strict=False)
     )
-    product = scaled(patch.add("MatMul", *sides), "alpha")
+    product = scaled(scope.add("MatMul", *sides), "alpha")
     has_bias = any(node.input[2:])
-    return patch.add("Add", product, scaled(node.input[2], "beta")) if has_bias else product
+    return scope.add("Add", product, scaled(node.input[2], "beta")) if has_bias else product
 
 
-def _pool(patch: Patch, node: NodeProto) -> list[str] | None:
-    is_plain = protos.attribute(node, "auto_pad", b"NOTSET") == b"NOTSET"
-    counts_pads = protos.attribute(node, "count_include_pad")
-    if not (protos.attribute(node, "ceil_mode") and is_plain) or counts_pads:
+def _pool(scope: Scope, node: NodeProto) -> list[str] | None:
+    if not protos.attribute(node, "ceil_mode"):
         return None
-    kernel, sizes = protos.attribute(node, "kernel_shape"), (patch.dims(node.input[0]) or [])[2:]
+    is_automatic = protos.attribute(node, "auto_pad", b"NOTSET") != b"NOTSET"
+    if is_automatic or protos.attribute(node, "count_include_pad"):
+        raise Inapplicable("it has auto_pad or count_include_pad")
+    kernel, sizes = protos.attribute(node, "kernel_shape"), (scope.dims(node.input[0]) or [])[2:]
     if len(sizes) != len(kernel) or not all(isinstance(size, int) for size in sizes):
-        return None
+        raise Inapplicable("the size of its input is not fixed")
     rank = len(kernel)
     strides, dilations = (protos.attribute(node, n, [1] * rank) for n in ("strides", "dilations"))
     before, after = np.reshape(protos.attribute(node, "pads", [0] * 2 * rank), (2, rank))
@@ -89,37 +93,47 @@ def _pool(patch: Patch, node: NodeProto) -> list[str] | None:
     last = -((span - start - after) // strides)
     last -= last * strides >= start  # No window starts in the padding.
     after = np.maximum(last * strides + span - start, 0)
-    return patch.again(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
+    return scope.again(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
 
 
-def _resize(patch: Patch, node: NodeProto) -> list[str] | None:
-    axes, dims = protos.attribute(node, "axes"), patch.dims(node.input[0]) if node.input else None
-    if node.op_type != "Resize" or not axes or dims is None or any(node.input[1::2]):
+def _resize(scope: Scope, node: NodeProto) -> list[str] | None:
+    if node.op_type != "Resize" or not (axes := protos.attribute(node, "axes")):
         return None
-    if (given := patch.value(node.input[2])) is None:
-        return None
+    dims = scope.dims(node.input[0])
+    if dims is None or any(node.input[1::2]) or (given := scope.value(node.input[2])) is None:
+        raise Inapplicable("it needs a known rank, constant scales and no roi")
     scales = np.ones(len(dims), np.float32)
     scales[axes] = given
-    return patch.again(node.input[0], "", scales, axes=None)
+    return scope.again(node.input[0], "", scales, axes=None)
 
 
-def _scatter_add(patch: Patch, node: NodeProto) -> str | None:
+def _scatter_add(scope: Scope, node: NodeProto) -> str | None:
     if node.op_type != "ScatterElements" or protos.attribute(node, "reduction") != b"add":
         return None
     data, indices, updates = node.input
-    dims, other = patch.dims(data), patch.dims(indices)
-    if not (dims and other and patch.element(indices)):
-        return None
+    dims, other = scope.dims(data), scope.dims(indices)
+    if not (dims and other and scope.element(indices)):
+        raise Inapplicable("the shapes of its operands are unknown")
     axis = protos.attribute(node, "axis", 0) % len(dims)
     size, rest = dims.pop(axis), other[:axis] + other[axis + 1 :]
     if not isinstance(size, int) or dims != rest or None in dims:
-        return None
+        raise Inapplicable("it needs a fixed axis, and indices as large as the data on the others")
 
     def spread(name: Operand) -> str:
-        return patch.add("Unsqueeze", name, np.array([axis]))
+        return scope.add("Unsqueeze", name, np.array([axis]))
 
-    slots = patch.like(indices, np.arange(size).reshape([size] + [1] * (len(other) - axis)))
+    slots = scope.like(indices, np.arange(size).reshape([size] + [1] * (len(other) - axis)))
     wide = spread(indices)
-    hits = patch.add("Or", patch.add("Equal", wide, slots), patch.add("Equal", wide, slots - size))
-    terms = patch.add("Where", hits, spread(updates), patch.like(data, 0))
-    return patch.add("Add", data, patch.add("ReduceSum", terms, np.array([axis + 1]), keepdims=0))
+    hits = scope.add("Or", scope.add("Equal", wide, slots), scope.add("Equal", wide, slots - size))
+    terms = scope.add("Where", hits, spread(updates), scope.like(data, 0))
+    return scope.add("Add", data, scope.add("ReduceSum", terms, np.array([axis + 1]), keepdims=0))
+
+
+def _require_opset(scope: Scope, least: int) -> None:
+    if scope.opset < least:
+        raise Inapplicable(f"it needs opset {least}")
+
+
+def _require_floats(scope: Scope, node: NodeProto) -> None:
+    if scope.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
+        raise Inapplicable("it is for floating-point types")

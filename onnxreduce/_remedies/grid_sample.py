@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Patch
+from onnxreduce._graph.scope import Inapplicable, Scope
 from onnxreduce._remedies.remedy import Remedy, at_nodes
 
 _LINEAR = (b"linear", b"bilinear")
@@ -18,15 +18,16 @@ def remedies(case: Case) -> list[Remedy]:
     return [at_nodes("gathers", "Replace {} with four gathers and their weights.", _gathered)]
 
 
-def _gathered(patch: Patch, node: NodeProto) -> str | None:
-    padding = protos.attribute(node, "padding_mode", b"zeros")
-    if node.op_type != "GridSample" or protos.attribute(node, "mode", b"linear") not in _LINEAR:
+def _gathered(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "GridSample":
         return None
-    image, grid = node.input
-    ranks = {len(dims) for name in node.input if (dims := patch.dims(name))}
-    if padding == b"reflection" or ranks != {4} or not patch.element(image):
-        return None
-    add, one, half = patch.add, np.float32(1), np.float32(0.5)
+    padding, (image, grid) = protos.attribute(node, "padding_mode", b"zeros"), node.input
+    if protos.attribute(node, "mode", b"linear") not in _LINEAR or padding == b"reflection":
+        raise Inapplicable("it is for the linear mode, with zeros or the border as padding")
+    ranks = {len(dims) for name in node.input if (dims := scope.dims(name))}
+    if ranks != {4} or not scope.element(image):
+        raise Inapplicable("it is for four dimensions and a known type")
+    add, one, half = scope.add, np.float32(1), np.float32(0.5)
     shape, points = add("Shape", image), add("Cast", grid, to=TensorProto.FLOAT)
 
     def neighbours(coordinate: int) -> list[tuple[str, str]]:
@@ -51,7 +52,7 @@ def _gathered(patch: Patch, node: NodeProto) -> str | None:
     terms = []
     for (x, across), (y, down) in itertools.product(neighbours(0), neighbours(1)):
         index = add("Concat", add("Unsqueeze", y, axis), add("Unsqueeze", x, axis), axis=3)
-        weight = add("Cast", add("Mul", across, down), to=patch.element(image))
+        weight = add("Cast", add("Mul", across, down), to=scope.element(image))
         values = add("GatherND", pixels, index, batch_dims=1)
         terms.append(add("Mul", values, add("Unsqueeze", weight, axis)))
     return add("Transpose", reduce(partial(add, "Add"), terms), perm=[0, 3, 1, 2])

@@ -11,11 +11,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx import NodeProto, TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import tidy
+from onnxreduce._graph.editor import Editor, tidy
+from onnxreduce._graph.scope import Scope
 
 _TYPE_BY_NAME = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
 _FLOAT = int(TensorProto.FLOAT)
@@ -30,53 +31,46 @@ class Lowering:
         self._stored = {_place(each): weights.append(self._value(each), folder) for each in stored}
 
     def __call__(self, case: Case, in_fp32: Set[str]) -> Case:
-        model, half = protos.copy(case.model), self._half
-        graph, taken, constants = model.graph, protos.all_names(model), _constants(case)
-        operands = self._lowered_operands(case, in_fp32)
-        # These have to stay FP32 under their own names.
-        kept = {each.name for each in graph.output}.union(
+        editor, half, constants = Editor(case), self._half, _constants(case)
+        graph, lowered_operands = editor.model.graph, self._lowered_operands(case, in_fp32)
+        # These have to stay FP32 under their own names. Any other result changes its type.
+        kept = set(protos.names(graph.output)).union(
             *(protos.captures(body) for node in graph.node for body in protos.bodies(node))
         )
         forms: dict[tuple[str, int], str] = {}
-        nodes: list[NodeProto] = []
 
-        def new_name(name: str, element: int) -> str:
-            return protos.unused_name(f"{name}_{self._kind if element == half else 'fp32'}", taken)
-
-        def form(name: str, element: int, called: str = "") -> str:
-            if element == _FLOAT and (name, half) not in forms:
+        def form(scope: Scope, name: str, element: int) -> str:
+            """The tensor in this type. Each Cast and each converted weight is made once."""
+            if element == _FLOAT and forms.get((name, half)) != name:
                 return name
-            if (name, element) not in forms:
-                forms[name, element] = new = called or new_name(name, element)
-                if name in constants:
-                    graph.initializer.append(self._weight(constants[name], new))
-                    forms[name, _FLOAT] = name
-                else:
-                    source = forms.setdefault((name, _FLOAT + half - element), name)
-                    cast = protos.unused_name(f"{new}_cast", taken)
-                    nodes.append(helper.make_node("Cast", [source], [new], cast, to=element))
+            if (name, element) not in forms and name in constants:
+                forms[name, half] = scope.constant(
+                    self._weight(constants[name]), f"{name}_{self._kind}"
+                )
+            elif (name, element) not in forms:
+                forms[name, element] = scope.add("Cast", name, to=element)
             return forms[name, element]
 
-        for node in graph.node:
-            lowered = operands.get(node.name)
-            for position, name in enumerate(node.input):
-                node.input[position] = form(name, half if position in (lowered or ()) else _FLOAT)
-            nodes.append(node)
-            for position, name in enumerate(node.output if lowered is not None else ()):
+        def convert(scope: Scope, node: NodeProto) -> list[str] | None:
+            lowered = lowered_operands.get(node.name)
+            types = (half if at in (lowered or ()) else _FLOAT for at in range(len(node.input)))
+            operands = [form(scope, *pair) for pair in zip(node.input, types, strict=True)]
+            if lowered is None:
+                return None if operands == list(node.input) else scope.again(*operands)
+            results = scope.again(*operands, **({"to": half} if node.op_type == "Cast" else {}))
+            for position, name in enumerate(node.output):
                 if case.element_type(name) == _FLOAT:
-                    own = new_name(name, half) if name in kept else name
-                    node.output[position] = forms[name, half] = own
+                    forms[name, half] = results[position] if name in kept else name
                     if name in kept:
-                        form(name, _FLOAT, name)
-            if lowered is not None and node.op_type == "Cast":
-                next(each for each in node.attribute if each.name == "to").i = half
-        protos.assign(graph.node, nodes)
-        for each in (
-            each for each in graph.value_info if forms.get((each.name, half)) == each.name
-        ):
-            each.type.tensor_type.elem_type = half
+                        results[position] = scope.add("Cast", results[position], to=_FLOAT)
+            return results
+
+        editor.rewrite(convert, nested=False)
+        for each in graph.value_info:
+            if forms.get((each.name, half)) == each.name:
+                each.type.tensor_type.elem_type = half
         tidy(graph)
-        return Case(model, case.feeds, case.profile)
+        return editor.case()
 
     def _lowered_operands(self, case: Case, in_fp32: Set[str]) -> dict[str, set[int]]:
         """For each node that is converted, the positions of the inputs that are."""
@@ -122,11 +116,9 @@ class Lowering:
         is_possible = results and follows and all(wanted in each.types for each in results)
         return set(given) if is_possible else None
 
-    def _weight(self, tensor: TensorProto, name: str) -> TensorProto:
+    def _weight(self, tensor: TensorProto) -> TensorProto | np.ndarray:
         stored = self._stored.get(_place(tensor)) if tensor.external_data else None
-        found = protos.copy(stored) if stored else numpy_helper.from_array(self._value(tensor))
-        found.name = name
-        return found
+        return protos.copy(stored) if stored else self._value(tensor)
 
     def _value(self, tensor: TensorProto) -> np.ndarray:
         """A mask of -3e38 stays finite, as in TensorRT's own conversion, and an epsilon above 0."""

@@ -6,22 +6,21 @@ from dataclasses import replace
 from onnx import helper
 
 from onnxreduce._graph import ops, protos
-from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import with_outputs
 from onnxreduce._remedies.remedy import Applied, Draft, Remedy
 
 
 def _marked(draft: Draft, places: Collection[str]) -> Applied:
-    case, model, done = draft.case, protos.copy(draft.case.model), []
-    inner = {name for node in model.graph.node for name in protos.reads(node)}
-    inner -= {each.name for each in model.graph.output} | ops.fixed_tensors(model.graph)
-    for node in (each for each in model.graph.node if each.name in places):
+    case, graph, declared, marked = draft.case, draft.case.model.graph, [], []
+    inner = {name for node in graph.node for name in protos.reads(node)}
+    inner -= {*protos.names(graph.output), *ops.fixed_tensors(graph)}
+    for node in (each for each in graph.node if each.name in places):
         for name in (each for each in node.output if each in inner and case.element_type(each)):
             dims = protos.dims(case.types[name])
             dims = dims and [dim if isinstance(dim, int) else None for dim in dims]
-            declared = helper.make_tensor_value_info(name, case.element_type(name), dims)
-            model.graph.output.append(declared)
-            done.append(node.name)
-    return replace(draft, case=Case(model, case.feeds, case.profile)), list(dict.fromkeys(done))
+            declared.append(helper.make_tensor_value_info(name, case.element_type(name), dims))
+            marked.append(node.name)
+    return replace(draft, case=with_outputs(case, declared)), list(dict.fromkeys(marked))
 
 
 MARK_OUTPUTS = Remedy(

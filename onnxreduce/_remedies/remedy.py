@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import NodeRewrite, patched
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Rule
 
 WHOLE = ""
 """The one place of a remedy that changes the whole model, or a setting."""
@@ -23,6 +24,14 @@ class Draft:
     """Where its large weights lie."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     in_fp32: frozenset[str] = frozenset()
+    declined: Mapping[str, str] = field(default_factory=dict)
+    """By node, why the latest remedy did not apply there, though it is meant for that operator."""
+
+    def rewritten(self, rule: Rule, places: Collection[str]) -> Applied:
+        editor = Editor(self.case, self.folder)
+        changed = editor.rewrite(rule, places)
+        case = editor.case() if changed else self.case
+        return replace(self, case=case, declined=editor.declined), changed
 
 
 Applied = tuple[Draft, list[str]]
@@ -45,12 +54,8 @@ class Remedy:
     """It buys accuracy by degrees, so only as much of it is kept as the tolerance asks for."""
 
 
-def at_nodes(name: str, action: str, rewrite: NodeRewrite, **more: Any) -> Remedy:
-    def apply(draft: Draft, places: Collection[str]) -> Applied:
-        case, done = patched(draft.case, draft.folder, rewrite, places)
-        return replace(draft, case=case), done
-
-    return Remedy(name, action, apply, **more)
+def at_nodes(name: str, action: str, rule: Rule, **more: Any) -> Remedy:
+    return Remedy(name, action, lambda draft, places: draft.rewritten(rule, places), **more)
 
 
 def of_the_model(name: str, action: str, rewrite: Callable[[Case], Case | None]) -> Remedy:

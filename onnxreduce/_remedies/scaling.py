@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 import numpy as np
 from onnx import NodeProto
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.scope import Operand, Scope
 from onnxreduce._remedies.barriers import negated_twice
-from onnxreduce._remedies.patch import Operand, Patch, patched
-from onnxreduce._remedies.remedy import Applied, Draft, Remedy
+from onnxreduce._remedies.remedy import Remedy
 
 _ALIKE = ("Add", "Sub", "Sum", "Mean", "Max", "Min", "Concat")
 # Halving their first input halves their result.
@@ -44,13 +43,12 @@ def can_carry(case: Case, tensors: Collection[str], powers: Mapping[str, float])
 
 def rescaling(exponents: Mapping[str, int]) -> Remedy:
     """Each of the tensors is divided by 2 to its exponent. Its places are the nodes around them."""
-
-    def apply(draft: Draft, places: Collection[str]) -> Applied:
-        case, done = patched(draft.case, draft.folder, _Carrier(exponents).rewrite, places)
-        return replace(draft, case=case), done
-
     action = "Compute {} on values that are divided by a power of two, and multiplied back after."
-    return Remedy(f"rescale {sorted(exponents.items())}", action, apply)
+    return Remedy(
+        f"rescale {sorted(exponents.items())}",
+        action,
+        lambda draft, places: draft.rewritten(_Carrier(exponents).rewrite, places),
+    )
 
 
 class _Carrier:
@@ -60,23 +58,23 @@ class _Carrier:
         self._wanted = exponents
         self._divided: dict[str, str] = {}
 
-    def rewrite(self, patch: Patch, node: NodeProto) -> str | None:
+    def rewrite(self, scope: Scope, node: NodeProto) -> str | None:
         output = node.output[0]
         wanted = self._wanted.get(output, 0)
-        exponents, result_exponent = self._exponents(patch, node, wanted)
+        exponents, result_exponent = self._exponents(scope, node, wanted)
         operands = [
-            name if exponent is None or not name else self._at(patch, name, exponent)
+            name if exponent is None or not name else self._at(scope, name, exponent)
             for name, exponent in zip(
                 node.input, [*exponents, *[None] * len(node.input)], strict=False
             )
         ]
-        result = _times(patch, patch.again(*operands)[0], output, result_exponent - wanted)
+        result = _times(scope, scope.again(*operands)[0], output, result_exponent - wanted)
         if wanted:
             self._divided[output] = result
         # Nothing reads this unless `wanted` is 0.
-        return _times(patch, result, output, wanted)
+        return _times(scope, result, output, wanted)
 
-    def _exponents(self, patch: Patch, node: NodeProto, wanted: int) -> tuple[list[int], int]:
+    def _exponents(self, scope: Scope, node: NodeProto, wanted: int) -> tuple[list[int], int]:
         """Those that the first inputs are to have, and the one that the result then has."""
         op, own = node.op_type, [self._wanted.get(name, 0) for name in node.input]
         if op in _ALIKE:
@@ -84,7 +82,7 @@ class _Carrier:
         if op in _PROPORTIONAL:
             return [max(wanted, own[0])], max(wanted, own[0])
         if op == "Pow":
-            power = int(np.ravel(patch.value(node.input[1]))[0])  # type: ignore[arg-type]
+            power = int(np.ravel(scope.value(node.input[1]))[0])  # type: ignore[arg-type]
             base = max(own[0], math.ceil(wanted / power))
             return [base], base * power
         if op == "Sqrt":
@@ -94,28 +92,28 @@ class _Carrier:
         result = own[0] - own[1] if op == "Div" else own[0] + own[1]
         missing = max(0, wanted - result)
         # A weight is small already. Two activations share what is missing.
-        varies = [name not in patch.fixed for name in node.input[:2]]
+        varies = [name not in scope.fixed for name in node.input[:2]]
         second = 0 if op == "Div" or not varies[1] else missing // 2 if varies[0] else missing
         exponents = [own[0] + missing - second, own[1] + second]
         return [*exponents, *[result + missing] * (op in _WITH_BIAS)], result + missing
 
-    def _at(self, patch: Patch, name: str, exponent: int) -> Operand:
+    def _at(self, scope: Scope, name: str, exponent: int) -> Operand:
         shift = self._wanted.get(name, 0) - exponent
-        value = patch.value(name) if shift and name not in self._divided else None
+        value = scope.value(name) if shift and name not in self._divided else None
         if value is None:
-            return _times(patch, self._divided.get(name, name), name, shift)
+            return _times(scope, self._divided.get(name, name), name, shift)
         divided = (value.astype(np.float64) * 2.0**shift).astype(value.dtype)
         # An epsilon has to stay above 0.
         least = np.nextafter(np.zeros_like(value), value)
         return np.where(divided == 0, least, divided)
 
 
-def _times(patch: Patch, tensor: str, like: str, exponent: int) -> str:
+def _times(scope: Scope, tensor: str, like: str, exponent: int) -> str:
     """With a barrier on the small side. TensorRT would move the factor past the next operator."""
     while exponent:
         step = max(-_LARGEST_STEP, min(_LARGEST_STEP, exponent))
-        tensor = negated_twice(patch, tensor) if step > 0 else tensor
-        tensor = patch.add("Mul", tensor, patch.like(like, 2.0**step))
-        tensor = negated_twice(patch, tensor) if step < 0 else tensor
+        tensor = negated_twice(scope, tensor) if step > 0 else tensor
+        tensor = scope.add("Mul", tensor, scope.like(like, 2.0**step))
+        tensor = negated_twice(scope, tensor) if step < 0 else tensor
         exponent -= step
     return tensor

@@ -4,7 +4,7 @@ from onnx import NodeProto, TensorProto
 
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.patch import Patch
+from onnxreduce._graph.scope import Inapplicable, Scope
 from onnxreduce._remedies.remedy import Remedy, at_nodes
 
 _NARROW = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
@@ -23,23 +23,23 @@ def remedies(case: Case) -> list[Remedy]:
     return [at_nodes("wider-type", "Compute {} in a wider type, between Casts.", _widened)]
 
 
-def _widened(patch: Patch, node: NodeProto) -> list[str] | None:
+def _widened(scope: Scope, node: NodeProto) -> list[str] | None:
     if node.op_type not in _MOVING | _COMPARING or node.domain:
         return None
     first = int(node.op_type == "Where")
-    own = patch.element(node.input[first])
-    if own not in (*_NARROW, TensorProto.BOOL) or any(
-        e.name == "reduction" for e in node.attribute
-    ):
+    own = scope.element(node.input[first])
+    if own not in (*_NARROW, TensorProto.BOOL):
         return None
+    if any(each.name == "reduction" for each in node.attribute):
+        raise Inapplicable("a reduction would not wrap around in a wider type")
     # FP32 holds them all too, and these few have no kernels for integers.
     is_float = node.op_type in ops.DISCONTINUOUS - {"Equal"} or node.op_type == "MaxPool"
     wide = TensorProto.FLOAT if is_float else TensorProto.INT32
     operands = [
-        patch.add("Cast", name, to=wide) if at >= first and patch.element(name) == own else name
+        scope.add("Cast", name, to=wide) if at >= first and scope.element(name) == own else name
         for at, name in enumerate(node.input)
     ]
     return [
-        patch.add("Cast", result, to=own) if patch.element(name) == own else result
-        for name, result in zip(node.output, patch.again(*operands), strict=True)
+        scope.add("Cast", result, to=own) if scope.element(name) == own else result
+        for name, result in zip(node.output, scope.again(*operands), strict=True)
     ]

@@ -13,7 +13,7 @@ from onnxreduce._core.settings import Settings
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies import precision
+from onnxreduce._oracle.layer_settings import fp32_pins
 from onnxreduce._report import markdown, record, wording
 from onnxreduce._report.commands import trtexec_settings
 from onnxreduce._report.privacy import Scrubber
@@ -28,7 +28,7 @@ def write(directory: Path, result: FixResult, original: Case, block_list: Set[st
     """`block_list` names what another converter would have to keep in FP32."""
     if nodes := [node.name for node in original.model.graph.node if node.name in block_list]:
         files.write_text(directory / FP32_NODES, json.dumps(nodes, indent=0) + "\n")
-        if flags := trtexec_settings(precision.pins(original, block_list, Settings())):
+        if flags := trtexec_settings(fp32_pins(original, block_list, Settings())):
             files.write_text(directory / TRTEXEC_FLAGS, shlex.join(flags) + "\n")
     shown = scrubbed(result, protos.all_names(original.model))
     page = render("fix.html", result=shown, wording=wording, **_parts(shown))

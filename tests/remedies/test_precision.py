@@ -6,7 +6,9 @@ from onnx import TensorProto, numpy_helper
 
 from benchmarks.fix import interface
 from onnxreduce._core.settings import Settings
-from onnxreduce._remedies import precision, scaling
+from onnxreduce._graph.widen import nodes_around
+from onnxreduce._oracle.layer_settings import fp32_pins
+from onnxreduce._remedies import scaling
 from onnxreduce._remedies.lowering import Lowering, fp32_nodes
 from onnxreduce._remedies.remedy import Draft
 from tests.helpers import parsed
@@ -27,7 +29,7 @@ def test_rescaling_any_tensors_by_any_powers_keeps_the_function(tmp_path):
         random = np.random.default_rng(seed)
         tensors = [name for name in "grmptsqaeuo" if random.random() < 0.5] or ["s"]
         exponents = {name: int(random.integers(1, 20)) for name in tensors}
-        remedy, places = scaling.rescaling(exponents), precision.around(case, tensors)
+        remedy, places = scaling.rescaling(exponents), nodes_around(case, tensors)
         draft, done = remedy.apply(Draft(case, tmp_path), places)
         assert done == places
         assert_same_function(case, draft.case, 1e-6)
@@ -114,7 +116,7 @@ def test_bf16_is_used_only_where_the_opset_has_it(tmp_path):
 
 def test_pins_hold_the_tensors_between_their_layers_to_fp32_too():
     net = parsed("g (float[2] x) => (float[2] y) { a = Exp(x)  b = Sqrt(a)  y = Neg(b) }")
-    assert precision.pins(case_of(net), {"Exp_0", "Sqrt_1"}, Settings()) == {
+    assert fp32_pins(case_of(net), {"Exp_0", "Sqrt_1"}, Settings()) == {
         "precision_constraints": "obey",
         "layer_precisions": {"Exp_0": "fp32", "Sqrt_1": "fp32"},
         "layer_output_types": {"Exp_0": "fp32"},

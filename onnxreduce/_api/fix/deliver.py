@@ -16,7 +16,7 @@ from onnxreduce._fix import latency, metadata
 from onnxreduce._fix.judge import Grade
 from onnxreduce._fix.plan import Build, Plan, description, groups
 from onnxreduce._graph import load, weights
-from onnxreduce._remedies import precision
+from onnxreduce._graph.widen import nodes_around
 from onnxreduce._remedies.lowering import fp32_nodes
 from onnxreduce._report import fix as report
 
@@ -63,7 +63,7 @@ def ship(run: OpenRun, loop: FixLoop, given: Model) -> FixResult:
         is_cut_short=is_cut_short or bool(scheduler.budget.spent),
     )
     # Another converter knows nothing of rescaling, so it has to keep those nodes in FP32 too.
-    large = precision.around(session.cases[0], loop.room.tensors) if loop.room else []
+    large = nodes_around(session.cases[0], loop.room.tensors) if loop.room else []
     report.write(draft, result, session.cases[0], {*in_fp32, *large} if grade else set())
     return session.publish(draft, result)
 

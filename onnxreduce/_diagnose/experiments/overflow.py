@@ -7,8 +7,8 @@ from onnx import TensorProto
 from onnxreduce._core.settings import TRT, WITHOUT_FP16
 from onnxreduce._diagnose.lab import Answer, Lab, Question, Setting
 from onnxreduce._graph.hazards import FP16_MAX, HEADROOM, beyond
-from onnxreduce._oracle.layer_settings import LAYER_SETTINGS
-from onnxreduce._remedies import precision
+from onnxreduce._graph.widen import nodes_around, widen_nodes
+from onnxreduce._oracle.layer_settings import LAYER_SETTINGS, fp32_pins
 
 QUESTION = Question("fp16-overflow", "Does a tensor overflow FP16?")
 _NO_FP16 = Setting("Build without FP16.", WITHOUT_FP16)
@@ -27,7 +27,7 @@ def run(lab: Lab) -> Answer | None:
     data: dict[str, Any] = {"tensor": name, "range": [low, high]}
     if by_flag:
         return _in_a_weakly_typed_engine(lab, found, data)
-    effect = lab.effect(precision.widened(lab.case, _around_the_large(lab)))
+    effect = lab.effect(widen_nodes(lab.case, _around_the_large(lab)))
     if effect == "gone":
         evidence = f"{found}. With FP32 there, the failure is gone."
         return QUESTION.answer("confirmed", evidence, "precision-loss", **data)
@@ -38,7 +38,7 @@ def run(lab: Lab) -> Answer | None:
 
 def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Answer:
     can_pin = lab.sides.target.runtime == TRT
-    pins = precision.pins(lab.case, _around_the_large(lab), lab.sides.target.settings)
+    pins = fp32_pins(lab.case, _around_the_large(lab), lab.sides.target.settings)
     if can_pin and lab.effect(**pins) == "gone":
         data |= {name: list(pins[name] or ()) for name in LAYER_SETTINGS}
         evidence = f"{found}. With the layers there pinned to FP32, the failure is gone."
@@ -56,4 +56,4 @@ def _in_a_weakly_typed_engine(lab: Lab, found: str, data: dict[str, Any]) -> Ans
 
 def _around_the_large(lab: Lab) -> set[str]:
     large = beyond(lab.source, FP16_MAX / HEADROOM, lab.sides.target.settings.fp16)
-    return set(precision.around(lab.case, [name for name, _, _ in large]))
+    return set(nodes_around(lab.case, [name for name, _, _ in large]))

@@ -84,6 +84,5 @@ def _opinion(lab: Lab) -> tuple[str, Run]:
 
 def _with_quick_products(case: Case) -> Case:
     """NumPy sums an FP16 product in FP32 anyway, but with no BLAS, and so 20 times as slowly."""
-    nodes = enumerate(case.model.graph.node)
-    products = {index for index, node in nodes if node.op_type in ("Conv", "MatMul", "Gemm")}
+    products = {n.name for n in case.model.graph.node if n.op_type in ("Conv", "MatMul", "Gemm")}
     return widen_nodes(case, products, rounds_each=True)

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph.editor import Editor, Place
 from onnxreduce._graph.source import Source
-from onnxreduce._graph.surgery import Surgery
 
 
 def edits(source: Source) -> Edits:
     for name, earlier in shortcuts(source):
         if name in source.topology.consumers and name not in source.whole.outputs:
-            yield (name, earlier), partial(source.case.operated, partial(bypass, name, earlier))
+            yield (name, earlier), partial(bypassed, source.case, (), name, earlier)
 
 
 def shortcuts(source: Source) -> Iterator[tuple[str, str]]:
@@ -49,33 +48,26 @@ def with_spacer(source: Source, name: str, earlier: str) -> Case | None:
     Nodes that a bypass brings together may set off a fusion that the model never meets. The Negs
     pass the same values on and keep the nodes apart.
     """
-    if not needs_spacer(source, name, earlier):
+    return spaced(source.case, (), source, name, earlier)
+
+
+def bypassed(case: Case, place: Place, name: str, earlier: str) -> Case:
+    editor = Editor(case)
+    editor.bypass(place, name, earlier)
+    return editor.trimmed()
+
+
+def spaced(case: Case, place: Place, values: Source, name: str, earlier: str) -> Case | None:
+    """`with_spacer` for the graph at a place, whose tensors `values` has recorded."""
+    skipped, kept = (np.asarray(values.recording.value(each)) for each in (name, earlier))
+    if np.array_equal(skipped, kept):
         return None
-    taken = protos.all_names(source.case.model)
-    return source.case.operated(
-        partial(bypass_with_spacer, name, earlier, source.case.element_type(name), taken)
-    )
-
-
-def needs_spacer(source: Source, name: str, earlier: str) -> bool:
-    skipped, kept = (np.asarray(source.recording.value(each)) for each in (name, earlier))
-    return not np.array_equal(skipped, kept)
-
-
-def bypass(name: str, earlier: str, surgery: Surgery) -> None:
-    surgery.bypass(name, earlier)
-
-
-def bypass_with_spacer(
-    name: str, earlier: str, element: int, taken: set[str], surgery: Surgery
-) -> None:
-    steps: list[tuple[str, dict[str, Any]]] = [("Neg", {}), ("Neg", {})]
-    if element not in (0, TensorProto.INT32, TensorProto.INT64, *ops.SIGNIFICANT_BITS):
-        # Runtimes have no Neg for the other types.
-        steps = [("Cast", {"to": TensorProto.FLOAT}), *steps, ("Cast", {"to": element})]
-    (producer,) = surgery.tensor(name).inputs
-    for op, attributes in steps:
-        spacer = protos.unused_name("spacer", taken)
-        surgery.insert(helper.make_node(op, [earlier], [spacer], spacer, **attributes), producer)
-        earlier = spacer
-    surgery.bypass(name, earlier)
+    editor, element = Editor(case), values.case.element_type(name)
+    # Runtimes have no Neg for the other types.
+    has_neg = element in (0, TensorProto.INT32, TensorProto.INT64, *ops.SIGNIFICANT_BITS)
+    with (scope := editor.scope(editor.graph_at(place))).inserting(values.topology.producer[name]):
+        signed = earlier if has_neg else scope.add("Cast", earlier, to=TensorProto.FLOAT)
+        spacer = scope.add("Neg", scope.add("Neg", signed))
+        spacer = spacer if has_neg else scope.add("Cast", spacer, to=element)
+    editor.bypass(place, name, spacer)
+    return editor.trimmed()

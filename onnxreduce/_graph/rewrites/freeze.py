@@ -6,6 +6,7 @@ from functools import partial
 from onnxreduce._core.request import ShapeRange
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.source import Source
 
 
@@ -27,12 +28,12 @@ def edits(source: Source) -> Edits:
 
 
 def _freeze(case: Case, axes: Set[tuple[str, int]]) -> Case:
-    model = protos.copy(case.model)
-    for each in model.graph.input:
+    editor = Editor(case)
+    for each in editor.model.graph.input:
         for axis, dim in enumerate(each.type.tensor_type.shape.dim):
             if (each.name, axis) in axes:
                 dim.dim_value = case.feeds[each.name].shape[axis]
-    profile = {}
+    editor.profile = {}
     for name, shapes in case.profile.items():
         actual = case.feeds[name].shape
         low, best, high = (
@@ -40,11 +41,11 @@ def _freeze(case: Case, axes: Set[tuple[str, int]]) -> Case:
             for shape in shapes
         )
         if low != high:
-            profile[name] = ShapeRange(low, best, high)
-    return Case(model, case.feeds, profile).edited(model)
+            editor.profile[name] = ShapeRange(low, best, high)
+    return editor.trimmed()
 
 
 def _unlist_weights(case: Case) -> Case:
-    model = protos.copy(case.model)
-    protos.keep(model.graph.input, lambda each: each.name in case.feeds)
-    return case.edited(model)
+    editor = Editor(case)
+    protos.keep(editor.model.graph.input, lambda each: each.name in case.feeds)
+    return editor.trimmed()

@@ -7,6 +7,7 @@ from onnx import GraphProto, helper
 from onnxreduce._core.topology import ELSEWHERE
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.rewrites.lift import iterations
 from onnxreduce._graph.source import Source
@@ -22,7 +23,7 @@ def edits(source: Source) -> Edits:
         for body in protos.bodies(node):
             cases = list(iterations(source, node, body))
             for step in sorted({0, 1, len(cases) - 1} & set(range(len(cases)))):
-                yield (node.name, step), partial(cases[step].edited, protos.copy(cases[step].model))
+                yield (node.name, step), Editor(cases[step]).trimmed
 
 
 def untaken_edits(source: Source) -> Edits:
@@ -33,18 +34,18 @@ def untaken_edits(source: Source) -> Edits:
 
 
 def _inline_functions(case: Case) -> Case | None:
-    model = without_functions(case).model
-    return case.edited(model) if len(model.functions) < len(case.model.functions) else None
+    inlined = without_functions(case)
+    return Editor(inlined).trimmed() if inlined.size.functions < case.size.functions else None
 
 
 def _inline_branch(source: Source, index: int, *, taken: bool) -> Case:
-    model = protos.copy(source.case.model)
-    graph = model.graph
+    editor = Editor(source.case)
+    graph = editor.model.graph
     node = protos.copy(graph.node[index])
     then = bool(source.value(node.input[0]).all()) == taken
     branch: GraphProto = protos.attribute(node, "then_branch" if then else "else_branch")
     del graph.node[index]
-    taken_names = protos.all_names(model) | set(node.output)
+    taken_names = protos.all_names(editor.model) | set(node.output)
 
     produced = {name for inner in branch.node for name in inner.output}
     names: dict[str, str] = {}
@@ -68,4 +69,4 @@ def _inline_branch(source: Source, index: int, *, taken: bool) -> Case:
         tensor.name = names[tensor.name]
     graph.initializer.extend(branch.initializer)
     protos.assign(graph.node, [*graph.node[:index], *branch.node, *graph.node[index:]])
-    return source.case.edited(model)
+    return editor.trimmed()

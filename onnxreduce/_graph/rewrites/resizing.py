@@ -10,6 +10,7 @@ from onnx import NodeProto, helper, numpy_helper
 from onnxreduce._core.request import Shape, ShapeRange
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.source import Source
 
 Axis = tuple[str, int]
@@ -32,7 +33,8 @@ class _Resizer:
     """Goes through the nodes in order. An input or weight adapts to its first reader."""
 
     def __init__(self, source: Source, from_end: bool) -> None:
-        self.model = protos.copy(source.case.model)
+        self._editor = Editor(source.case)
+        self.model = self._editor.model
         self._source = source
         self._from_end = from_end
         self._weights = {tensor.name: tensor for tensor in self.model.graph.initializer}
@@ -67,7 +69,9 @@ class _Resizer:
 
     def finish(self) -> Case:
         case, graph = self._source.case, self.model.graph
-        feeds = {name: self._arrays.get(name, value) for name, value in case.feeds.items()}
+        self._editor.feeds = {
+            name: self._arrays.get(name, value) for name, value in case.feeds.items()
+        }
         for name in self._arrays.keys() & self._weights.keys():
             self._weights[name].CopyFrom(numpy_helper.from_array(self._arrays[name], name))
         for each in graph.input:
@@ -81,13 +85,13 @@ class _Resizer:
             for each in (*body.input, *body.output):
                 for dim in each.type.tensor_type.shape.dim:
                     dim.Clear()
-        profile = {
+        self._editor.profile = {
             name: ShapeRange(
                 *(_following(each, self._old(name), self._new(name)) for each in shapes)
             )
             for name, shapes in case.profile.items()
         }
-        return Case(self.model, feeds, profile).edited(self.model)
+        return self._editor.trimmed()
 
     def _fit_convolution(self, node: NodeProto) -> None:
         data, weight, *bias = node.input

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.source import Source
 
 _Simplifier = Callable[[np.ndarray], np.ndarray]
@@ -57,8 +58,9 @@ def _simplified(source: Source, names: Sequence[str], simplify: _Simplifier) -> 
             changed[name] = new
     if not changed:
         return None
-    model = protos.copy(source.case.model)
-    for tensor in model.graph.initializer:
+    editor = Editor(source.case)
+    editor.feeds |= changed
+    for tensor in editor.model.graph.initializer:
         if tensor.name in changed:
             tensor.CopyFrom(numpy_helper.from_array(changed[tensor.name], tensor.name))
-    return source.case.edited(model, source.case.feeds | changed)
+    return editor.trimmed()
