@@ -16,7 +16,7 @@ import onnx
 
 import onnxreduce
 from onnxreduce._graph.case import Case
-from onnxreduce._remedies.lowering import fp32_nodes
+from onnxreduce._graph.widen import fp32_nodes
 from onnxreduce._runners import onnxruntime, tensorrt_worker
 
 NAME = "google/flan-t5-small"

@@ -25,8 +25,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.backend.test.case import node as node_tests
 
-from onnxreduce._api.check import check_session
-from onnxreduce._api.session import Session
+from onnxreduce._check.check import check_session
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.options import Options
@@ -36,9 +35,11 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.rewrites import REWRITES
 from onnxreduce._graph.source import Uncarvable
-from onnxreduce._graph.space import case_of
-from onnxreduce._oracle.sides import runner_settings
-from onnxreduce._oracle.workers import Workers
+from onnxreduce._graph.space import OnnxSpace, case_of
+from onnxreduce._judge.verdict import Job
+from onnxreduce._run.sides import runner_settings
+from onnxreduce._run.workers import Workers
+from onnxreduce._session.session import Session
 
 _DELETIONS = 3
 _EDITS_PER_REWRITE = 2
@@ -104,7 +105,7 @@ def _outcomes(test, options, folder, workers):
         path = folder / "untouched.onnx"
         path.write_bytes(test.model.SerializeToString())
         request = Request(side.action, runner_settings(session.cases[0], side), str(path), feeds)
-        return workers.run(side, request, lambda: sides.timeout)
+        return workers.run(side, request, lambda: sides.time_limit.seconds)
 
     try:
         failures = check_session(session).failures
@@ -155,8 +156,9 @@ def _require_same(untouched, failure, session):
 def _carve(session):
     sides = session.sides
     original = session.cases[0]
-    source = session.source(_padded(original))
-    whole, space = source.whole, session.space()
+    source = session.sides.source(_padded(original))
+    whole = source.whole
+    space = OnnxSpace(lambda case: session.judge.trial(Job(case)), False, lambda: True)
     before = sides.record(source.case)
     is_valid = _invalidity(source.case, session) is None
     core = [i for i, node in enumerate(source.topology.nodes) if not node.name.startswith("pad:")]
@@ -180,7 +182,7 @@ def _carve(session):
             _require_recorded_values(source, sides.record(case))
         # Carving is the same for every target, and TensorRT's builds are slow.
         if not sides.target.uses_gpu:
-            observation = session.oracle.examine(case).observation
+            observation = session.judge.examine(Job(case)).observation
             if "Traceback" in observation.unresolved:
                 raise OurFault(observation.unresolved)
         yield "cuts" if is_cut else "rewrites"

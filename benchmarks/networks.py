@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxreduce._api.demo import encoder
 from onnxreduce._core.files import write_npz
 from onnxreduce._graph import protos
+from onnxreduce._setup.demo import encoder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _TOPOLOGIES = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"

@@ -6,13 +6,13 @@ import threading
 import time
 from pathlib import Path
 
-from onnxreduce._api.reduction import Reduction
 from onnxreduce._cli.app import main
-from onnxreduce._oracle.sides import Sides
-from onnxreduce._oracle.workers import Worker
+from onnxreduce._run.sides import Sides
+from onnxreduce._run.workers import Worker
+from onnxreduce._shrink import reduce
 
 _call, _lock = Worker.call, threading.Lock()
-_run, _publish = Sides.run, Reduction.publish
+_run, _publish = Sides.run, reduce.publish
 _spans, _nodes, _nodes_to_repro = [], [], []
 
 
@@ -45,5 +45,5 @@ def _note():
     Path("timed.json").write_text(json.dumps(found))
 
 
-Worker.call, Sides.run, Reduction.publish = _timed_call, _counted_run, _counted_publish
+Worker.call, Sides.run, reduce.publish = _timed_call, _counted_run, _counted_publish
 main()

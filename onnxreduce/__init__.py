@@ -7,13 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxreduce._api.check import check
-    from onnxreduce._api.diagnose import diagnose
-    from onnxreduce._api.fix import fix
-    from onnxreduce._api.reduce import reduce
-    from onnxreduce._api.verify import verify
+    from onnxreduce._api import check, diagnose, fix, reduce, verify
     from onnxreduce._core.errors import InputError, OnnxReduceError, SetupError, Stopped
-    from onnxreduce._core.observation import Difference, Failure
+    from onnxreduce._core.failure import Difference, Failure
     from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
 
 __version__ = "0.2.0"
@@ -39,10 +35,10 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # The lightest first, so that an error's class does not load ONNX.
-    modules = ("_core.errors", "_core.observation", "_core.results", f"_api.{name}")
+    modules = ("_core.errors", "_core.failure", "_core.results", "_api")
     for module in modules if name in __all__ else ():
-        if found := getattr(import_module(f"{__name__}.{module}"), name, None):
-            return found
+        if public := getattr(import_module(f"{__name__}.{module}"), name, None):
+            return public
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

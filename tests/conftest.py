@@ -6,13 +6,13 @@ import os
 import pytest
 
 from benchmarks.networks import fixture
-from onnxreduce._api.doctor import describe
-from onnxreduce._api.session import open_session
 from onnxreduce._core.errors import SetupError
 from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
+from onnxreduce._session.session import open_session
+from onnxreduce._setup.doctor import describe
 from tests.helpers import ROOT
 from tests.runners import bindings
 from tests.warm_workers import WarmWorkers
@@ -38,7 +38,7 @@ def warm_workers(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def share_workers(request, monkeypatch, warm_workers):
     if request.path.name != "test_workers.py":
-        monkeypatch.setattr("onnxreduce._oracle.workers.Worker", warm_workers.start)
+        monkeypatch.setattr("onnxreduce._run.workers.Worker", warm_workers.start)
 
 
 @pytest.fixture(autouse=True)
@@ -49,15 +49,15 @@ def time_briefly(request, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def source_of(tmp_path_factory):
+def source_of():
     """Turns a network into a source to carve, with one warm reference for all tests."""
-    first, folder = fixture("transpose_matvec"), tmp_path_factory.mktemp("scratch")
-    with open_session(first.model, None, Options(target="onnxruntime"), folder, None) as session:
+    first = fixture("transpose_matvec")
+    with open_session(first.model, None, Options(target="onnxruntime")) as session:
 
         def source(net, **more):
             model = protos.copy(net.model)
             provenance.mark_all(model)
-            return session.source(Case(model, net.inputs, **more))
+            return session.sides.source(Case(model, net.inputs, **more))
 
         yield source
 

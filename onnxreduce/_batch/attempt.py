@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import onnxreduce
-from onnxreduce._api.fingerprint import programs
 from onnxreduce._batch.fingerprint import fingerprint
 from onnxreduce._batch.plan import Job
 from onnxreduce._batch.summary import Record, Repro
@@ -19,9 +18,11 @@ from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.words import count
+from onnxreduce._fix import report as fix
 from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
-from onnxreduce._report import fix, wording
+from onnxreduce._report import wording
+from onnxreduce._session.fingerprint import programs
 
 
 class _FailureSeen(Exception):

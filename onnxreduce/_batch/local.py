@@ -15,8 +15,7 @@ from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.side import Side
 from onnxreduce._hosted import system
-from onnxreduce._oracle.choose import oracle_for
-from onnxreduce._oracle.workers import visible_gpus
+from onnxreduce._run.workers import visible_gpus
 
 _CORES_PER_JOB = 4
 _PROCESS_BYTES = 1 << 30
@@ -43,7 +42,7 @@ class Local:
             for each in options
         )
         self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
-        alone = not all(oracle_for(each).runs_beside_itself for each in options)
+        alone = any(each.check is not None for each in options)
         usual = min(len(self.gpus), system.cores()) or system.cores() // _CORES_PER_JOB
         if any(each.target_python for each in options) or (alone and not self.gpus):
             usual = 1  # That Python may be on a machine of which nothing is known here.

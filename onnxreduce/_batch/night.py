@@ -148,7 +148,7 @@ class _Night:
         tasks = [replace(task, share=1 / count) for task, count in zip(tasks, waves, strict=True)]
         pending = {task.job.name: task for task in tasks}
         # The place is drained in a thread, so that this one can keep the time and the summary.
-        turns: queue.SimpleQueue[Turn | Exception] = queue.SimpleQueue()
+        turns: queue.Queue[Turn | Exception] = queue.Queue()
         draining = threading.Thread(target=_drain, args=(self._place, tasks, turns), daemon=True)
         draining.start()
         while pending:
@@ -235,7 +235,7 @@ class _Night:
         self._publish_after = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 
 
-def _drain(place: Place, tasks: list[Task], turns: "queue.SimpleQueue[Turn | Exception]") -> None:
+def _drain(place: Place, tasks: list[Task], turns: "queue.Queue[Turn | Exception]") -> None:
     try:
         for turn in place.run(tasks) if tasks else ():
             turns.put(turn)

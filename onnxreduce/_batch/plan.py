@@ -13,7 +13,7 @@ from typing import Any
 from onnxreduce._batch.options import absolute, anchored
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
-from onnxreduce._oracle.external import reads_fixed_path
+from onnxreduce._judge.users_check import reads_fixed_path
 
 _LONGEST_FOLDER_NAME = 80
 _WINDOWS_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", re.I)

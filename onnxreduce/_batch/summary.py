@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.failure import Failure
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.stored import checked
 from onnxreduce._core.words import count

@@ -14,7 +14,7 @@ from onnxreduce._bisect import search
 from onnxreduce._bisect.environments import Environments
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError, Stopped, disk_errors
-from onnxreduce._core.observation import BUILD_STAGES, Failure
+from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.results import Release, Releases
 from onnxreduce._core.settings import flag_of
 from onnxreduce._report import unpack

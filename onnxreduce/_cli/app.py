@@ -135,7 +135,7 @@ def demo(
     ] = Path("demo-repro"),
 ) -> None:
     """Run the whole job on a built-in model with an FP16 overflow deep inside."""
-    from onnxreduce._api.demo import Demo, on_tensorrt, without_tensorrt
+    from onnxreduce._setup.demo import Demo, on_tensorrt, without_tensorrt
 
     def run(example: Demo) -> None:
         show.say(example.about)
@@ -167,8 +167,8 @@ def doctor(
     ] = None,
 ) -> None:
     """Say which runtimes and GPUs work here, and how to fix those that do not."""
-    from onnxreduce._api.doctor import advice
-    from onnxreduce._api.doctor import doctor as examine
+    from onnxreduce._setup.doctor import advice
+    from onnxreduce._setup.doctor import doctor as examine
 
     findings = examine(target_python, reference_python)
     show.emit(show.document("doctor", findings=[asdict(each) for each in findings]))

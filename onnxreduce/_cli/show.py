@@ -104,7 +104,8 @@ def reduce_result(result: Result) -> None:
 
 
 def fix_result(result: FixResult) -> None:
-    from onnxreduce._report import fix, record
+    from onnxreduce._fix import report as fix
+    from onnxreduce._report import record
 
     emit({**record.fix_data(fix.scrubbed(result)), "directory": result.directory})
     say(

@@ -53,7 +53,8 @@ class Child:
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         os.close(lifeline)
-        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # Not a SimpleQueue: its timed wait never ends if a signal handler outlasts the time.
+        self._replies: queue.Queue[Any] = queue.Queue()
         threading.Thread(target=self._read_replies, daemon=True).start()
 
     def send(self, message: object) -> None:
@@ -104,7 +105,7 @@ class Parent:
         self._requests, self._replies = take_standard_streams()
         write_frame(self._replies, "ready")
         _die_when_closed(lifeline)
-        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._messages: queue.Queue[Any] = queue.Queue()
         self._reader = threading.Thread(target=self._read_requests, daemon=True)
 
     def send(self, message: object) -> None:

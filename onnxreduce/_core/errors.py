@@ -35,9 +35,10 @@ def disk_errors() -> Iterator[None]:
 
 
 @contextmanager
-def stop_explained() -> Iterator[None]:
-    """A stop says only why, such as "out of time". Around a command, this makes it a sentence."""
+def plain_errors() -> Iterator[None]:
+    """Around a command: a disk's error, or a stop's bare "out of time", becomes a sentence."""
     try:
-        yield
+        with disk_errors():
+            yield
     except Stopped as reason:
         raise Stopped(f"Stopped ({reason}) before there was a result. Give it more time.") from None

@@ -1,81 +1,13 @@
-"""What one check saw."""
+"""What one check saw, and how that relates to the failure that is sought."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.failure import Failure, Match, match
 from onnxreduce._core.stored import checked
-
-Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
-BUILD_STAGES = ("parse", "build")
-STAGES = (*BUILD_STAGES, "load", "run")
-
-
-@dataclass(frozen=True)
-class Difference:
-    """How far one output is from the reference, over the elements that are finite in both."""
-
-    max_abs: float
-    mean_abs: float
-    rel_l2: float
-    rel_max: float
-    """`max_abs` as a share of the reference's largest magnitude."""
-    cosine: float
-    wrong_share: float
-
-    @property
-    def severity(self) -> float:
-        return min(1.0, max(self.rel_l2, self.rel_max))
-
-
-@dataclass(frozen=True)
-class Part:
-    """Values of an output that are far smaller than its largest, with a scale of their own."""
-
-    axis: int | None
-    below: float
-    """The part holds the values below this size; or with an `axis`, the slices that wholly are."""
-    least: float
-    """An error up to this does not count."""
-    is_apart: bool
-    """A wide gap lies between its values and the larger ones, as below a mask."""
-
-    def __str__(self) -> str:
-        where = "values" if self.axis is None else f"slices along axis {self.axis} that stay"
-        return f"the {where} below {self.below:.3g}"
-
-
-@dataclass(frozen=True)
-class Failure:
-    """One way in which a model fails: a wrong output, an error, a crash, a hang or a check."""
-
-    kind: Kind
-    signature: str
-    """Equal for two failures of the same sort: it holds no names and no numbers."""
-    message: str
-    stage: str = ""
-    """Where an error, crash or hang happened: parse, build, load or run."""
-    output: str | None = None
-    difference: Difference | None = None
-    rounding: bool = False
-    """Rounding in the precisions in use moves the reference itself about as far."""
-    rounding_untested: bool = False
-    """`rounding` is not known: the reference could not run with it, or the values are strings."""
-    part: Part | None = None
-    """Set if only this part of the output is wrong. `difference` is then that of the part."""
-
-    def repeats(self, first: Failure) -> bool:
-        """Whether this is the same failure as `first`, even in another release's words."""
-        return Sought(first).grade_in_any_release(self) is Match.SAME
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Failure:
-        difference = data["difference"] and Difference(**data["difference"])
-        part = data.get("part") and Part(**data["part"])
-        return cls(**{**data, "difference": difference, "part": part})
 
 
 @dataclass(frozen=True)
@@ -106,3 +38,41 @@ class Observation:
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Observation:
         return checked(cls(**{**data, "failures": tuple(map(Failure.from_json, data["failures"]))}))
+
+
+@dataclass(frozen=True)
+class Sought:
+    """The failure that is being hunted."""
+
+    failure: Failure
+    reference_refuses: bool = False
+    """The reference could not run the model that showed it, and so need not run smaller ones."""
+
+    @classmethod
+    def leading(cls, observation: Observation) -> Sought:
+        return cls(observation.failures[0], bool(observation.reference_error))
+
+    def find(self, observation: Observation) -> Failure | None:
+        """The failure in the observation that is the same as this one."""
+        if self.match(observation) is not Match.SAME:
+            return None
+        return next(each for each in observation.failures if self.grade(each) is Match.SAME)
+
+    def is_answered_by(self, observation: Observation) -> bool:
+        """False if the check did not finish, or the reference refused the model."""
+        is_excused = self.reference_refuses and observation.failures
+        return not observation.unresolved and bool(is_excused or not observation.reference_error)
+
+    def match(self, observation: Observation, outputs: Container[str] | None = None) -> Match:
+        """The nearest of the observation's failures. With `outputs`, no other output counts."""
+        if not self.is_answered_by(observation):
+            return Match.UNKNOWN
+        counted = (
+            each
+            for each in observation.failures
+            if outputs is None or each.output is None or each.output in outputs
+        )
+        return min(map(self.grade, counted), default=Match.ABSENT)
+
+    def grade(self, failure: Failure) -> Match:
+        return match(failure, self.failure)

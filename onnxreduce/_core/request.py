@@ -42,3 +42,8 @@ class Run:
     message: str = ""
     log: str = ""
     seconds: float = 0.0
+
+    @property
+    def is_unresolved(self) -> bool:
+        """Whether it stopped for a reason that says nothing about the model."""
+        return self.problem in ("memory", "unfit", "lost")

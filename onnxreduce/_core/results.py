@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from onnxreduce._core.observation import Difference, Failure
+from onnxreduce._core.failure import Difference, Failure
 
 Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
-Verdict = Literal[
+Cause = Literal[
     "runtime-bug", "precision-loss", "unsupported", "model-problem", "unknown", "passes"
 ]
 Outcome = Literal["confirmed", "ruled-out", "untested"]
@@ -105,7 +105,7 @@ class Workaround:
 class Diagnosis:
     """Why the model fails, with the experiments and any workarounds."""
 
-    verdict: Verdict
+    verdict: Cause
     summary: str
     experiments: tuple[Experiment, ...] = ()
     workarounds: tuple[Workaround, ...] = ()
@@ -269,6 +269,8 @@ class Blocker:
     nodes: tuple[str, ...]
     """One for each place."""
     hint: str
+    declined: tuple[str, ...] = ()
+    """The remedies for these operators that did not apply, each with the reason."""
     repro: Path | None = None
 
 

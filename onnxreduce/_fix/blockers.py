@@ -2,17 +2,19 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import onnx
 
-from onnxreduce._core.observation import Failure
-from onnxreduce._core.results import Blocker, Diagnosis
-from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.failure import Failure
+from onnxreduce._core.observation import Sought
+from onnxreduce._core.results import Blocker, Result
 from onnxreduce._core.words import quoted
-from onnxreduce._diagnose.lab import Lab
+from onnxreduce._explain.lab import Lab
+from onnxreduce._fix import cures
+from onnxreduce._fix.remedies.constants import FOLD, FREEZE
+from onnxreduce._fix.remedies.remedy import Draft
 from onnxreduce._graph.source import Source
-from onnxreduce._remedies.constants import FOLD, FREEZE
-from onnxreduce._remedies.remedy import Draft
 
 _SMALL_INPUT = 64
 _DYNAMIC = "Quantise the float model again, statically, to symmetric INT8 Q/DQ."
@@ -35,11 +37,7 @@ _BY_VERDICT = {
 
 
 def blocker(
-    failure: Failure,
-    lab: Lab,
-    host: Source,
-    sites: Sequence[frozenset[int]],
-    diagnosis: Diagnosis | None,
+    failure: Failure, lab: Lab, host: Source, sites: Sequence[frozenset[int]], repro: Result
 ) -> Blocker:
     """`sites` are nodes of the `host`, the first of them the repro's own."""
     nodes = host.case.model.graph.node
@@ -49,7 +47,7 @@ def blocker(
         *(_BY_OPERATOR.get(each, "") for each in operators if failure.kind == "error"),
         *(_PLUGIN for each in operators if not onnx.defs.has(each)),
         *(hint for words, hint in _BY_MESSAGE.items() if words in failure.message),
-        _BY_VERDICT.get(diagnosis.verdict if diagnosis else "", ""),
+        _BY_VERDICT.get(repro.diagnosis.verdict if repro.diagnosis else "", ""),
         "See the repro's report.",
     ]
     return Blocker(
@@ -58,6 +56,8 @@ def blocker(
         count=len(sites),
         nodes=tuple(nodes[max(site)].name for site in sites),
         hint=next(filter(None, hints)),
+        declined=tuple(cures.declined(lab.case, host.scratch.folder)),
+        repro=repro.directory,
     )
 
 
@@ -91,13 +91,12 @@ def _freezing(failure: Failure, lab: Lab, host: Source, site: frozenset[int]) ->
     suspects += [inputs_of(operand) for node in nodes for operand in node.inputs[1:]]
     upstream = before(node.outputs[0] for node in nodes)
     cut = host.whole.keeping(upstream, idle_support=True) or host.whole
-    settings = {"stop_after": "parse"} if failure.stage == "parse" else {}
+    settings: dict[str, Any] = {"stop_after": "parse"} if failure.stage == "parse" else {}
     for inputs in dict.fromkeys(suspects):
         if 0 < len(inputs) < len(feeds) and all(feeds[e].size <= _SMALL_INPUT for e in inputs):
             draft, _ = FREEZE.apply(Draft(host.carve(cut), host.scratch.folder), inputs)
             case = FOLD.apply(draft, [node.name for node in nodes])[0].case
-            seen = lab.scheduler.result(lab.trials.experiment(case, settings, None), 0)
-            if Sought(failure).match(seen) is Match.ABSENT:
+            if lab.session.judge.ask([lab.job(case, **settings)], 1, Sought(failure)).passes:
                 return (
                     f"The input {quoted(inputs)} has to be a constant. If it never changes, give "
                     "its value with --inputs, and name it with --freeze."

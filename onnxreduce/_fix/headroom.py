@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 import networkx as nx
 import numpy as np
 
-from onnxreduce._fix.plan import Plan, Workshop
+from onnxreduce._core.thresholds import HEADROOM
+from onnxreduce._fix.plan import Plan, PlanBuilder
+from onnxreduce._fix.remedies import precision, scaling
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.hazards import FP16_MAX, HEADROOM, beyond
+from onnxreduce._graph.hazards import FP16_MAX, beyond
 from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import nodes_around, widen
-from onnxreduce._oracle.compare import compare
-from onnxreduce._oracle.differential import DifferentialOracle
-from onnxreduce._oracle.sides import Sides
-from onnxreduce._remedies import precision, scaling
+from onnxreduce._judge.criterion import compare
+from onnxreduce._judge.metric import Metric
 
 _LIMIT = FP16_MAX / HEADROOM
 # A weight this large stands for infinity, as in a mask, and does so at FP16's largest value too.
@@ -28,15 +28,13 @@ _MOST_FOR_A_MEDIAN = 1 << 16
 class Headroom:
     """What the recorder's values say about FP16's range. It takes no build."""
 
-    def __init__(
-        self, samples: Sequence[Case], sides: Sides, oracle: DifferentialOracle, fp32_as_fp16: bool
-    ) -> None:
-        self._sides, self._oracle = sides, oracle
+    def __init__(self, samples: Sequence[Case], metric: Metric, fp32_as_fp16: bool) -> None:
+        self._metric = metric
         self._peaks: dict[str, float] = {}
         self._medians: dict[str, float] = {}
         self._powers: dict[str, float] = {}
         harmful: set[str] = set()
-        for source in map(sides.source, samples):
+        for source in map(metric.sides.source, samples):
             for group in _groups(source, self._large(source, fp32_as_fp16)):
                 if not harmful.isdisjoint(group) or self._does_harm(source, group):
                     harmful |= group
@@ -48,12 +46,12 @@ class Headroom:
     def overflows(self) -> bool:
         return any(self._peaks[name] > FP16_MAX for name in self.tensors)
 
-    def in_fp32(self, workshop: Workshop, plan: Plan) -> Plan:
-        return self._in_fp32(workshop, plan, self.tensors)
+    def in_fp32(self, builder: PlanBuilder, plan: Plan) -> Plan:
+        return self._in_fp32(builder, plan, self.tensors)
 
-    def rescaled(self, workshop: Workshop, plan: Plan) -> Plan:
+    def rescaled(self, builder: PlanBuilder, plan: Plan) -> Plan:
         """With FP32 only where the operators, or the span of the values, allow nothing else."""
-        case = workshop.draft(plan).case
+        case = builder.draft(plan).case
         exponents = {n: math.ceil(math.log2(self._peaks[n] / _LIMIT)) for n in self.tensors}
         fitting = {
             name
@@ -65,13 +63,13 @@ class Headroom:
         if fitting:
             remedy = scaling.rescaling({n: e for n, e in exponents.items() if n in fitting})
             places, why = nodes_around(case, fitting), self._why(sorted(fitting))
-            plan = workshop.extended(plan, remedy, places, why=why, basis="headroom")
-        return self._in_fp32(workshop, plan, [e for e in self.tensors if e not in fitting])
+            plan = builder.extended(plan, remedy, places, why=why, basis="headroom")
+        return self._in_fp32(builder, plan, [e for e in self.tensors if e not in fitting])
 
-    def _in_fp32(self, workshop: Workshop, plan: Plan, tensors: list[str]) -> Plan:
-        places = nodes_around(workshop.draft(plan).case, tensors)
+    def _in_fp32(self, builder: PlanBuilder, plan: Plan, tensors: list[str]) -> Plan:
+        places = nodes_around(builder.draft(plan).case, tensors)
         why = self._why(tensors) if tensors else ""
-        return workshop.extended(plan, precision.IN_FP32, places, why=why, basis="headroom")
+        return builder.extended(plan, precision.IN_FP32, places, why=why, basis="headroom")
 
     def _why(self, tensors: list[str]) -> str:
         name = max(tensors, key=self._peaks.__getitem__)
@@ -81,7 +79,7 @@ class Headroom:
         )
 
     def _large(self, source: Source, fp32_as_fp16: bool) -> dict[str, float]:
-        graph, found = source.case.model.graph, {}
+        graph, large = source.case.model.graph, {}
         constants = {each.name for each in graph.initializer}
         constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
         # An input that is FP16 already has not overflowed.
@@ -89,13 +87,13 @@ class Headroom:
         for name, low, high in beyond(source, _LIMIT, fp32_as_fp16):
             peak = max(-low, high)
             if name not in given and (name not in constants or FP16_MAX < peak < _ENDLESS):
-                found[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
+                large[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
         for name in self._peaks:
             self._medians[name] = min(_median(source, name), self._medians.get(name, math.inf))
         for name in {n.input[1] for n in graph.node if n.op_type == "Pow"} & constants:
             if (value := source.value(name)).size == 1:
                 self._powers[name] = float(value.item())
-        return found
+        return large
 
     def _does_harm(self, source: Source, group: set[str]) -> bool:
         """Whether an output changes once the large values are infinite. For a mask, none does."""
@@ -106,8 +104,8 @@ class Headroom:
             value = np.asarray(source.recording.unrounded(name), np.float32)
             errors[name] = np.where(np.abs(value) > _LIMIT, np.copysign(np.inf, value), 0)
         expected = source.recorded_run.outputs
-        actual = self._sides.record(injected(widen(source.case), {}, errors)).outputs
-        criteria = self._oracle.criteria(source.case, expected).items()
+        actual = self._metric.sides.record(injected(widen(source.case), {}, errors)).outputs
+        criteria = self._metric.criteria(source.case, expected).items()
         return any(compare(name, expected[name], actual.get(name), each) for name, each in criteria)
 
 

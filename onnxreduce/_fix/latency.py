@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial, short_key
 from onnxreduce._fix.plan import Build
-from onnxreduce._oracle.sides import Sides
-from onnxreduce._search.scheduler import Scheduler
+from onnxreduce._run.scheduler import Scheduler
+from onnxreduce._run.sides import Sides
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 60
 _SECONDS = 3
@@ -38,8 +38,8 @@ def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) ->
             started = started if done else time.monotonic()
             if not rounds or (done >= _LEAST_ROUNDS and time.monotonic() - started > _SECONDS):
                 break
-        found = (rounds.get(number) for number in range(len(builds)))
-        return Observation(reading=[each and min(each[1:]) for each in found])
+        timed = (rounds.get(number) for number in range(len(builds)))
+        return Observation(reading=[each and min(each[1:]) for each in timed])
 
     trial = Trial(f"latency-{'-'.join(names)}", builds[0].case.size, measure, is_experiment=True)
     return list(scheduler.result(trial, 0).reading)

@@ -1,21 +1,24 @@
 """The changes to a model, and the model and settings that come of them."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
+from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._fix.remedies.remedy import WHOLE, Draft, Remedy
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.widen import widen_nodes
-from onnxreduce._oracle.layer_settings import fp32_pins
-from onnxreduce._oracle.sides import Sides
-from onnxreduce._remedies.lowering import Lowering
-from onnxreduce._remedies.remedy import Draft, Remedy
+from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.verdict import Job
+from onnxreduce._run.layer_settings import fp32_pins
 
 _MOST_NAMED = 3
+_MOST_KEPT_DRAFTS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Change:
         default="repro", compare=False
     )
     """With "likeness", the place only looks like the one that was seen to fail."""
+    step: int = field(default=0, compare=False)
+    """Changes of one step are made together, in the model that the earlier steps give."""
 
     @property
     def is_firm(self) -> bool:
@@ -37,6 +42,7 @@ class Change:
 
 
 Plan = tuple[Change, ...]
+"""Changes in the order of making. One may need an earlier one: see `PlanBuilder.applicable`."""
 
 
 class Build(NamedTuple):
@@ -45,76 +51,102 @@ class Build(NamedTuple):
     case: Case
     settings: dict[str, Any]
 
-    def on(self, sample: Case) -> Case:
-        return _with_values_of(self.case, sample)
 
+class PlanBuilder:
+    """Carries out plans on one model, and has the judge check the results."""
 
-class Workshop:
-    """Carries out plans on one model."""
-
-    def __init__(self, case: Case, sides: Sides, lowering: Lowering | None = None) -> None:
+    def __init__(self, case: Case, judge: Judge, lowering: Lowering | None = None) -> None:
         """With a `lowering`, every result is converted to FP16 or BF16."""
-        self._sides, self._own = sides, sides.target.settings
-        self._lowering = lowering
-        self._start = Draft(case, sides.scratch.folder)
-        self.draft = functools.lru_cache(8)(self._draft)
-        self.build = functools.lru_cache(8)(self._build)
-
-    @property
-    def converts(self) -> bool:
-        return self._lowering is not None
-
-    @property
-    def has_low_precision(self) -> bool:
-        return self.converts or self._start.case.has_halves or self.pins_layers
-
-    @property
-    def pins_layers(self) -> bool:
-        """Whether the builder chooses precisions, and has to be told where not to."""
-        return self._sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
+        self.judge, self._lowering, self._own = judge, lowering, judge.sides.target.settings
+        self.converts = lowering is not None
+        self.pins_layers = judge.sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
+        """The builder chooses precisions, and has to be told where not to."""
+        self.has_low_precision = self.converts or case.has_halves or self.pins_layers
+        self._start = Draft(case, judge.sides.scratch.folder)
+        self._made = lru_cache(_MOST_KEPT_DRAFTS)(self._make)
+        self.build = lru_cache(_MOST_KEPT_DRAFTS)(self._build)
 
     def extended(self, plan: Plan, remedy: Remedy, places: Iterable[str], **about: Any) -> Plan:
         """The plan with the remedy at those places where it is new and does something."""
-        wanted = [place for place in places if Change(remedy, place) not in plan]
-        done = remedy.apply(self.draft(plan), wanted)[1] if wanted else []
-        return (*plan, *(Change(remedy, place, **about) for place in done))
+        places = [WHOLE] if remedy.acts_on == "model" else places
+        known = {each.place for each in plan if each.remedy == remedy}
+        step = max((each.step for each in plan), default=0) + 1
+        changes = (
+            Change(remedy, place, **about, step=step)
+            for place in dict.fromkeys(places)
+            if place not in known
+        )
+        return self.applicable((*plan, *changes))
 
-    def _draft(self, plan: Plan) -> Draft:
+    def applicable(self, plan: Plan) -> Plan:
+        """The plan without the changes whose prerequisites it lacks, so that all are in its model.
+
+        A change needs whatever made its place, such as the inlining of a function, or made its
+        remedy fit there. Making the changes shows both, with nothing to declare.
+        """
+        made = self._made(plan)[1]
+        return tuple(change for change in plan if change in made)
+
+    def draft(self, plan: Plan) -> Draft:
+        return self._made(plan)[0]
+
+    def unconverted(self, plan: Plan, sample: Case) -> Case:
+        return with_values_of(sample, self.draft(plan).case)
+
+    def jobs(self, plan: Plan, samples: Sequence[Case], path: Path | None = None) -> list[Job]:
+        """The plan's model on each sample, to be held against what the original gives for that."""
+        (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
+        return [
+            Job(
+                with_values_of(e, case),
+                settings,
+                original=e,
+                conversion=plain and with_values_of(e, plain),
+                path=path,
+            )
+            for e in samples
+        ]
+
+    def _make(self, plan: Plan) -> tuple[Draft, set[Change]]:
+        """The draft, and those of the changes that did something."""
         if not plan:
-            return self._start
-        remedy = plan[-1].remedy
-        last = list(itertools.takewhile(lambda each: each.remedy == remedy, reversed(plan)))
-        return remedy.apply(self.draft(plan[: -len(last)]), [each.place for each in last[::-1]])[0]
+            return self._start, set()
+        together = itertools.groupby(reversed(plan), lambda each: (each.step, each.remedy))
+        places, remedy = [each.place for each in next(together)[1]][::-1], plan[-1].remedy
+        draft, made = self._made(plan[: -len(places)])
+        draft, places = remedy.apply(draft, places)
+        return draft, made.union(Change(remedy, place) for place in places)
 
     def _build(self, plan: Plan) -> Build:
         draft = self.draft(plan)
         case, settings = draft.case, dict(draft.settings)
         is_pinned = self.pins_layers and draft.in_fp32 and settings.get("fp16") is not False
         pins = fp32_pins(case, draft.in_fp32, self._own) if is_pinned else {}
-        case = widen_nodes(case, draft.in_fp32)
-        return Build(
-            self._lowering(case, draft.in_fp32) if self._lowering else case, pins | settings
+        case = (
+            self._lowering(case, draft.in_fp32)
+            if self._lowering
+            else widen_nodes(case, draft.in_fp32)
         )
+        return Build(case, pins | settings)
 
-    def unconverted(self, plan: Plan, sample: Case) -> Case:
-        return _with_values_of(self.draft(plan).case, sample)
+
+def with_values_of(sample: Case, changed: Case) -> Case:
+    """The changed model on this sample's feeds and profile."""
+    if changed.model is sample.model:
+        return sample
+    has_them = all(changed.feeds.get(name) is value for name, value in sample.feeds.items())
+    return changed if has_them else Case(changed.model, sample.feeds, sample.profile)
 
 
 def groups(plan: Plan) -> Iterator[tuple[Change, list[str]]]:
     """For each remedy and reason, its first change and all of its places."""
-    found: dict[tuple[Remedy, str], list[Change]] = {}
+    alike: dict[tuple[Remedy, str], list[Change]] = {}
     for change in plan:
-        found.setdefault((change.remedy, change.why), []).append(change)
-    ordered = sorted(found.values(), key=lambda changes: changes[0].basis == "precaution")
+        alike.setdefault((change.remedy, change.why), []).append(change)
+    ordered = sorted(alike.values(), key=lambda changes: changes[0].basis == "precaution")
     return ((changes[0], [each.place for each in changes]) for changes in ordered)
 
 
 def description(remedy: Remedy, places: list[str]) -> str:
     action = remedy.action.replace("{}", quoted(places, _MOST_NAMED))
     return f"As a last resort: {action}" if remedy.is_last_resort else action
-
-
-def _with_values_of(case: Case, sample: Case) -> Case:
-    if case.model is sample.model:
-        return sample
-    return case if case.feeds is sample.feeds else Case(case.model, sample.feeds, sample.profile)

@@ -8,16 +8,13 @@ from pathlib import Path
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.file_names import WORKAROUND
 from onnxreduce._core.results import Workaround
-from onnxreduce._diagnose.lab import Lab, Setting
+from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._fix import cures
 from onnxreduce._fix.headroom import Headroom
-from onnxreduce._fix.judge import Judge
-from onnxreduce._fix.plan import Plan, Workshop, description, groups
+from onnxreduce._fix.plan import Plan, PlanBuilder, description, groups
+from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.source import Uncarvable
-from onnxreduce._oracle.differential import DifferentialOracle
-from onnxreduce._oracle.oracle import Oracle
-from onnxreduce._remedies.precision import IN_FP32
 
 # Each costs a build of the whole model.
 _MOST_TRIES = 3
@@ -28,23 +25,19 @@ _PINS = (
 
 
 def workarounds(
-    lab: Lab, oracle: Oracle, settings: Sequence[Setting], directory: Path | None
+    lab: Lab, settings: Sequence[Setting], directory: Path | None
 ) -> tuple[Workaround, ...]:
     """Look for one that changes the model or its precisions, and one that changes a setting."""
-    workshop = Workshop(lab.samples[0], lab.sides)
-    judge = Judge(oracle, lab.sides, lab.scheduler, workshop)
+    judge, samples = lab.session.judge, lab.session.cases
+    builder = PlanBuilder(samples[0], judge)
 
-    def plans(found: Iterable[cures.Cure]) -> Iterator[Plan]:
-        return (cures.spread(cure, lab.case, workshop, (), "") for cure in found)
+    def plans(cured: Iterable[cures.Cure]) -> Iterator[Plan]:
+        return (cures.spread(cure, lab.case, builder, (), "") for cure in cured)
 
     def rewrites() -> Iterator[Plan]:
-        if (
-            workshop.has_low_precision
-            and lab.is_mismatch
-            and isinstance(oracle, DifferentialOracle)
-        ):
-            room = Headroom(lab.samples, lab.sides, oracle, lab.sides.target.settings.fp16)
-            yield room.in_fp32(workshop, ()) if room.overflows else ()
+        if builder.has_low_precision and lab.is_mismatch:
+            room = Headroom(samples, judge.metric, lab.sides.target.settings.fp16)
+            yield room.in_fp32(builder, ()) if room.overflows else ()
         yield from itertools.islice(plans(cures.rewrites(lab)), _MOST_TRIES - 1)
         yield from plans(cures.extra_outputs(lab))
 
@@ -52,11 +45,11 @@ def workarounds(
         tried: dict[Plan, Workaround] = {}
         try:
             for plan in (each for each in candidates if each and each not in tried):
-                tried[plan] = Workaround(description=_described(plan, workshop, lab), verified=None)
-                works = judge.grade(plan, lab.samples, lab.tries).passes
+                tried[plan] = Workaround(description=_described(plan, builder, lab), verified=None)
+                works = judge.ask(builder.jobs(plan, samples), lab.tries).answer
                 tried[plan] = replace(tried[plan], verified=works)
-                model = workshop.build(plan).case.model
-                if works and directory and model is not lab.samples[0].model:
+                model = builder.build(plan).case.model
+                if works and directory and model is not samples[0].model:
                     weights.save(model, lab.sides.scratch.folder, directory / WORKAROUND)
                     tried[plan] = replace(tried[plan], file=WORKAROUND)
                 if works or len(tried) == _MOST_TRIES:
@@ -65,16 +58,17 @@ def workarounds(
             pass  # Out of time, say. The diagnosis stands without it.
         return list(tried.values())
 
-    found = lab.each(first_that_works, [rewrites(), plans(cures.settings(settings))])
-    tried = [each for kind in found for each in kind]
+    by_kind = judge.scheduler.each(first_that_works, [rewrites(), plans(cures.settings(settings))])
+    tried = [each for kind in by_kind for each in kind]
     return tuple(each for each in tried if each.verified) or tuple(tried)
 
 
-def _described(plan: Plan, workshop: Workshop, lab: Lab) -> str:
+def _described(plan: Plan, builder: PlanBuilder, lab: Lab) -> str:
     """Only a few places are named, so the repro's own come first."""
     own = protos.all_names(lab.case.model)
     text = " ".join(
         description(change.remedy, sorted(places, key=lambda each: each not in own))
         for change, places in groups(plan)
     )
-    return text + _PINS * (workshop.pins_layers and any(each.remedy is IN_FP32 for each in plan))
+    is_pinned = builder.pins_layers and any(each.remedy is IN_FP32 for each in plan)
+    return text + _PINS if is_pinned else text

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping, Set
 
 from onnx import NodeProto, TensorProto
 
+from onnxreduce._core.thresholds import STEP_BITS
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.functions import without_functions
-from onnxreduce._graph.rounding import STEP_BITS, Precision
+from onnxreduce._graph.rounding import Precision
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.widen import widen
 

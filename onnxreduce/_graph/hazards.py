@@ -11,8 +11,6 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.source import Source, Uncarvable
 
 FP16_MAX = float(np.finfo(np.float16).max)
-HEADROOM = 4
-"""Other inputs give other values, so a tensor this many times below that is not safe either."""
 
 
 def hazards(source: Source, fp32_as_fp16: bool) -> set[str]:

@@ -12,6 +12,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import NodeProto, TensorProto, TypeProto
 
+from onnxreduce._core.thresholds import (
+    BITS_LOST_IN_A_TRANSFORM,
+    FP32_BITS,
+    FP64_BITS,
+    STEP_BITS,
+    TF32_BITS,
+)
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
@@ -19,20 +26,12 @@ from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.widen import widen
 
-# FP32 sums lose a few bits to their order.
-FP32_BITS = 22
-TF32_BITS = 11
-# Ties are rare, so steps are probed more coarsely: a flip that the target shows must show here.
-STEP_BITS = 18
-_FP64_BITS = 51
 _LARGEST_ROUNDED_WEIGHT = 1 << 20
 _LARGE = 150
 # Adding this in FP32 rounds a small value to a multiple of 2**-24, as FP16 does below 2**-14.
 _SUBNORMAL = 0.75
-# Their error is a share of their largest result, even where the right result is zero. The
-# reference's is about 2**-17 at 400 points.
+# Their error is a share of their largest result, even where the right result is zero.
 _TRANSFORMS = frozenset(["DFT", "STFT"])
-_LOST_IN_A_TRANSFORM = 4
 _CALIBRATED = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
@@ -94,7 +93,7 @@ def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
         return add("Mul", steps, step)
 
     def blurred(scope: Scope, sharp: str, is_double: bool) -> str:
-        add, bits = scope.add, (_FP64_BITS if is_double else FP32_BITS) - _LOST_IN_A_TRANSFORM
+        add, bits = scope.add, (FP64_BITS if is_double else FP32_BITS) - BITS_LOST_IN_A_TRANSFORM
         share = constant(scope, 2.0 ** (coarser - bits), is_double)
         error = add("Mul", add("ReduceMax", add("Abs", sharp)), share)
         # With an infinite result, this is NaN, and the result stays as it is.
@@ -141,7 +140,7 @@ def _operand_bits(element: int, node: NodeProto, precision: Precision) -> int:
     if node.op_type in ops.EXACT or element not in ops.SIGNIFICANT_BITS:
         return 0
     if element == TensorProto.DOUBLE and precision.has_fp64:
-        return _FP64_BITS - (FP32_BITS - STEP_BITS) * ops.is_discontinuous(node)
+        return FP64_BITS - (FP32_BITS - STEP_BITS if ops.is_discontinuous(node) else 0)
     bits = min(ops.SIGNIFICANT_BITS[element], precision.bits)
     if node.op_type in ops.TENSOR_CORE:
         return min(bits, precision.tensor_core_bits)

@@ -115,6 +115,16 @@ def widen_nodes(case: Case, names: Collection[str], *, rounds_each: bool = False
     return editor.case()
 
 
+def fp32_nodes(case: Case) -> list[str]:
+    """The nodes that make or read an FP32 tensor, Casts and Constants apart."""
+    return [
+        node.name
+        for node in case.model.graph.node
+        if node.op_type not in {"Cast", "Constant", *ops.SHAPE_READERS}
+        if TensorProto.FLOAT in map(case.element_type, (*node.input, *node.output))
+    ]
+
+
 def nodes_around(case: Case, tensors: Collection[str]) -> list[str]:
     """The nodes that make or read the tensors, and those of the tensors that are weights."""
     graph, wanted = case.model.graph, set(tensors)

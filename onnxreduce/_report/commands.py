@@ -15,9 +15,9 @@ from onnxreduce._core.settings import DEFAULTS, ORT, ROWS, TRT, TRT_PROVIDER, Ro
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.layer_settings import LAYER_SETTINGS, layer_names
+from onnxreduce._judge.criterion import Criterion
 from onnxreduce._report.finding import Finding, is_numeric
+from onnxreduce._run.layer_settings import LAYER_SETTINGS, layer_names
 from onnxreduce._runners.comparison import least_error
 
 INPUTS_JSON = "inputs.json"

@@ -9,22 +9,18 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE
-from onnxreduce._core.observation import BUILD_STAGES, Failure
 from onnxreduce._core.results import Result
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
+from onnxreduce._core.thresholds import HARMLESS_ROUNDING, KEPT_SHARE
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.compare import Criterion
-from onnxreduce._oracle.layer_settings import suited_to
-from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._judge.criterion import Criterion
+from onnxreduce._judge.verdict import Evidence
 from onnxreduce._report.legend import Legend
-
-# One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
-# search forgave such an error, if small and far below the failure's, and so must a replay.
-_ECHO = 0.1
-_MOST_FORGIVEN = 0.05
+from onnxreduce._run.layer_settings import suited_to
 
 
 @dataclass(frozen=True)
@@ -146,15 +142,19 @@ class Finding:
 
     @cached_property
     def limits(self) -> Criterion | None:
-        """What the script and the commands hold the failing output to."""
+        """What the script and the commands hold the failing output to.
+
+        One flipped step of a Quantize may exceed the default limits in a sound runtime too. The
+        search forgave such an error, if small and far below the failure's, and so must a replay.
+        """
         criterion, seen = self.criterion, self.failure.difference
         nodes = protos.all_nodes(self.case.model)
         if criterion is None or seen is None or not any(map(ops.is_discontinuous, nodes)):
             return criterion
         return replace(
             criterion,
-            rel_l2=max(criterion.rel_l2, min(_MOST_FORGIVEN, _ECHO * seen.rel_l2)),
-            rel_max=max(criterion.rel_max, min(_MOST_FORGIVEN, _ECHO * seen.rel_max)),
+            rel_l2=max(criterion.rel_l2, min(HARMLESS_ROUNDING, KEPT_SHARE * seen.rel_l2)),
+            rel_max=max(criterion.rel_max, min(HARMLESS_ROUNDING, KEPT_SHARE * seen.rel_max)),
         )
 
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core.results import FixResult, Result
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._core.thresholds import MISS_CHANCE
+from onnxreduce._judge.criterion import Criterion
 
 FORMAT = "onnxreduce-report"
 FIX_FORMAT = "onnxreduce-fix"
 VERSION = 1
 
-# A failure that comes and goes is tried until missing it every time is this unlikely.
-_MISS_CHANCE = 0.01
 _MOST_TRIES = 50
 
 
@@ -46,7 +45,7 @@ def tries(failed_builds: int, builds: int) -> int:
     """How many builds must pass before the failure counts as gone."""
     if not 0 < failed_builds < builds:
         return 1
-    needed = math.log(_MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
+    needed = math.log(MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
     return min(_MOST_TRIES, math.ceil(needed))
 
 

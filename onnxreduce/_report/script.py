@@ -4,15 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from onnxreduce._core.observation import Failure
-from onnxreduce._core.sameness import lasting_text
+from onnxreduce._core.failure import Failure, lasting_text
 from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.sides import FIRST_TIMEOUT, runner_settings
 from onnxreduce._report import record, wording
 from onnxreduce._report.embed import embed
 from onnxreduce._report.finding import Finding, is_numeric
 from onnxreduce._report.rendering import render
+from onnxreduce._run.sides import FIRST_TIMEOUT, runner_settings
 
 _PHRASE_WORDS = 10
 # The script's clock starts before the runtime is imported, and the search's did not.

@@ -26,11 +26,21 @@ from onnxreduce._report.script import script
 
 # The reports go in last, as they state the bundle's size. They compress to less than this.
 _REPORT_BYTES = 200_000
+_LARGE_BYTES = 16 << 20
 
 
-def repro(draft: Path, case: Case, scratch: Path) -> None:
+def is_large(case: Case) -> bool:
+    """Whether its weights are too large to copy for a file that is only a convenience."""
+    return weights.external_bytes(case.model) > _LARGE_BYTES
+
+
+def repro(draft: Path, case: Case, scratch: Path, *, linked: bool = False) -> None:
+    """Write the model and its inputs. A `linked` one only points at the weights in scratch."""
     files.write_npz(draft / "inputs.npz", case.feeds)
-    weights.save(case.model, scratch, draft / "repro.onnx")
+    if linked:
+        weights.save_linked(case.model, draft / "repro.onnx")
+    else:
+        weights.save(case.model, scratch, draft / "repro.onnx")
 
 
 def repro_bytes(draft: Path) -> int:

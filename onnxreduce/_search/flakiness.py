@@ -2,19 +2,17 @@
 
 import math
 
-from onnxreduce._core.observation import Failure
-from onnxreduce._core.sameness import Sought
+from onnxreduce._core.failure import Failure
+from onnxreduce._core.observation import Sought
+from onnxreduce._core.thresholds import (
+    ACCEPT_ODDS,
+    ASSUMED_RATE,
+    CONFIRM_ODDS,
+    RAREST_RATE,
+    SPURIOUS_RATE,
+)
 from onnxreduce._core.trial import Trial
-from onnxreduce._search.cursor import JournalCursor
-
-# Once checks disagree with themselves, a sequential test weighs "fails at the model's rate"
-# against "fails spuriously". These are its assumed rates and its bounds, as odds.
-_ASSUMED_RATE = 0.7
-_SPURIOUS_RATE = 0.1
-_ACCEPT_ODDS = 1e3
-# The best was picked for its luck, from among many, so it has to clear a far higher bar.
-_CONFIRM_ODDS = 1e7
-_RAREST_RATE = 0.2
+from onnxreduce._run.cursor import JournalCursor
 
 
 class Flakiness:
@@ -28,7 +26,7 @@ class Flakiness:
         self.repeats = repeats
         self.detected = False
         self._cursor = cursor
-        self._rate = _ASSUMED_RATE
+        self._rate = ASSUMED_RATE
 
     def tally(self, trial: Trial, sought: Sought) -> tuple[int, int]:
         """How many of the trial's runs so far showed the failure, and how many there were."""
@@ -62,14 +60,14 @@ class Flakiness:
         while (missing := again + 1 - len(self._cursor.history(trial))) > 0:
             self._cursor.observe_again(trial, ahead=missing)
         self.expect_failure(trial, sought)
-        return not self.detected or self.is_real(trial, sought, _CONFIRM_ODDS, patient=patient)
+        return not self.detected or self.is_real(trial, sought, CONFIRM_ODDS, patient=patient)
 
     def is_real(
-        self, trial: Trial, sought: Sought, accept_odds: float = _ACCEPT_ODDS, *, patient: bool
+        self, trial: Trial, sought: Sought, accept_odds: float = ACCEPT_ODDS, *, patient: bool
     ) -> bool:
         """Run the trial until its failures are clearly too many, or too few, for chance."""
-        rate, spurious = self._rate, min(_SPURIOUS_RATE, self._rate / 6)
-        reject_odds = 1 / (_ACCEPT_ODDS if patient else 10)
+        rate, spurious = self._rate, min(SPURIOUS_RATE, self._rate / 6)
+        reject_odds = 1 / (ACCEPT_ODDS if patient else 10)
         while True:
             failed, total = self.tally(trial, sought)
             odds = (rate / spurious) ** failed * ((1 - rate) / (1 - spurious)) ** (total - failed)
@@ -82,4 +80,4 @@ class Flakiness:
         while len(self._cursor.history(trial)) < 5 * self.repeats:
             self._cursor.observe_again(trial)
         failed, total = self.tally(trial, sought)
-        self._rate = max(_RAREST_RATE, min(self._rate, failed / total))
+        self._rate = max(RAREST_RATE, min(self._rate, failed / total))

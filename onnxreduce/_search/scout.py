@@ -7,10 +7,10 @@ that. It only fills the journal: the real search decides, and finds many of its 
 import contextlib
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._run.cursor import JournalCursor
+from onnxreduce._run.scheduler import Overtaken, Scheduler
 from onnxreduce._search import strategy
-from onnxreduce._search.cursor import JournalCursor
 from onnxreduce._search.passes.probe import tiles
-from onnxreduce._search.scheduler import Overtaken, Scheduler
 from onnxreduce._search.search import Search
 from onnxreduce._search.space import Space
 

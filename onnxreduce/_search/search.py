@@ -6,15 +6,45 @@ import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.observation import BUILD_STAGES, Failure, Observation
-from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.failure import BUILD_STAGES, Failure, Match
+from onnxreduce._core.observation import Observation, Sought
 from onnxreduce._core.trial import Trial
-from onnxreduce._search.cursor import JournalCursor
+from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
-from onnxreduce._search.guards.guard import ControlGuard, Guard, Proposal
 from onnxreduce._search.space import Space
+
+
+class Proposal(NamedTuple):
+    """A candidate for the best. For `controls`, see `Rewrite`."""
+
+    candidate: Candidate | None
+    controls: Callable[[], Sequence[Candidate | None]] = tuple
+
+
+class Guard:
+    """A rule against false repros. Override the hooks that it needs; none may change a step."""
+
+    def amend(self, search: Search, candidate: Candidate) -> Candidate | None:
+        """Before a check: what to check in the candidate's place, or None to skip it."""
+        return candidate
+
+    def vetoes(self, search: Search, proposal: Proposal) -> bool:
+        """After a check that showed the failure: whether to refuse the step all the same."""
+        return False
+
+
+class ControlGuard(Guard):
+    """Refuses a rewrite unless its control fails too: it may fail by how it was rewritten."""
+
+    def vetoes(self, search: Search, proposal: Proposal) -> bool:
+        # An error's message already says that it is the same one.
+        enough = (Match.SAME, Match.UNKNOWN) if search.failure.kind == "error" else (Match.SAME,)
+        found = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in proposal.controls())
+        return any(each not in enough for each in found)
+
 
 GUARDS: list[Guard] = [ControlGuard()]
 """Those that every search starts with."""

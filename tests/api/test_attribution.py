@@ -10,9 +10,9 @@ import onnxreduce
 from benchmarks import two_faults
 from benchmarks.hidden_faults import generate
 from onnxreduce._core.request import Run
-from onnxreduce._oracle.sides import Sides
-from onnxreduce._oracle.taps import Taps
+from onnxreduce._run.sides import Sides
 from onnxreduce._runners.onnxruntime import run_onnxruntime
+from onnxreduce._shrink.taps import Taps
 from tests.helpers import operators, ort_faults, parsed
 
 pytestmark = ort_faults

@@ -12,7 +12,7 @@ import onnxreduce
 from benchmarks import exports
 from benchmarks.cases import minilm
 from benchmarks.networks import Network, fixture
-from onnxreduce._api.demo import encoder
+from onnxreduce._setup.demo import encoder
 from tests.helpers import cli, operators, ort_faults, parsed, report
 from tests.report.reports import run_script, unzip
 

@@ -8,7 +8,7 @@ import pytest
 import onnxreduce
 from benchmarks.exports import segformer_network, timm_network
 from benchmarks.networks import Network, fixture, network, splice, spliced
-from onnxreduce._api.demo import convolutions, encoder
+from onnxreduce._setup.demo import convolutions, encoder
 from tests.helpers import (
     cli,
     not_on_tensorrt_8,

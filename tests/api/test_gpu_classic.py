@@ -8,9 +8,9 @@ import onnxreduce
 from benchmarks.cases import with_bad_clip
 from benchmarks.exports import quantized
 from benchmarks.networks import Network, fixture
-from onnxreduce._api.demo import convolutions
-from onnxreduce._api.session import open_session
 from onnxreduce._core.options import Options
+from onnxreduce._session.session import open_session
+from onnxreduce._setup.demo import convolutions
 from tests.helpers import classic_faults, parsed, weak_typing
 from tests.report.reports import run_polygraphy, run_script, unzip
 
@@ -102,7 +102,7 @@ def test_outputs_whose_size_depends_on_the_data():
 
 def test_a_bundled_plugin_runs_and_the_timing_cache_of_one_process_serves_another(tmp_path):
     net = with_a_plugin()
-    with open_session(net.model, net.inputs, Options(), tmp_path, None) as session:
+    with open_session(net.model, net.inputs, Options()) as session:
         run = session.sides.run(session.cases[0], session.sides.target)
         assert np.allclose(run.outputs["best"], [[0.9, 0.7]], atol=1e-3), run.message
         (cache := tmp_path / "timing.cache").write_bytes(session.sides.timings.data)

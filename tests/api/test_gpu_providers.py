@@ -8,10 +8,10 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import Network, fixture, spliced
-from onnxreduce._api.demo import convolutions
-from onnxreduce._api.doctor import describe
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
+from onnxreduce._setup.demo import convolutions
+from onnxreduce._setup.doctor import describe
 from tests.helpers import ort_faults, rtx_faults
 from tests.report.reports import run_script
 

@@ -11,7 +11,7 @@ import onnxreduce
 from benchmarks import planted
 from benchmarks.cases import chain, pick
 from benchmarks.networks import Network, network
-from onnxreduce._api.demo import encoder
+from onnxreduce._setup.demo import encoder
 from tests.helpers import parsed, repro
 
 HOSTS = ["densenet121", "inception_v2", "resnet50", "transformer"]

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 import onnxreduce
 from benchmarks.networks import Network, fixture, splice
-from onnxreduce._api.demo import encoder
+from onnxreduce._setup.demo import encoder
 from tests.helpers import ort_faults, repro
 
 SHAPE = [2, 16, 16]

@@ -14,7 +14,7 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import Network, fixture
-from onnxreduce._api.demo import encoder
+from onnxreduce._setup.demo import encoder
 from tests.helpers import COMMAND, cli, operators, ort_faults, report, repro
 
 # Logs each model that it has finished with, and stalls at the call that a file names.

@@ -12,9 +12,9 @@ import pytest
 import onnxreduce
 from benchmarks.networks import fixture
 from onnxreduce import InputError
-from onnxreduce._api import verify as verify_module
+from onnxreduce._check import verify as verify_module
 from onnxreduce._core.request import ShapeRange
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._judge.criterion import Criterion
 from onnxreduce._report import unpack
 from tests.helpers import ort_faults, report
 from tests.report.reports import publish, swap_in, tensorrt
@@ -42,14 +42,14 @@ def replayed(monkeypatch):
     def replay(path, **given):
         seen = {}
 
-        def check(model, inputs, stop, **options):
+        def check(folder, options, stop):
             seen.update(options)
             environment = report(path)["environment"]
             return onnxreduce.CheckResult(
                 failures=(), differences={}, attempts=1, environment=environment
             )
 
-        monkeypatch.setattr(verify_module, "replay", check)
+        monkeypatch.setattr(verify_module, "_checked", check)
         onnxreduce.verify(path, **given)
         return {name: value for name, value in seen.items() if value not in (None, {})}
 

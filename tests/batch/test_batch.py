@@ -25,7 +25,7 @@ from onnxreduce._batch.plan import from_paths
 from onnxreduce._batch.summary import Record, Summary
 from onnxreduce._cli.batch import _SPELLINGS
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.observation import Difference, Failure
+from onnxreduce._core.failure import Difference, Failure
 from onnxreduce._core.words import strict_json
 from tests.helpers import COMMAND, cli, ort_faults, parsed, report
 

@@ -11,10 +11,10 @@ import typer.main
 
 import onnxreduce
 from onnxreduce import CheckResult, Progress
-from onnxreduce._api import demo, doctor
 from onnxreduce._cli import live, show, spellings
 from onnxreduce._cli.app import app, main
 from onnxreduce._core.options import Options
+from onnxreduce._setup import demo, doctor
 from tests.helpers import COMMAND, ROOT, cli, ort_faults, parsed, report
 
 FAULT = ROOT / "fixtures" / "onnxruntime" / "transpose_matvec"

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce import Difference, Failure
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.sameness import Match, Sought
+from onnxreduce._core.failure import Match
+from onnxreduce._core.observation import Observation, Sought
 
 
 def wrong(error, output="y", **fields):

@@ -1,5 +1,6 @@
 """One row of the table makes a setting, from the command line to the runtime and the report."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from onnxreduce._core.request import ShapeRange
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.sides import runner_settings
+from onnxreduce._run.sides import runner_settings
 from onnxreduce._runners.onnxruntime import choose_provider
 from tests.helpers import ROOT, parsed, report
 from tests.report.reports import negation, read
@@ -43,7 +44,8 @@ def test_a_new_row_is_all_that_a_setting_takes(tmp_path, classic):
     # A run that does not use the new setting has the fingerprint that it had before.
     assert run("reduce", "model.onnx", "--target", "onnx-reference", "-o", "new") == 1
     onnxreduce.reduce(tmp_path / "model.onnx", output_dir=tmp_path / "old", target="onnx-reference")
-    assert read(tmp_path / "new", "run.json") == read(tmp_path / "old", "run.json")
+    new, old = (json.loads(read(tmp_path / each, "run.json")) for each in ("new", "old"))
+    assert new["fingerprint"] == old["fingerprint"]
 
 
 @pytest.mark.parametrize(

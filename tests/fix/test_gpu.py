@@ -6,12 +6,12 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import Network, fixture
-from onnxreduce._api.demo import convolutions
-from onnxreduce._remedies import scaling
-from onnxreduce._remedies.lowering import Lowering
+from onnxreduce._fix.remedies import scaling
+from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._setup.demo import convolutions
 from tests.fix.helpers import fix, remedies, shipped
+from tests.fix.remedies.rewriting import applied, case_of
 from tests.helpers import not_on_tensorrt_8, parsed, rtx_faults, weak_typing
-from tests.remedies.rewriting import applied, case_of
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ from onnxreduce._core.request import Run
 from onnxreduce._core.side import Side
 from onnxreduce._fix import latency
 from onnxreduce._fix.plan import Build
+from tests.fix.remedies.rewriting import case_of
 from tests.helpers import parsed
-from tests.remedies.rewriting import case_of
 
 
 def test_a_host_that_mostly_delays_the_faster_build_does_not_make_it_the_slower():

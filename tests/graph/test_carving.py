@@ -7,9 +7,9 @@ import pytest
 import onnxreduce
 from benchmarks.networks import Network, network
 from benchmarks.planted import feeds
-from onnxreduce._api.demo import encoder
 from onnxreduce._core.request import ShapeRange
 from onnxreduce._graph import protos, weights
+from onnxreduce._setup.demo import encoder
 from tests.helpers import parsed, repro
 
 

@@ -8,8 +8,8 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.rewrites.bypass import bypassed
 from onnxreduce._graph.scope import Inapplicable
+from tests.fix.remedies.rewriting import assert_same_function, case_of, operators
 from tests.helpers import parsed
-from tests.remedies.rewriting import assert_same_function, case_of, operators
 
 
 def test_a_bypass_reaches_into_bodies_and_cleans_up():

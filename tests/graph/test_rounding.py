@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxreduce._graph.rounding import FP32_BITS, TF32_BITS, Precision, with_rounding
+from onnxreduce._core.thresholds import FP32_BITS, TF32_BITS
+from onnxreduce._graph.rounding import Precision, with_rounding
 from tests.helpers import parsed
 
 TF32 = Precision(FP32_BITS, TF32_BITS)

@@ -8,9 +8,9 @@ import pytest
 
 from onnxreduce import InputError
 from onnxreduce._core.options import ERROR_STATS, Options
-from onnxreduce._graph.rounding import FP32_BITS
+from onnxreduce._core.thresholds import FP32_BITS
 from onnxreduce._inputs.samples import load_samples
-from onnxreduce._oracle.compare import Criterion, compare
+from onnxreduce._judge.criterion import Criterion, compare
 from tests.helpers import cli, operators, parsed
 
 pytest.importorskip("polygraphy")

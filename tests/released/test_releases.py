@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 import onnxreduce
-from onnxreduce._api.session import Session
+from onnxreduce._session.session import Session
 from tests.helpers import ROOT, cli, operators, ort_faults, report
 from tests.released.interface import interface
 

@@ -16,8 +16,8 @@ from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
-from onnxreduce._oracle.compare import Criterion, compare
-from onnxreduce._oracle.oracle import Evidence
+from onnxreduce._judge.criterion import Criterion, compare
+from onnxreduce._judge.verdict import Evidence
 from onnxreduce._report import write
 from onnxreduce._report.finding import Finding
 from tests.helpers import parsed

@@ -5,9 +5,9 @@ import shlex
 import numpy as np
 import pytest
 
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import ShapeRange
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._judge.criterion import Criterion
 from tests.helpers import parsed
 from tests.report.reports import (
     RTX,

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.networks import fixture
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import Diagnosis, Experiment, Workaround
 from tests.helpers import parsed
 from tests.report.reports import RTX, chain, hostile, outputs, publish, read

@@ -8,9 +8,9 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import fixture
-from onnxreduce._core.observation import Failure
+from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import ShapeRange
-from onnxreduce._oracle.compare import Criterion
+from onnxreduce._judge.criterion import Criterion
 from onnxreduce._report import script
 from tests.helpers import ROOT, ort_faults, parsed, rtx_faults
 from tests.report.reports import (

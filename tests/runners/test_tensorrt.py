@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnxreduce
-from onnxreduce._oracle.workers import Workers
+from onnxreduce._run.workers import Workers
 from tests.helpers import cli, parsed
 from tests.report.reports import printed, read, run_script, unzip
 from tests.runners.bindings import RELEASES
@@ -121,8 +121,8 @@ def test_a_failing_tactic_is_the_reason_and_a_skipped_one_is_not(classic, tmp_pa
 
 def test_a_quick_error_sets_no_time_limit_for_good_builds(classic, tmp_path, monkeypatch):
     classic("10")
-    monkeypatch.setattr("onnxreduce._oracle.sides._LEAST_TIMEOUT", 0)
-    monkeypatch.setattr("onnxreduce._oracle.sides._TIMEOUT_FACTOR", 0)
+    monkeypatch.setattr("onnxreduce._run.sides._LEAST_TIMEOUT", 0)
+    monkeypatch.setattr("onnxreduce._run.sides._TIMEOUT_FACTOR", 0)
     seconds, run = [], Workers.run
     monkeypatch.setattr(Workers, "run", lambda *given: seconds.append(given[3]()) or run(*given))
     assert reduce(chain("Neg", "Cosh"), tmp_path, **QUICK).minimal and min(seconds) >= 300

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onnxreduce._oracle.signature import signature
+from onnxreduce._judge.signature import signature
 from onnxreduce._runners.tensorrt import SEE_LOG
 from onnxreduce._runners.tensorrt_worker_log import explain
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from onnxreduce._core.failure import Match
 from onnxreduce._core.observation import Observation
-from onnxreduce._core.sameness import Match
-from onnxreduce._search.guards.guard import Guard, Proposal
+from onnxreduce._search.search import Guard, Proposal
 from tests.search.memory import failing, graph, kept, searching
 
 CHAIN = graph("a:x b:a c:b d:c")

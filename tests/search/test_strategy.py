@@ -7,10 +7,11 @@ import threading
 import pytest
 
 from onnxreduce import Stopped
-from onnxreduce._core.observation import Difference, Failure, Observation
+from onnxreduce._core.failure import Difference, Failure
+from onnxreduce._core.observation import Observation
+from onnxreduce._run.journal import Journal
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Hunt
-from onnxreduce._search.journal import Journal
 from tests.search.memory import failing, graph, kept, model_of, network, searching
 
 

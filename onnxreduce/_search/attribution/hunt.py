@@ -6,8 +6,8 @@ from typing import get_args
 
 from onnxreduce._core.assessment import Assessment, Standing
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.observation import Sought
 from onnxreduce._core.results import Status
-from onnxreduce._core.sameness import Sought
 from onnxreduce._core.trial import Trial
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution import surroundings

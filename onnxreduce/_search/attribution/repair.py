@@ -8,8 +8,7 @@ from dataclasses import replace
 
 from onnxreduce._core.assessment import Assessment
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.observation import STAGES
-from onnxreduce._core.sameness import Match
+from onnxreduce._core.failure import STAGES, Match
 from onnxreduce._core.words import count
 from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.passes.probe import named_in

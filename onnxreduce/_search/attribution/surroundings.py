@@ -13,8 +13,7 @@ from itertools import pairwise
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.topology import BodyReaders
 from onnxreduce._search.attribution.sites import site_in
-from onnxreduce._search.guards.guard import Guard
-from onnxreduce._search.search import Search
+from onnxreduce._search.search import Guard, Search
 
 EVIDENCE = "It shows only once a cut has taken away a tensor's other reader."
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.sameness import Match, Sought
-from onnxreduce._search.guards.guard import Guard, Proposal
-from onnxreduce._search.search import Search
+from onnxreduce._core.failure import Match
+from onnxreduce._core.observation import Sought
+from onnxreduce._search.search import Guard, Proposal, Search
 
 _Passes = Callable[[Search], bool]
 _MOST_OTHER_FAULTS = 4

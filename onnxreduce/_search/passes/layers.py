@@ -5,8 +5,7 @@ classic TensorRT can spend longer on compiling kernels for that than on the whol
 """
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._search.guards.guard import Guard
-from onnxreduce._search.search import Search
+from onnxreduce._search.search import Guard, Search
 
 
 class WholeLayers(Guard):

@@ -2,8 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from onnxreduce._search.guards.guard import Proposal
-from onnxreduce._search.search import Search
+from onnxreduce._search.search import Proposal, Search
 
 
 def rewrite(search: Search, kind: str) -> None:

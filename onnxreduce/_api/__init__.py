@@ -1,1 +1,0 @@
-"""The public functions, each put together from the layers below."""

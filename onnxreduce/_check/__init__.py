@@ -1,0 +1,1 @@
+"""`check` and `verify`: whether a model, or a written repro, fails."""

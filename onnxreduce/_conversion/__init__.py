@@ -1,1 +1,0 @@
-"""--reference-model: what a conversion to FP16 or INT8 has cost, and where."""

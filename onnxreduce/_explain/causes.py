@@ -1,0 +1,97 @@
+"""Run the experiments, and settle on a verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+from onnxreduce._core import files
+from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.file_names import TIMING_CACHE
+from onnxreduce._core.results import Cause, Diagnosis
+from onnxreduce._explain.lab import Answer, Lab, Question, Setting, Workarounds
+from onnxreduce._graph.source import Uncarvable
+
+# Modules of `experiments`. Where several point to a cause, the earliest leads.
+_EXPERIMENTS = (
+    "declared_shapes sane_reference undefined overflow calibration saturation tf32 edge support "
+    "optimizer quantization fusion half_precision third_opinion regression levels drift "
+    "random_inputs"
+)
+# Unless these have finished, the runtime is not blamed.
+_OTHER_CAUSES = (
+    "declared-shapes",
+    "reference-values",
+    "undefined",
+    "fp16-overflow",
+    "calibration",
+    "int8-saturation",
+    "tf32",
+    "support",
+)
+
+
+def explain(
+    lab: Lab, directory: Path | None, workarounds: Workarounds | None
+) -> tuple[Diagnosis, list[Setting]]:
+    """The diagnosis, and the settings that helped. `directory` gets any files that come of it."""
+    results = lab.session.scheduler.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
+    # Alone, because other work on the GPU changes which tactics win.
+    answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
+    for answer in answers:
+        if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():
+            files.write_bytes(directory / TIMING_CACHE, answer.timing_cache)
+    verdict, summary = _conclude(lab, answers)
+    helpful = [each for answer in answers for each in answer.remedies]
+    diagnosis = Diagnosis(
+        verdict=verdict,
+        summary=summary,
+        experiments=tuple(answer.experiment for answer in answers),
+        fusions=tuple(group for answer in answers for group in answer.fusions),
+        workarounds=workarounds(lab, helpful, directory) if workarounds else (),
+    )
+    return diagnosis, helpful
+
+
+def _attempt(name: str, lab: Lab) -> Answer | None:
+    experiment = import_module(f"onnxreduce._explain.experiments.{name}")
+    question: Question = experiment.QUESTION
+    run: Callable[[Lab], Answer | None] = experiment.run
+    try:
+        return run(lab)
+    except (OnnxReduceError, Uncarvable) as error:
+        reason = lab.session.scheduler.budget.spent or type(error).__name__
+        return replace(
+            question.answer("untested", f"It could not finish ({reason})."), is_finished=False
+        )
+
+
+def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
+    causes = [each for each in answers if each.cause is not None]
+    causes = [each for each in causes if each.is_decisive] or causes
+    if lab.failure.rounding:
+        # An error that rounding explains is no bug, whichever setting happens to hide it.
+        causes = [each for each in causes if each.cause != "runtime-bug"]
+    if causes and causes[0].cause is not None:
+        verdict = causes[0].cause
+        summary = " ".join([e.experiment.evidence for e in causes if e.cause == verdict][:2])
+        if verdict == "runtime-bug" and (doubt := _not_ruled_out(lab, answers)):
+            return "unknown", f"{summary} But {doubt}, so it may be no bug."
+        return verdict, summary
+    if lab.failure.rounding:
+        return "precision-loss", "Rounding in the precisions in use explains an error of this size."
+    if lab.is_mismatch and not lab.failure.rounding_untested:
+        return (
+            "unknown",
+            "The error is beyond what rounding explains, but no experiment found its cause.",
+        )
+    return "unknown", "No experiment found the cause."
+
+
+def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:
+    """What else could be to blame and was not tested; empty if nothing."""
+    if lab.failure.rounding_untested:
+        return "rounding could not be tested"
+    unfinished = (each.experiment for each in answers if not each.is_finished)
+    names = [each.name for each in unfinished if each.name in _OTHER_CAUSES]
+    return f"the experiment {names[0]} did not finish" if names else ""

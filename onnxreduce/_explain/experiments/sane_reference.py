@@ -1,0 +1,59 @@
+"""Where the reference itself computes NaN or Inf, a runtime that differs need not be wrong."""
+
+import numpy as np
+
+from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._graph import hazards, ops
+from onnxreduce._graph.source import Source
+from onnxreduce._judge.verdict import Evidence
+
+QUESTION = Question("reference-values", "Does the model make NaN or Inf in the reference too?")
+
+
+def run(lab: Lab) -> Answer | None:
+    if lab.failure.kind not in ("values", "nonfinite") or lab.failure.rounding:
+        return None
+    source, output = lab.source, lab.failure.output
+    upstream = source.whole.sliced_to(output).nodes
+    index = hazards.first_to_lose_a_number(source, upstream)
+    feeds = [each for each in source.case.feeds.values() if "float" in each.dtype.name]
+    if index is None and any(np.isnan(each).any() for each in feeds):
+        # NaN in a repro's inputs come from the user's own, or from the nodes before it.
+        source, origins = lab.original, {origin[:1] for origin in lab.source.whole.origins}
+        inside = [i for i, node in enumerate(source.topology.nodes) if node.origin in origins]
+        before = set().union(*(source.topology.ancestors(i, source.whole.nodes) for i in inside))
+        index = hazards.first_to_lose_a_number(source, before)
+    if index is None:
+        return QUESTION.answer("ruled-out", "No node makes NaN or Inf out of finite values.")
+    evidence = _description(source, index)
+    if source is lab.source and _is_wrong_before(lab, index):
+        return QUESTION.answer("ruled-out", f"{evidence} But its input is wrong already.")
+    expected = lab.evidence.expected.get(output or "")
+    if not hazards.all_finite(expected) or any(hazards.undefined(lab.source, upstream)):
+        evidence += " The reference's result is no measure of the target until that is fixed."
+        return QUESTION.answer(
+            "confirmed", evidence, "model-problem" if lab.is_minimal else "unknown"
+        )
+    if not lab.is_minimal:
+        return QUESTION.answer("confirmed", f"{evidence} It may have no part in the failure.")
+    evidence += " Runtimes treat such values differently, so see whether it fails without them."
+    return QUESTION.answer("confirmed", evidence, "unknown")
+
+
+def _is_wrong_before(lab: Lab, index: int) -> bool:
+    source = lab.source
+    computed = (name for name in source.topology.nodes[index].inputs if name not in source.fixed)
+    cuts = (source.whole.sliced_to(name) for name in computed if name in source.topology.producer)
+
+    def is_wrong(evidence: Evidence) -> bool:
+        return any(each.output and not each.rounding for each in evidence.observation.failures)
+
+    return any(lab.observe(is_wrong, source.carve(cut))[1] for cut in cuts)
+
+
+def _description(source: Source, index: int) -> str:
+    node = source.case.model.graph.node[index]
+    scaled = node.op_type in ops.QDQ and len(node.input) > 1
+    scale = f", with a scale of {np.max(source.value(node.input[1])):.2g}," if scaled else ""
+    subject = f"{node.op_type} {node.name!r}{scale}"
+    return f"In the reference too, {subject} makes NaN or Inf from finite values."

@@ -1,0 +1,90 @@
+"""Is the model invalid, is it refused, or is the runtime or a plugin broken?"""
+
+import re
+
+import onnx
+
+from onnxreduce._core import reasons
+from onnxreduce._core.settings import ORT
+from onnxreduce._core.words import quoted
+from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._graph import protos
+from onnxreduce._judge.signature import signature
+from onnxreduce._run.validity import refusal, refused_corner
+
+QUESTION = Question("support", "Does the runtime refuse, by design, something that the model uses?")
+_INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
+_REFUSAL = re.compile(
+    r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"
+    r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)",
+    re.I,
+)
+
+
+def run(lab: Lab) -> Answer | None:
+    failure, target = lab.failure, lab.target_name
+    unknown = _unknown_operators(lab)
+    if lab.is_mismatch and not (unknown and lab.sides.target.settings.plugins):
+        return None
+    if unknown:
+        if failure.kind == "error" and failure.stage == "parse":
+            evidence = (
+                f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and "
+                "none is loaded that it accepts. Name its library with --plugins."
+            )
+            return QUESTION.answer("confirmed", evidence, "unsupported")
+        evidence = f"ONNX does not define {quoted(unknown)}, so the fault may be its plugin's."
+        return QUESTION.answer("untested", evidence, "unknown" if lab.is_minimal else None)
+    if complaint := _checker_complaint(lab):
+        evidence = f"ONNX's own checker rejects the model ({complaint})."
+        return QUESTION.answer("ruled-out", evidence, "model-problem")
+    valid = "The model passes ONNX's checker"
+    is_internal = failure.kind != "error" or _INTERNAL.search(failure.message)
+    declines = failure.kind == "error" and (
+        _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
+    )
+    reason = refusal(lab.sides, lab.case)
+    if reason and (lab.source is lab.original or refusal(lab.sides, lab.original.case)):
+        evidence = f"The reference refuses the model too ({_plain(reason, lab)})."
+        return QUESTION.answer("ruled-out", evidence, "model-problem")
+    if declines:
+        evidence = f"{valid}, and {target} declines it at the {failure.stage} stage."
+        return QUESTION.answer("confirmed", evidence, "unsupported")
+    if reason := reason or (refused_corner(lab.sides, lab.case) or ("", ""))[1]:
+        evidence = f"The reference refuses the repro too, at some size ({_plain(reason, lab)})."
+        return QUESTION.answer("untested", evidence, "unknown")
+    if failure.kind != "error":
+        evidence = f"{valid}, and a {failure.kind} is no refusal."
+        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+    if is_internal:
+        evidence = f"{valid}, and what {target} reports is an error of its own, not a refusal."
+        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+    return QUESTION.answer("untested", f"{valid}. The message does not say whose fault it is.")
+
+
+def _plain(message: str, lab: Lab) -> str:
+    """Without the user's names, which --anonymize could not find in another program's words."""
+    return signature(reasons.reason(message), protos.all_names(lab.case.model))
+
+
+def _checker_complaint(lab: Lab) -> str:
+    with lab.sides.scratch.model_file(lab.case) as path:
+        try:
+            onnx.checker.check_model(path, full_check=True)
+        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+            return _plain(str(error), lab)
+    return ""
+
+
+def _unknown_operators(lab: Lab) -> list[str]:
+    """Those that are neither ONNX's, nor ONNX Runtime's own, nor the model's functions."""
+    model = lab.case.model
+    local = {(each.domain, each.name) for each in model.functions}
+    unknown = (
+        node.op_type
+        for node in protos.all_nodes(model)
+        if (node.domain, node.op_type) not in local
+        if not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
+        if not (lab.sides.target.runtime == ORT and node.domain.startswith("com.microsoft"))
+    )
+    return list(dict.fromkeys(unknown))

@@ -1,0 +1,85 @@
+"""Ask ONNX's own evaluator which side is wrong."""
+
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.settings import ORT
+from onnxreduce._core.side import Side
+from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.widen import widen, widen_nodes
+from onnxreduce._judge.criterion import Criterion, compare
+
+QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
+EVALUATOR = Side("onnx-reference")
+# The evaluator is plain NumPy, and far too slow for some whole models.
+_SECONDS = 60
+# These targets share a name with the reference or the evaluator.
+_ALIASES = {"onnxruntime": "the optimised one", "onnx-reference": "the target"}
+
+
+def run(lab: Lab) -> Answer | None:
+    if not lab.is_mismatch:
+        return None
+    name, case = lab.failure.output or "", lab.case
+    who, run = _opinion(lab)
+    if run.problem:
+        return QUESTION.answer("untested", f"{who} cannot run it ({run.problem}).")
+    usual = Criterion(lab.criterion.rel_l2, lab.criterion.rel_max)
+
+    def agree(first: Tensors, second: Tensors) -> bool:
+        return not compare(name, first.get(name), second.get(name), usual)
+
+    with_reference = agree(run.outputs, lab.evidence.expected)
+    with_target = agree(run.outputs, lab.evidence.actual)
+    target = _ALIASES.get(lab.sides.target.runtime, lab.target_name)
+    if with_reference and not with_target:
+        evidence = f"{who} agrees with the reference, and not with {target}."
+        answer = QUESTION.answer("confirmed", evidence, "runtime-bug")
+        if not case.has_halves:
+            return answer
+        # The reference computes FP16 in FP32. The evaluator rounds at every node, as ONNX says.
+        if lab.sides.target.runtime != "onnx-reference":
+            rounded = lab.sides.run(_with_quick_products(case), EVALUATOR, timeout=_SECONDS).outputs
+            if not agree(rounded, lab.evidence.actual):
+                return answer
+        evidence += " Rounding every node to the model's own types gives the target's result."
+        return QUESTION.answer("confirmed", evidence, "precision-loss")
+    if with_target and not with_reference:
+        if lab.sides.target.runtime == "onnx-reference" != lab.sides.baseline.runtime:
+            evidence = "onnx.reference is the target here, so it cannot vouch for itself."
+            return QUESTION.answer("untested", evidence)
+        if lab.sides.baseline.runtime != ORT or lab.sides.baseline.python:
+            evidence = (
+                f"{who} agrees with {target}, and not with the reference that you chose. To find "
+                "what is wrong with that, make it the target."
+            )
+            return replace(QUESTION.answer("ruled-out", evidence, "unknown"), is_decisive=True)
+        evidence = (
+            f"{who} agrees with {target}. It is the reference, unoptimised ONNX Runtime, that is "
+            "wrong, so report this to ONNX Runtime."
+        )
+        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+    sides = "within the default tolerance of both" if with_reference else "different from both"
+    return QUESTION.answer("untested", f"{who} gives a result {sides}.")
+
+
+def _opinion(lab: Lab) -> tuple[str, Run]:
+    """Who gave it, and the run."""
+    sides, case = lab.sides, lab.case
+    if sides.baseline.runtime == EVALUATOR.runtime:
+        return "Unoptimised ONNX Runtime", sides.run_or_widen(case, sides.recorder)
+    wide = widen(case, {*ops.HALF_TYPES, TensorProto.FLOAT}, TensorProto.DOUBLE)
+    run = sides.run(wide, EVALUATOR, timeout=_SECONDS)
+    if run.problem == "error":
+        return "onnx.reference", sides.run(case, EVALUATOR, timeout=_SECONDS)
+    return "onnx.reference" if run.problem else "onnx.reference in float64", run
+
+
+def _with_quick_products(case: Case) -> Case:
+    """NumPy sums an FP16 product in FP32 anyway, but with no BLAS, and so 20 times as slowly."""
+    products = {n.name for n in case.model.graph.node if n.op_type in ("Conv", "MatMul", "Gemm")}
+    return widen_nodes(case, products, rounds_each=True)

@@ -1,0 +1,80 @@
+"""`fix`: from a failing model to one that passes, with the same inputs and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxreduce._core.errors import InputError, Stopped
+from onnxreduce._core.observation import Observation
+from onnxreduce._core.results import FixResult
+from onnxreduce._fix.deliver import deliver
+from onnxreduce._fix.loop import FixLoop
+from onnxreduce._fix.plan import PlanBuilder
+from onnxreduce._fix.remedies.constants import FREEZE
+from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._fix.repairs import Repairs
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.functions import without_functions
+from onnxreduce._graph.source import Uncarvable
+from onnxreduce._judge.verdict import Verdict
+from onnxreduce._session.first_check import admit_checks, first_check
+from onnxreduce._session.run import RunSession
+from onnxreduce._session.session import Model, Session
+
+_HELD_BACK_EVERY = 4
+
+
+def fix_session(session: RunSession, given: Model) -> FixResult:
+    admit_checks(session)
+    builder = _builder(session)
+    repairs, frozen = Repairs(session, builder), session.options.freeze
+    asked_for = builder.extended((), FREEZE, frozen, why="--freeze asks for it.", basis="request")
+    loop = FixLoop(repairs, asked_for, session.cases, _held_back(session, builder))
+    unchanged = _with_no_change(repairs, loop.samples)
+    session.report_progress("first check", unchanged.failure)
+    try:
+        loop.run(unchanged)
+    except Stopped:
+        pass
+    except (InputError, Uncarvable) as error:
+        loop.is_complete = False
+        session.note(f"The search for further faults ended early: {error}")
+    return deliver(repairs, loop, unchanged, given)
+
+
+def _builder(session: Session) -> PlanBuilder:
+    case, kind = session.cases[0], session.options.convert
+    if kind is None:
+        return PlanBuilder(case, session.judge)
+    if case.size.dynamic_dims:
+        session.note(
+            "The precisions suit the sizes of the samples. A sum can overflow at larger ones, so "
+            "give a sample of the largest size that you will use."
+        )
+    case = without_functions(case)
+    return PlanBuilder(case, session.judge, Lowering(case, kind, session.sides.scratch.folder))
+
+
+def _held_back(session: Session, builder: PlanBuilder) -> list[Case]:
+    """Precisions are fitted to values, so only other values can show how well."""
+    given = session.cases[: len(session.samples.feeds)]
+    is_fitted = builder.has_low_precision or session.float_model
+    if not (is_fitted and session.judge.compares_values) or len(given) < 2:
+        return []
+    return given[_HELD_BACK_EVERY - 1 :: _HELD_BACK_EVERY] or given[-1:]
+
+
+def _with_no_change(repairs: Repairs, samples: Sequence[Case]) -> Verdict:
+    """The verdict on the original, or on its plain conversion."""
+    if repairs.converts:
+        if not (verdict := repairs.ask((), samples)).fails:
+            repairs.require_verdict(verdict)
+        return verdict
+    first = first_check(repairs.session)
+    if failure := first.verdict.failure:
+        repairs.is_flaky = first.verdict.builds > len(repairs.session.cases)
+        difference = failure.difference if failure.kind == "values" else None
+        return replace(first.verdict, error=difference.rel_l2 if difference else None)
+    if harm := first.harm:
+        seen = Observation((replace(harm.failures[0][0], rounding=True),))
+        return Verdict(harm.comparison.case, seen, error=harm.figures.error)
+    return first.verdict

@@ -1,0 +1,170 @@
+"""The loop of `fix`: find a fault, try remedies, check the whole, and take back what is needless.
+
+It knows neither ONNX nor a runtime. `Repairs` does, and tests put one of their own in its place.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from onnxreduce._core.failure import STAGES
+from onnxreduce._core.minimise import first_that_suffices
+from onnxreduce._core.results import HeldBack
+from onnxreduce._fix.plan import Plan
+from onnxreduce._fix.repairs import Repairs
+from onnxreduce._fix.take_back import take_back
+from onnxreduce._graph.case import Case
+from onnxreduce._judge.verdict import Verdict
+
+_MOST_ROUNDS = 40
+
+
+class FixLoop:
+    """Owns the plan. It can be stopped at any check, and then holds the best so far."""
+
+    def __init__(
+        self, repairs: Repairs, plan: Plan, samples: Sequence[Case], held_back: Sequence[Case]
+    ) -> None:
+        """`plan` has what the user asked for. Of the samples, those `held_back` come in last."""
+        self.plan = plan
+        self.passing: list[Plan] = []
+        """Plans that passed on the samples of the search, the latest last."""
+        self.held_back: HeldBack | None = None
+        self.is_minimal = False
+        self.is_complete = True
+        """With the blockers' nodes cut out, the rest was seen to pass."""
+        self._repairs, self._all_samples, self._held = repairs, samples, list(held_back)
+
+    @property
+    def samples(self) -> list[Case]:
+        """Those that the search may see."""
+        return [each for each in self._all_samples if each not in self._held]
+
+    def run(self, unchanged: Verdict) -> None:
+        """`unchanged` is the verdict on the model with no change."""
+        trouble = unchanged if unchanged.fails else None
+        self._held = [each for each in self._held if not (trouble and each is trouble.sample)]
+        if self._repairs.converts:
+            self._adopt(self._repairs.with_headroom(self.plan, self.samples), trouble)
+        if self.plan or self._repairs.converts:
+            trouble = self._trouble()
+        elif trouble is None:
+            self.passing.append(())
+            return
+        while self._remove_faults(trouble) and (trouble := self._refine()):
+            pass
+
+    def _ask(self, plan: Plan) -> Verdict:
+        return self._repairs.ask(plan, self.samples)
+
+    def _trouble(self) -> Verdict | None:
+        """Check the plan, and return the verdict if it fails."""
+        if (verdict := self._ask(self.plan)).fails:
+            return verdict
+        self._repairs.require_verdict(verdict)
+        self.passing.append(self.plan)
+        return None
+
+    def _remove_faults(self, trouble: Verdict | None) -> bool:
+        """Returns whether the plan now passes."""
+        repairs, self.is_complete = self._repairs, False
+        for _ in range(_MOST_ROUNDS):
+            if trouble is None:
+                self.is_complete = True
+                return not repairs.blockers
+            repairs.report_progress("remedies")
+            if not self._get_past(trouble):
+                repairs.give_up(trouble)
+                return False
+            trouble = (
+                repairs.beside_blockers(self.plan, trouble.sample)
+                if repairs.blockers
+                else self._trouble()
+            )
+        return False
+
+    def _get_past(self, trouble: Verdict) -> bool:
+        """Change the plan, or put a fault among the blockers. False if neither can be done."""
+        repairs, failure = self._repairs, trouble.seen.failures[0]
+        is_numeric = not repairs.blockers and failure.output is not None
+        if is_numeric and self._adopt(repairs.with_headroom(self.plan, self.samples), trouble):
+            return True
+        if is_numeric and failure.rounding and self._raise_precision(trouble):
+            return True
+        if fault := repairs.next_fault(self.plan, trouble.sample):
+            cured = any(self._adopt(plans, trouble) for plans in repairs.cures(fault, self.plan))
+            if cured or repairs.block(fault):
+                return True
+        return is_numeric and self._raise_precision(trouble)
+
+    def _adopt(self, plans: Sequence[Plan], trouble: Verdict | None) -> bool:
+        """Go on with the best of the plans, if any will do."""
+        plans, keeps = (
+            [e for e in dict.fromkeys(plans) if e != self.plan],
+            self._repairs.keeps_the_function,
+        )
+        if self._repairs.blockers and trouble:
+            # The whole cannot pass, so the next check of the rest has to show whether it helped.
+            plan = next((each for each in plans if keeps(each, trouble.sample)), None)
+        else:
+            plan = self._best(plans, _stage_reached(trouble) if trouble else 0)
+        self.plan = self.plan if plan is None else plan
+        return plan is not None
+
+    def _best(self, plans: Sequence[Plan], least_stage: int) -> Plan | None:
+        """The fastest that passes. Else the one that gets furthest: it may meet another fault."""
+        verdicts = dict(zip(plans, self._repairs.scheduler.each(self._ask, plans), strict=True))
+        passing = [plan for plan in plans if verdicts[plan].has_margin]
+        if passing := passing or [plan for plan in plans if verdicts[plan].passes]:
+            return self._repairs.fastest(passing)
+        failing = [
+            p for p in plans if verdicts[p].fails and _stage_reached(verdicts[p]) >= least_stage
+        ]
+        failing.sort(key=lambda p: (-_stage_reached(verdicts[p]), verdicts[p].error or math.inf))
+        return next(
+            (p for p in failing if self._repairs.keeps_the_function(p, verdicts[p].sample)), None
+        )
+
+    def _raise_precision(self, verdict: Verdict) -> bool:
+        """Give more of the model a higher precision, if that makes it pass or gives it a margin."""
+        self._repairs.report_progress("precision")
+        guesses = self._repairs.higher_precisions(self.plan, verdict.sample)
+        first, again = itertools.tee(each for each in guesses if each != self.plan)
+        plan = first_that_suffices(first, lambda each: self._ask(each).has_margin)
+        if plan is None and verdict.fails:
+            plan = first_that_suffices(again, lambda each: self._ask(each).answer)
+        self.plan = self.plan if plan is None else plan
+        return plan is not None
+
+    def _refine(self) -> Verdict | None:
+        """Take back what a passing plan does not need. Returns a held-back sample's failure."""
+        repairs, verdict = self._repairs, self._ask(self.plan)
+        if repairs.converts and not verdict.has_margin and self._raise_precision(verdict):
+            self.passing.append(self.plan)
+        repairs.report_progress("take back")
+        self.is_minimal = False
+        self._keep(repairs.with_precautions(self.plan, self.samples))
+        self.is_minimal = take_back(self.plan, repairs, self._ask, self._keep)
+        return self._check_held_back() if self._held else None
+
+    def _keep(self, plan: Plan) -> None:
+        self.plan = plan
+        self.passing.append(plan)
+
+    def _check_held_back(self) -> Verdict | None:
+        self._repairs.report_progress("held-back samples")
+        verdict, cases = self._repairs.ask(self.plan, self._held), self._all_samples
+        failed = self.held_back.failed if self.held_back else ()
+        if verdict.fails:
+            self._held.remove(verdict.sample)
+            self.passing.clear()
+            failed += (cases.index(verdict.sample) + 1,)
+        numbers = tuple(cases.index(each) + 1 for each in self._held)
+        error = verdict.error if verdict.passes else None
+        self.held_back = HeldBack(samples=numbers, error=error, failed=failed)
+        return verdict if verdict.fails else None
+
+
+def _stage_reached(failing: Verdict) -> int:
+    """How far the target got. Wrong outputs count as past the last stage."""
+    return (*STAGES, "").index(failing.seen.failures[0].stage)

@@ -1,0 +1,59 @@
+"""Nodes that change no value, and that a runtime does not remove, so that no fusion crosses them.
+
+An Identity, a Mul by 1 and a Reshape there and back are all optimised away.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+from onnx import NodeProto, TensorProto
+
+from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.scope import Scope
+
+_SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
+_Barrier = Callable[[Scope, str, str], str | None]
+
+
+def remedies(case: Case) -> list[Remedy]:
+    forms = (
+        ("neg-barrier", "Put two Neg nodes after {}, so that no fusion crosses there.", _negated),
+        ("max-barrier", "Put a Max with -Inf after {}, so that no fusion crosses there.", _maximum),
+    )
+    return [
+        at_nodes(name, action, partial(_after, barrier), acts_on="result")
+        for name, action, barrier in forms
+    ]
+
+
+def _after(barrier: _Barrier, scope: Scope, node: NodeProto) -> list[str] | None:
+    is_inner = [name in scope.read and scope.value(name) is None for name in node.output]
+    results = scope.again()
+    behind = [
+        barrier(scope, name, result) if inner else None
+        for name, result, inner in zip(node.output, results, is_inner, strict=True)
+    ]
+    return [new or own for new, own in zip(behind, results, strict=True)] if any(behind) else None
+
+
+def negated_twice(scope: Scope, tensor: str, op: str = "Neg") -> str:
+    return scope.add(op, scope.add(op, tensor))
+
+
+def opposite(scope: Scope, name: str) -> str:
+    """The operator that negates this tensor, if there is one."""
+    element = scope.element(name)
+    return "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
+
+
+def _negated(scope: Scope, name: str, result: str) -> str | None:
+    return negated_twice(scope, result, op) if (op := opposite(scope, name)) else None
+
+
+def _maximum(scope: Scope, name: str, result: str) -> str | None:
+    if scope.element(name) not in ops.SIGNIFICANT_BITS or scope.opset < 8:
+        return None
+    return scope.add("Max", result, scope.like(name, -np.inf))

@@ -1,0 +1,139 @@
+"""Other ways to write operators that ONNX gives no function body, or a clumsy one."""
+
+from functools import partial, reduce
+
+import numpy as np
+from onnx import NodeProto
+
+from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.scope import Inapplicable, Operand, Scope
+
+_BINARY = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
+
+
+def remedies(case: Case) -> list[Remedy]:
+    forms = (
+        ("pairwise", "Compute {} two operands at a time.", _pairwise),
+        ("min-max", "Replace {} with a Max and a Min.", _clip),
+        ("keep-nan", "Pass NaN around {} with IsNaN and Where.", _keeping_nan),
+        ("matmul", "Replace {} with a MatMul and an Add.", _gemm),
+        ("explicit-pads", "Give {} explicit pads in place of ceil_mode.", _pool),
+        ("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize),
+        ("one-hot", "Replace {} with a sum over one-hot indices.", _scatter_add),
+    )
+    return [at_nodes(*each) for each in forms]
+
+
+def _pairwise(scope: Scope, node: NodeProto) -> str | None:
+    op, count = _BINARY.get(node.op_type), len(node.input)
+    if not op or (op == node.op_type and count < 3):
+        return None
+    total: str = reduce(partial(scope.add, op), node.input)
+    is_mean = node.op_type == "Mean"
+    return scope.add("Div", total, scope.like(node.input[0], count)) if is_mean else total
+
+
+def _clip(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "Clip":
+        return None
+    _require_opset(scope, 8)
+    result = node.input[0]
+    for position, (op, bound) in enumerate((("Max", "min"), ("Min", "max")), 1):
+        if (value := protos.attribute(node, bound)) is not None:
+            result = scope.add(op, result, scope.like(node.input[0], value))
+        elif any(node.input[position : position + 1]):
+            result = scope.add(op, result, node.input[position])
+    return str(result)
+
+
+def _keeping_nan(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type not in ("Min", "Max", "Relu", "Clip"):
+        return None
+    _require_opset(scope, 9)
+    _require_floats(scope, node)
+    (result,) = scope.again()
+    for name in node.input[:1] if node.op_type == "Clip" else node.input:
+        result = scope.add("Where", scope.add("IsNaN", name), name, result)
+    return result
+
+
+def _gemm(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "Gemm":
+        return None
+    _require_floats(scope, node)
+
+    def scaled(name: str, attribute: str) -> str:
+        factor = protos.attribute(node, attribute, 1.0)
+        return name if factor == 1 else scope.add("Mul", name, scope.like(node.input[0], factor))
+
+    sides = (
+        scope.add("Transpose", name, perm=[1, 0]) if protos.attribute(node, flag) else name
+        for name, flag in zip(node.input, ("transA", "transB"), strict=False)
+    )
+    product = scaled(scope.add("MatMul", *sides), "alpha")
+    has_bias = any(node.input[2:])
+    return scope.add("Add", product, scaled(node.input[2], "beta")) if has_bias else product
+
+
+def _pool(scope: Scope, node: NodeProto) -> list[str] | None:
+    if not protos.attribute(node, "ceil_mode"):
+        return None
+    is_automatic = protos.attribute(node, "auto_pad", b"NOTSET") != b"NOTSET"
+    if is_automatic or protos.attribute(node, "count_include_pad"):
+        raise Inapplicable("it has auto_pad or count_include_pad")
+    kernel, sizes = protos.attribute(node, "kernel_shape"), (scope.dims(node.input[0]) or [])[2:]
+    if len(sizes) != len(kernel) or not all(isinstance(size, int) for size in sizes):
+        raise Inapplicable("the size of its input is not fixed")
+    rank = len(kernel)
+    strides, dilations = (protos.attribute(node, n, [1] * rank) for n in ("strides", "dilations"))
+    before, after = np.reshape(protos.attribute(node, "pads", [0] * 2 * rank), (2, rank))
+    span, start = (np.array(kernel) - 1) * dilations + 1, np.array(sizes) + before
+    last = -((span - start - after) // strides)
+    last -= last * strides >= start  # No window starts in the padding.
+    after = np.maximum(last * strides + span - start, 0)
+    return scope.again(ceil_mode=None, pads=[*before.tolist(), *after.tolist()])
+
+
+def _resize(scope: Scope, node: NodeProto) -> list[str] | None:
+    if node.op_type != "Resize" or not (axes := protos.attribute(node, "axes")):
+        return None
+    dims = scope.dims(node.input[0])
+    if dims is None or any(node.input[1::2]) or (given := scope.value(node.input[2])) is None:
+        raise Inapplicable("it needs a known rank, constant scales and no roi")
+    scales = np.ones(len(dims), np.float32)
+    scales[axes] = given
+    return scope.again(node.input[0], "", scales, axes=None)
+
+
+def _scatter_add(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "ScatterElements" or protos.attribute(node, "reduction") != b"add":
+        return None
+    data, indices, updates = node.input
+    dims, other = scope.dims(data), scope.dims(indices)
+    if not (dims and other and scope.element(indices)):
+        raise Inapplicable("the shapes of its operands are unknown")
+    axis = protos.attribute(node, "axis", 0) % len(dims)
+    size, rest = dims.pop(axis), other[:axis] + other[axis + 1 :]
+    if not isinstance(size, int) or dims != rest or None in dims:
+        raise Inapplicable("it needs a fixed axis, and indices as large as the data on the others")
+
+    def spread(name: Operand) -> str:
+        return scope.add("Unsqueeze", name, np.array([axis]))
+
+    slots = scope.like(indices, np.arange(size).reshape([size] + [1] * (len(other) - axis)))
+    wide = spread(indices)
+    hits = scope.add("Or", scope.add("Equal", wide, slots), scope.add("Equal", wide, slots - size))
+    terms = scope.add("Where", hits, spread(updates), scope.like(data, 0))
+    return scope.add("Add", data, scope.add("ReduceSum", terms, np.array([axis + 1]), keepdims=0))
+
+
+def _require_opset(scope: Scope, least: int) -> None:
+    if scope.opset < least:
+        raise Inapplicable(f"it needs opset {least}")
+
+
+def _require_floats(scope: Scope, node: NodeProto) -> None:
+    if scope.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
+        raise Inapplicable("it is for floating-point types")

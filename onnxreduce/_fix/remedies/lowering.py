@@ -1,0 +1,156 @@
+"""An FP32 model in FP16 or BF16, but for some nodes. Its inputs and outputs keep their types.
+
+The existing converters will not do. ModelOpt's needs PyTorch, and ONNX Runtime's has no BF16, needs
+all weights in memory, and clips each to 10,000.
+"""
+
+from collections.abc import Sequence, Set
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import NodeProto, TensorProto, helper
+
+from onnxreduce._graph import ops, protos, weights
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor, tidy
+from onnxreduce._graph.scope import Scope
+
+_TYPE_BY_NAME = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
+_FLOAT = int(TensorProto.FLOAT)
+
+
+class Lowering:
+    """Converts a model, and any rewrite of it. Large weights are converted once, on disk."""
+
+    def __init__(self, case: Case, kind: str, folder: Path) -> None:
+        self._kind, self._half, self._folder = kind, _TYPE_BY_NAME[kind], folder
+        stored = (each for each in _constants(case).values() if each.external_data)
+        self._stored = {_place(each): weights.append(self._value(each), folder) for each in stored}
+
+    def __call__(self, case: Case, in_fp32: Set[str]) -> Case:
+        editor, half, constants = Editor(case), self._half, _constants(case)
+        graph, lowered_operands = editor.model.graph, self._lowered_operands(case, in_fp32)
+        # These have to stay FP32 under their own names. Any other result changes its type.
+        kept = set(protos.names(graph.output)).union(
+            *(protos.captures(body) for node in graph.node for body in protos.bodies(node))
+        )
+        forms: dict[tuple[str, int], str] = {}
+
+        def form(scope: Scope, name: str, element: int) -> str:
+            """The tensor in this type. Each Cast and each converted weight is made once."""
+            if element == _FLOAT and forms.get((name, half)) != name:
+                return name
+            if (name, element) not in forms and name in constants:
+                forms[name, half] = scope.constant(
+                    self._weight(constants[name]), f"{name}_{self._kind}"
+                )
+            elif (name, element) not in forms:
+                forms[name, element] = scope.add("Cast", name, to=element)
+            return forms[name, element]
+
+        def convert(scope: Scope, node: NodeProto) -> list[str] | None:
+            lowered = lowered_operands.get(node.name)
+            types = (half if at in (lowered or ()) else _FLOAT for at in range(len(node.input)))
+            operands = [form(scope, *pair) for pair in zip(node.input, types, strict=True)]
+            if lowered is None:
+                return None if operands == list(node.input) else scope.again(*operands)
+            results = scope.again(*operands, **({"to": half} if node.op_type == "Cast" else {}))
+            for position, name in enumerate(node.output):
+                if case.element_type(name) == _FLOAT:
+                    forms[name, half] = results[position] if name in kept else name
+                    if name in kept:
+                        results[position] = scope.add("Cast", results[position], to=_FLOAT)
+            return results
+
+        editor.rewrite(convert, nested=False)
+        for each in graph.value_info:
+            if forms.get((each.name, half)) == each.name:
+                each.type.tensor_type.elem_type = half
+        tidy(graph)
+        return editor.case()
+
+    def _lowered_operands(self, case: Case, in_fp32: Set[str]) -> dict[str, set[int]]:
+        """For each node that is converted, the positions of the inputs that are."""
+        graph, opset = case.model.graph, protos.opset(case.model)
+        fixed, lowered = ops.fixed_tensors(graph), {}
+        counted, exact = _counted(case, fixed), set[str]()
+        cheap = fixed | counted
+        for node in reversed(graph.node):
+            # It costs no time, and it may be a size or an index, which FP16 would round.
+            is_exact = cheap.issuperset(node.output) and not exact.isdisjoint(node.output)
+            # Such an angle grows with the position, beyond what any sample may show.
+            is_rotary = node.op_type in ("Sin", "Cos") and node.input[0] in counted
+            is_kept = is_exact or is_rotary or node.name in in_fp32
+            positions = None if is_kept else self._positions(case, node, opset)
+            if positions is not None:
+                lowered[node.name] = positions
+            if node.op_type not in ops.SHAPE_READERS:
+                exact.update(n for at, n in enumerate(node.input) if at not in (positions or ()))
+        return lowered
+
+    def _positions(self, case: Case, node: NodeProto, opset: int) -> set[int] | None:
+        names = [name for name in (*node.input, *node.output) if name]
+        is_plain = not (node.domain or node.op_type in ops.QDQ or any(protos.bodies(node)))
+        if not (is_plain and all(map(case.element_type, names))):
+            return None
+        if not onnx.defs.has(node.op_type, opset):
+            return None
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        wanted = f"tensor({TensorProto.DataType.Name(self._half).lower()})"
+
+        def floats(tensors: Sequence[str], formals: Sequence[Any]) -> dict[int, Any]:
+            return {
+                at: formals[min(at, len(formals) - 1)]
+                for at, name in enumerate(tensors)
+                if case.element_type(name) == _FLOAT
+            }
+
+        results = floats(node.output, schema.outputs).values()
+        given = floats(node.input, schema.inputs)
+        given = {at: e for at, e in given.items() if wanted in e.types and e.name != "roi"}
+        tied = {each.type_str for each in given.values()}
+        follows = all(e.type_str in tied or node.op_type == "Cast" for e in results)
+        is_possible = results and follows and all(wanted in each.types for each in results)
+        return set(given) if is_possible else None
+
+    def _weight(self, tensor: TensorProto) -> TensorProto | np.ndarray:
+        stored = self._stored.get(_place(tensor)) if tensor.external_data else None
+        return protos.copy(stored) if stored else self._value(tensor)
+
+    def _value(self, tensor: TensorProto) -> np.ndarray:
+        """A mask of -3e38 stays finite, as in TensorRT's own conversion, and an epsilon above 0."""
+        value = weights.array(tensor, self._folder)
+        dtype = helper.tensor_dtype_to_np_dtype(self._half)
+        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        least = float(limits.smallest_subnormal) if value.size == 1 else 0
+        sizes = np.clip(np.abs(value), np.float32(least), np.float32(limits.max))
+        is_kept = (value == 0) | ~np.isfinite(value)
+        return np.asarray(np.where(is_kept, value, np.copysign(sizes, value)).astype(dtype))
+
+
+def _counted(case: Case, fixed: Set[str]) -> set[str]:
+    """The FP32 tensors that are computed from integers, such as positions, and fixed ones alone."""
+    counted: set[str] = set()
+    for node in case.model.graph.node:
+        floats = {name for name in node.input if case.element_type(name) == _FLOAT}
+        starts = node.op_type == "Range" or (node.op_type == "Cast" and not floats)
+        if starts or (floats & counted and all(e in counted or e in fixed for e in floats)):
+            counted.update(name for name in node.output if case.element_type(name) == _FLOAT)
+    return counted
+
+
+def _constants(case: Case) -> dict[str, TensorProto]:
+    graph = case.model.graph
+    given = {each.name for each in graph.input}
+    tensors = {each.name: each for each in graph.initializer if each.name not in given}
+    for node in (each for each in graph.node if each.op_type == "Constant"):
+        if tensor := protos.attribute(node, "value"):
+            tensors[node.output[0]] = tensor
+    return {name: each for name, each in tensors.items() if each.data_type == _FLOAT}
+
+
+def _place(tensor: TensorProto) -> tuple[str, ...]:
+    return tuple(each.value for each in tensor.external_data)

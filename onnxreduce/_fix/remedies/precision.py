@@ -1,0 +1,32 @@
+"""Some nodes in FP32, in a model or a build that is otherwise in FP16 or BF16."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from onnx import TensorProto
+
+from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+
+_LOWERABLE = {TensorProto.FLOAT, *ops.HALF_TYPES}
+
+
+def float_nodes(case: Case) -> list[str]:
+    """Those of the main graph whose precision there is to choose."""
+    return [
+        node.name
+        for node in case.model.graph.node
+        if not (node.op_type == "Constant" or node.op_type in ops.QDQ or any(protos.bodies(node)))
+        if any(case.element_type(name) in _LOWERABLE for name in node.output)
+    ]
+
+
+def _noted(draft: Draft, places: Collection[str]) -> Applied:
+    graph = draft.case.model.graph
+    known = [*(each.name for each in graph.node), *(each.name for each in graph.initializer)]
+    done = [name for name in dict.fromkeys(known) if name in places]
+    return replace(draft, in_fp32=draft.in_fp32.union(done)), done
+
+
+IN_FP32 = Remedy("fp32", "Compute {} in FP32.", _noted, costs_speed=True)

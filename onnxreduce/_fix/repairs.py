@@ -1,0 +1,189 @@
+"""All that the loop of `fix` needs of the model: its faults, plans for them, and their verdicts."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from onnx import NodeProto
+
+from onnxreduce._core.results import Blocker
+from onnxreduce._core.thresholds import FP32_BITS, LEAST_SPEED_GAIN, TF32_BITS
+from onnxreduce._explain.causes import explain
+from onnxreduce._fix import blockers, cures, higher_precision, latency
+from onnxreduce._fix.headroom import Headroom
+from onnxreduce._fix.plan import Change, Plan, PlanBuilder, with_values_of
+from onnxreduce._fix.remedies.barriers import opposite
+from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._graph import provenance
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Scope
+from onnxreduce._graph.source import Source
+from onnxreduce._judge.verdict import Verdict
+from onnxreduce._session.first_check import require_verdict
+from onnxreduce._session.run import RunSession
+from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.faults import Faults
+
+# Each costs a build of the whole model, and another if it is timed.
+_FEWEST_FINALISTS, _MOST_FINALISTS = 3, 6
+_PRECAUTION = "This looks like the place of a fault, and no sample would show if it were wrong too."
+
+
+class Repairs:
+    """Proposes plans for one model, and keeps the table of what no plan gets past."""
+
+    def __init__(self, session: RunSession, builder: PlanBuilder) -> None:
+        self.session, self.builder, self.scheduler = session, builder, session.scheduler
+        self.converts, self.applicable = builder.converts, builder.applicable
+        self.builds_are_slow = session.sides.times_tactics
+        self.report_progress = session.report_progress
+        self.faults = Faults()
+        self.blockers: dict[str, Blocker] = {}
+        """By the operators and the failure."""
+        self.is_flaky = False
+        self.room: Headroom | None = None
+        self._room_for: Sequence[Case] = []
+        # Only the latest is kept, as it holds the values of all tensors.
+        self._changed = lru_cache(1)(self._as_the_users_model)
+
+    def ask(self, plan: Plan, samples: Sequence[Case]) -> Verdict:
+        judge = self.session.judge
+        return judge.ask(self.builder.jobs(plan, samples), judge.tries(self.is_flaky))
+
+    def require_verdict(self, verdict: Verdict) -> None:
+        """What rounding excuses is noted only for the model that ships."""
+        require_verdict(self.session, replace(verdict, seen=replace(verdict.seen, forgiven=())))
+
+    def keeps_the_function(self, plan: Plan, sample: Case, bits: int = TF32_BITS) -> bool | None:
+        changed = self.builder.unconverted(plan, sample)
+        return self.session.judge.keeps_the_function(changed, sample, bits)
+
+    def fastest(self, plans: list[Plan]) -> Plan:
+        """Of plans that are about as fast, the earliest, which is the plainest."""
+        if len(plans) == 1 or not self.session.judge.compares_values:
+            return plans[0]
+        builds = list(map(self.builder.build, plans))
+        times = [
+            e or math.inf for e in latency.milliseconds(builds, self.session.sides, self.scheduler)
+        ]
+        limit = (1 + LEAST_SPEED_GAIN) * min(times)
+        return next(plan for plan, own in zip(plans, times, strict=True) if own <= limit)
+
+    def costs(self, plan: Plan) -> Callable[[str], tuple[str, float]]:
+        return higher_precision.cost_by_node(self.builder.draft(plan).case)
+
+    def higher_precisions(self, plan: Plan, sample: Case) -> Iterator[Plan]:
+        return higher_precision.guesses(self.builder, plan, sample, self.session.float_model)
+
+    def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
+        """Plans for every tensor that FP16 is too small for, once for each set of samples."""
+        builder, options = self.builder, self.session.options
+        if not builder.has_low_precision or self._room_for == samples or options.check is not None:
+            return []
+        self.report_progress("ranges")
+        self._room_for = samples
+        plan = self.applicable(tuple(each for each in plan if each.basis != "headroom"))
+        changed = [builder.unconverted(plan, each) for each in samples]
+        room = Headroom(
+            changed, self.session.judge.metric, options.convert == "fp16" or options.fp16
+        )
+        if not (room.overflows or (room.tensors and (self.converts or self.room))):
+            return []
+        self.room = room
+        return [room.rescaled(builder, plan), room.in_fp32(builder, plan)]
+
+    def with_precautions(self, plan: Plan, samples: Sequence[Case]) -> Plan:
+        """Make firm each change at a node whose result can be negated to no effect.
+
+        Such a node is in a branch that is not taken, or reads a cache of zeros. Nothing is built.
+        """
+
+        def judged(change: Change) -> Change:
+            if change.basis != "likeness":
+                return change
+            spoilt = tuple(replace(e, remedy=_SPOIL) if e is change else e for e in plan)
+            is_seen = any(self.keeps_the_function(spoilt, e, FP32_BITS) is False for e in samples)
+            return change if is_seen else replace(change, basis="precaution", why=_PRECAUTION)
+
+        return (
+            tuple(self.scheduler.each(judged, plan)) if self.session.judge.compares_values else plan
+        )
+
+    def beside_blockers(self, plan: Plan, sample: Case) -> Verdict | None:
+        """The verdict if the rest of the model fails, against its own outputs on the reference."""
+        left = self.faults.failure_left(*self._changed(plan, sample))
+        return left and replace(left[0], sample=sample)
+
+    def next_fault(self, plan: Plan, sample: Case) -> Fault | None:
+        """None if the model agrees with its own outputs on the reference, or fails too rarely."""
+        fault = next(self.faults.each(*self._changed(plan, sample)), None)
+        self.scheduler.budget.enforce()
+        if fault is None or not fault.result.verified:
+            return None
+        self.is_flaky |= fault.result.failed_builds < fault.result.builds
+        self.faults.keep(fault)
+        self.report_progress("remedies")
+        return fault
+
+    def cures(self, fault: Fault, plan: Plan) -> Iterator[list[Plan]]:
+        """Plans with what makes the repro pass: rewrites, then settings, then extra outputs."""
+        lab, first = fault.lab(), self.faults.distinct[fault.result.fault]
+        diagnosis, why = first.result.diagnosis, blockers.reason(fault.failure)
+        if diagnosis and diagnosis.verdict != "unknown" and lab.is_mismatch:
+            why = f"Its repro fails ({lab.failure.signature}). {diagnosis.summary}"
+
+        def finalists(cured: Iterable[cures.Cure]) -> list[Plan]:
+            """One for each remedy comes before a second for any."""
+            turns, ranked = Counter[Remedy](), []
+            for cure in cured:
+                longer = cures.spread(cure, lab.case, self.builder, plan, why)
+                if any(each.remedy == cure.remedy for each in longer[len(plan) :]):
+                    ranked.append((turns[cure.remedy], longer))
+                    turns[cure.remedy] += 1
+            most = min(max(self.scheduler.jobs, _FEWEST_FINALISTS), _MOST_FINALISTS)
+            return list(dict.fromkeys(e for _, e in sorted(ranked, key=lambda e: e[0])))[:most]
+
+        yield finalists(cures.rewrites(lab) if fault.has_a_culprit else ())
+        if first.helpful_settings is None and not self.session.judge.check:
+            first.helpful_settings = explain(lab, None, None)[1]
+        yield finalists(cures.settings(first.helpful_settings or ()))
+        yield finalists(cures.extra_outputs(lab) if fault.has_a_culprit else ())
+
+    def block(self, fault: Fault) -> bool:
+        """Put it into the table, and cut out all of its sites. False if it has none."""
+        if not fault.has_a_culprit:
+            return False
+        lab, first = fault.lab(), self.faults.distinct[fault.result.fault].result
+        sites = self.faults.cut_out(fault, everywhere=True)
+        row = blockers.blocker(fault.failure, lab, fault.source, sites, first)
+        known = self.blockers.setdefault(key := f"{row.operator} {lab.failure.signature}", row)
+        if known is not row:
+            nodes = (*known.nodes, *row.nodes)
+            self.blockers[key] = replace(known, count=len(nodes), nodes=nodes)
+        return True
+
+    def give_up(self, failing: Verdict) -> None:
+        """Put a failure into the table that no nodes were found to cause."""
+        self.blockers[""] = blockers.unplaced(failing.seen.failures[0])
+
+    def _as_the_users_model(self, plan: Plan, sample: Case) -> tuple[RunSession, Source]:
+        """The plan's model, for a search to take as the original."""
+        built, settings = self.builder.build(plan)
+        case = with_values_of(sample, built)
+        if case is not sample:
+            editor = Editor(case)
+            provenance.mark_all(editor.model)
+            case = editor.case()
+        session = self.session.about(case, settings)
+        return session, session.sides.source(case)
+
+
+def _negated(scope: Scope, node: NodeProto) -> list[str]:
+    pairs = zip((opposite(scope, name) for name in node.output), scope.again(), strict=True)
+    return [scope.add(op, result) if op else result for op, result in pairs]
+
+
+_SPOIL = at_nodes("spoil", "Negate the result of {}.", _negated)

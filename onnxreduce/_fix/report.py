@@ -1,0 +1,182 @@
+"""The files that `fix` writes beside the model, and its report as plain sentences and rows."""
+
+import json
+import shlex
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+from onnxreduce._core import files
+from onnxreduce._core.file_names import FP32_NODES, TRTEXEC_FLAGS
+from onnxreduce._core.results import FixResult
+from onnxreduce._core.settings import Settings
+from onnxreduce._core.words import count
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._report import markdown, record, wording
+from onnxreduce._report.commands import trtexec_settings
+from onnxreduce._report.privacy import Scrubber
+from onnxreduce._report.rendering import render
+from onnxreduce._run.layer_settings import fp32_pins
+
+BLOCKER_TITLES = ["Operator", "Count", "Reason", "For example", "What to do"]
+_EXAMPLES = 3
+_PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
+
+
+def write(directory: Path, result: FixResult, original: Case, block_list: Set[str]) -> None:
+    """`block_list` names what another converter would have to keep in FP32."""
+    if nodes := [node.name for node in original.model.graph.node if node.name in block_list]:
+        files.write_text(directory / FP32_NODES, json.dumps(nodes, indent=0) + "\n")
+        if flags := trtexec_settings(fp32_pins(original, block_list, Settings())):
+            files.write_text(directory / TRTEXEC_FLAGS, shlex.join(flags) + "\n")
+    shown = scrubbed(result, protos.all_names(original.model))
+    page = render("fix.html", result=shown, wording=wording, **_parts(shown))
+    files.write_text(directory / "report.html", page)
+    files.write_text(directory / "report.md", _markdown(shown))
+    files.write_text(directory / "report.json", record.as_text(record.fix_data(shown)))
+
+
+def scrubbed(result: FixResult, names: Set[str] = frozenset()) -> FixResult:
+    nodes = [name for each in result.changes for name in each.nodes]
+    nodes += [name for each in result.blockers for name in each.nodes]
+    return Scrubber({*names, *nodes}, [result.directory]).fix_result(result)
+
+
+def _markdown(result: FixResult) -> str:
+    """It is for the user, so names and reasons stand in full."""
+    text = markdown.text
+    table = markdown.table(BLOCKER_TITLES, blocker_rows(result), markdown.MESSAGE)
+    changes = (f"- {text(e.description)}\n  - Why: {text(e.why)}" for e in result.changes)
+    repros = (
+        f"- [{text(wording.title(each))}](faults/{each.directory.name}/report.md)"
+        for each in result.faults
+    )
+    sections = {
+        "What is left": table and markdown.paragraphs(table, completeness(result)),
+        "Changes": "\n".join(changes),
+        "Repros": "\n".join(repros),
+        "Notes": markdown.bullets(result.notes),
+        "Environment": markdown.fields(wording.environment(result)),
+    }
+    return (
+        markdown.paragraphs(
+            f"# {headline(result)}: {text(result.model)}",
+            text(_lead(result)),
+            markdown.fields(figures(result)),
+            *(f"## {title}\n\n{body}" for title, body in sections.items() if body),
+        )
+        + "\n"
+    )
+
+
+def _lead(result: FixResult) -> str:
+    return " ".join(
+        [*summary(result), _PRIVATE] if "anonymize" in result.options else summary(result)
+    )
+
+
+def _parts(result: FixResult) -> dict[str, Any]:
+    return {
+        "headline": headline(result),
+        "summary": _lead(result),
+        "figures": figures(result),
+        "blocker_titles": BLOCKER_TITLES,
+        "blockers": blocker_rows(result),
+        "completeness": completeness(result),
+    }
+
+
+def headline(result: FixResult) -> str:
+    if result.status == "passes":
+        return "Nothing to fix"
+    if result.status == "not-fixed":
+        return "Not fixed yet" if result.is_cut_short else "Not fixed"
+    if any(each.is_last_resort for each in result.changes):
+        return "Fixed, with a last resort"
+    kind = result.options.get("convert")
+    return f"Converted to {kind.upper()}" if kind else "Fixed"
+
+
+def summary(result: FixResult) -> list[str]:
+    """What the user has now, and what that rests on."""
+    target, options = wording.runtime(result), result.options
+    samples = "the sample" if result.samples == 1 else f"all {result.samples:,} samples"
+    if result.status == "passes":
+        return [f"The model {'builds' if 'build_only' in options else 'passes'} with {target}."]
+    again = ["It was cut short. The same command goes on from here."] if result.is_cut_short else []
+    if result.file is None or result.status == "not-fixed":
+        best = f"{result.file.name} has the changes so far, and still fails." if result.file else ""
+        return [best or f"No change was found that gets the model past {target}.", *again]
+    name, reference = result.file.name, wording.reference(result)
+    if "build_only" in options or "check" in options:
+        does = (
+            "passes your check"
+            if "check" in options
+            else f"builds with {target}, and was not run there"
+        )
+        sentences = [
+            f"{name} {does}. Its values were held against the original's only on {reference}, "
+            "where that runs the original, and for outputs that are not random."
+        ]
+    else:
+        against = "the float model" if "reference_model" in options else "the original"
+        sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
+    if compared := options.get("outputs"):
+        sentences.append(
+            f"Only {', '.join(map(repr, compared))} was compared: any other output may be wrong."
+        )
+    if all(each.remedy != "extra-outputs" for each in result.changes):
+        sentences.append("Its inputs and outputs are the original's.")
+    if "layer_precisions" in result.settings:
+        sentences.append("Its build needs the layer precisions in report.json.")
+    if not (result.minimal or result.is_cut_short):
+        sentences.append("Some of the changes may be needless.")
+    return [*sentences, *again]
+
+
+def figures(result: FixResult) -> wording.Rows:
+    rows, held = [], result.held_back
+    label = "Error of a plain conversion" if "convert" in result.options else "Error before"
+    if result.error_before is not None:
+        rows.append((label, f"{result.error_before:.2g}"))
+    elif failure := result.failure:
+        brief = failure.signature if failure.output else f"{failure.stage} {failure.kind}".strip()
+        rows.append((label, brief))
+    if result.error_after is not None:
+        rows.append(("Error after", f"{result.error_after:.2g}"))
+    if held and held.error is not None:
+        label = f"On {count(len(held.samples), 'sample')} that the search never saw"
+        rows.append((label, f"{held.error:.2g}"))
+    if held and held.failed:
+        rows.append(("Held-back samples that failed, and joined the search", str(len(held.failed))))
+    if result.fixed_ms is not None:
+        own, original = result.fixed_ms, result.original_ms
+        change = f" ({own / original - 1:+.1%})" if original else ""
+        rows.append(("Latency before", f"{original:.3g} ms" if original else "it does not run"))
+        rows.append(("Latency after", f"{own:.3g} ms{change}"))
+    if result.fp32_nodes or "convert" in result.options:
+        rows.append(("Nodes in FP32", f"{len(result.fp32_nodes):,}"))
+    return rows
+
+
+def blocker_rows(result: FixResult) -> list[list[str]]:
+    return [
+        [
+            each.operator or "(none found)",
+            f"{each.count:,}",
+            each.reason,
+            ", ".join(each.nodes[:_EXAMPLES]) + (", ..." if each.count > _EXAMPLES else ""),
+            each.hint
+            + "".join(f" Not tried, {reason}." for reason in each.declined)
+            + (f" Repro: faults/{each.repro.name}." if each.repro else ""),
+        ]
+        for each in result.blockers
+    ]
+
+
+def completeness(result: FixResult) -> str:
+    if not result.complete:
+        return "The list may not be complete: the rest of the model was not seen to pass."
+    rest = "builds" if "build_only" in result.options else "passes"
+    return f"The list is complete: with these nodes cut out, the rest {rest}."

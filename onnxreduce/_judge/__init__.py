@@ -1,0 +1,1 @@
+"""Whether a model passes: the judge, its references and its metric."""

@@ -1,0 +1,328 @@
+"""The one judge. Every command asks it whether a model passes, and nothing else decides that."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from onnxreduce._core.failure import Failure
+from onnxreduce._core.observation import Observation, Sought
+from onnxreduce._core.request import Run
+from onnxreduce._core.settings import TRT
+from onnxreduce._core.side import Side
+from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
+from onnxreduce._core.trial import Trial, short_key
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.randomness import random_tensors
+from onnxreduce._graph.rounding import Precision
+from onnxreduce._judge.criterion import Criterion, compare, differences
+from onnxreduce._judge.metric import Metric
+from onnxreduce._judge.reference import Reference
+from onnxreduce._judge.signature import signature
+from onnxreduce._judge.users_check import UsersCheck
+from onnxreduce._judge.verdict import Evidence, Job, Verdict
+from onnxreduce._run import layer_settings
+from onnxreduce._run.scheduler import Scheduler
+from onnxreduce._run.sides import Sides
+
+# TensorRT's limit for an input whose values are a shape.
+_SHAPE_INPUT_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Runs jobs on the target, and holds what they give against a reference, by a metric.
+
+    `ask` goes through the journal, `verify` uses new processes, and `trial` is for the search.
+    """
+
+    metric: Metric
+    reference: Reference
+    scheduler: Scheduler
+    names: Set[str]
+    """The model's own, which the signature of an error leaves out."""
+    check: UsersCheck | None = None
+    """A check of the user's own takes the place of the target, the reference and the metric."""
+    variant: str = ""
+    """Tells its jobs in the journal from those of the run's own target."""
+    _kept: dict[str, Evidence] = field(default_factory=dict)
+    _timings: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def sides(self) -> Sides:
+        return self.metric.sides
+
+    @property
+    def repeats(self) -> int:
+        """The builds to spend on flakiness: 1 where a model always gives the same result."""
+        may_vary = self.check is not None or self.sides.target.uses_gpu
+        return self.metric.options.repeats or (DEFAULT_REPEATS if may_vary else 1)
+
+    @property
+    def compares_values(self) -> bool:
+        """False if the target only builds, or is hidden behind a check of the user's."""
+        return self.check is None and not self.sides.target.settings.build_only
+
+    @property
+    def reuses_engine(self) -> bool:
+        """Whether repeats of a whole model only run its one engine again."""
+        is_built_anew = self.metric.options.repeats is not None or self.sides.times_tactics
+        return self.sides.is_tensorrt and not is_built_anew
+
+    def tries(self, is_flaky: bool) -> int:
+        """How many builds must all pass for a failure to count as gone."""
+        return 2 * self.repeats if is_flaky else 1
+
+    def on(self, target: Side, variant: str = "", names: Set[str] = frozenset()) -> Judge:
+        """The same judge with another target, and for models that have these names too."""
+        metric = replace(self.metric, sides=replace(self.sides, target=target))
+        variant = self.variant + (variant and f"-{short_key(variant)}")
+        return replace(self, metric=metric, variant=variant, names=self.names | names)
+
+    def renamed(self, new_names: Mapping[str, str]) -> Judge:
+        """The same judge for a model whose tensors and nodes have these new names."""
+        judge = self.on(
+            layer_settings.renamed(self.sides.target, new_names), "", {*new_names.values()}
+        )
+        former_names = {new: old for old, new in new_names.items()}
+        return replace(judge, metric=replace(judge.metric, former_names=former_names))
+
+    def ask(self, jobs: Sequence[Job], tries: int = 1, sought: Sought | None = None) -> Verdict:
+        """Run each job this many times, up to the first run that does not pass."""
+        return _concluded(self.runs(jobs, tries, sought), lambda verdict: not verdict.passes)
+
+    def runs(self, jobs: Sequence[Job], tries: int, sought: Sought | None) -> Iterator[Verdict]:
+        """The verdict of each of those runs by itself."""
+        for attempt, job in itertools.product(range(tries), jobs):
+            yield Verdict(job.sample, self.scheduler.result(self.trial(job), attempt), sought)
+
+    def verify(
+        self,
+        jobs: Sequence[Job],
+        tries: int,
+        sought: Sought | None = None,
+        until: Callable[[Verdict], bool] = lambda verdict: not verdict.passes,
+    ) -> Verdict:
+        """The last word on written files: in new processes, with no journal and no deadline."""
+
+        def runs() -> Iterator[Verdict]:
+            for attempt, job in itertools.product(range(tries), jobs):
+                evidence = self.examine(job, attempt)
+                yield Verdict(job.sample, evidence.observation, sought, evidence)
+
+        with self.sides.workers.fresh():
+            return _concluded(runs(), until)
+
+    def failing_evidence(self, job: Job, sought: Sought, tries: int) -> Evidence | None:
+        """The outputs and the log of a run that shows the failure, if one of so many does."""
+        runs = (self.examine(job) for _ in range(tries))
+        return next((each for each in runs if sought.find(each.observation)), None)
+
+    def kept_evidence(self, case: Case) -> Evidence | None:
+        """That of a whole model's latest run, unless the journal stood in for it."""
+        return self._kept.get(case.key + self.variant)
+
+    def evidence_of_whole(self, case: Case) -> Evidence:
+        return self.kept_evidence(case) or self.examine(Job(case, is_whole=True))
+
+    def keeps_the_function(self, changed: Case, sample: Case, bits: int = TF32_BITS) -> bool | None:
+        """Whether a changed model gives the sample's outputs on the baseline. None is unknown.
+
+        It is taken for granted where the baseline cannot run the sample.
+        """
+        original = self.reference.run_sample(sample)
+        if original.problem:
+            return None if original.is_unresolved else True
+        run, usual = (
+            self.sides.run_baseline(changed),
+            Criterion.usual(Precision(bits).lowest(sample)),
+        )
+        if run.problem:
+            return None if run.is_unresolved else False
+        compared = original.outputs.keys() - random_tensors(self.sides.source(sample))
+        return not any(compare(n, original.outputs[n], run.outputs.get(n), usual) for n in compared)
+
+    def trial(self, job: Job) -> Trial:
+        """The job as the scheduler runs it, under the key that the journal stores it by."""
+        key, settings = job.case.key + self.variant, sorted(job.settings.items())
+        if job.original:
+            key += f"-{job.original.key[:16]}-{short_key(repr(settings))}"
+        elif settings or job.is_experiment:
+            key += f"-{short_key(repr((settings, job.read and job.read.__qualname__)))}"
+
+        def run() -> Observation:
+            evidence = self.examine(job, self.scheduler.journal.count(key))
+            if job.read is None:
+                return evidence.observation
+            # Through JSON, so that it is the same whether it is new or comes from the journal.
+            return replace(evidence.observation, reading=json.loads(json.dumps(job.read(evidence))))
+
+        def stopping_after(stage: str) -> Trial | None:
+            is_no_gain = stage == "build" and self.sides.target.settings.build_only
+            is_impossible = stage == "optimize" and not self.sides.times_tactics
+            if not self.sides.is_tensorrt or is_no_gain or is_impossible:
+                return None
+            return self.trial(Job(job.case, {"stop_after": stage}))
+
+        return Trial(key, job.case.size, run, job.is_experiment, stopping_after)
+
+    def examine(self, job: Job, attempt: int = 0) -> Evidence:
+        """Run the job once. If memory runs out, it runs again with nothing beside it."""
+        workers, settings = self.sides.workers, self._build_settings(job, attempt)
+        with workers.beside_others():
+            evidence = self._run(job, settings)
+        if evidence.observation.unresolved.startswith("memory"):
+            with workers.alone():
+                evidence = self._run(job, settings)
+        if job.is_whole:
+            return self._keep(job.case, evidence, settings.get("engine", ""))
+        return evidence if job.original is None else self._as_a_change(job, evidence)
+
+    def _build_settings(self, job: Job, attempt: int) -> dict[str, Any]:
+        """The job's own, and whether TensorRT times its tactics anew or may reuse an engine."""
+        settings = dict(job.settings)
+        if not self.sides.is_tensorrt:
+            return settings
+        # With the search's timing cache, a repeat would be the same engine again.
+        is_repeat = attempt > 0 and (job.is_experiment or job.original is not None)
+        if job.is_whole or job.path or (is_repeat and self.sides.times_tactics):
+            settings["retime"] = True
+        if job.is_whole or job.original:
+            build = 0 if self.reuses_engine else attempt
+            settings["engine"] = f"{_what_is_built(job.case)}{self.variant}-{build}-{settings}"
+        return settings
+
+    def _run(self, job: Job, settings: dict[str, Any]) -> Evidence:
+        if self.check:
+            return self.check.examine(job.case, job.path)
+        sides, side = self.sides, self.sides.target.having(**settings)
+        run_target = partial(sides.run, job.case, side, path=job.path)
+        if side.settings.build_only:
+            target, (yardstick, baseline) = run_target(), (job.case, Run())
+        elif sides.times_tactics and sides.baseline.runtime == TRT:
+            # The baseline's build would change which tactics the target's picks.
+            target, (yardstick, baseline) = run_target(), self.reference.baseline(job)
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                pending, target = pool.submit(self.reference.baseline, job), run_target()
+            yardstick, baseline = pending.result()
+        expected = {} if side.settings.stop_after else baseline.outputs
+        if target.problem or baseline.problem:
+            evidence = Evidence(self._stoppage(target, baseline), expected, target.outputs)
+        else:
+            evidence = self.metric.compare(yardstick, expected, target.outputs)
+        layers = target.details.get("layer_names", ()) if evidence.observation.failures else ()
+        return replace(evidence, log=target.log, details=target.details).seeing(
+            seconds=target.seconds,
+            is_cut_short=bool(side.settings.stop_after),
+            fused=_fused(job.case, layers) if layers else (),
+        )
+
+    def _stoppage(self, target: Run, baseline: Run) -> Observation:
+        """What it means that a side gave no outputs."""
+        for run in (target, baseline):
+            if run.is_unresolved:
+                return Observation(unresolved=f"{run.problem}: {run.message}")
+        rejection, message, stage = (
+            baseline.message if baseline.problem else "",
+            target.message,
+            target.stage,
+        )
+        if not target.problem:
+            return Observation(reference_error=rejection)
+        if target.problem == "error":
+            failure = Failure(
+                "error", f"{stage} error: {signature(message, self.names)}", message, stage
+            )
+        elif target.problem == "hang":
+            failure = Failure("hang", f"hang in {stage}", message, stage)
+        else:
+            failure = Failure("crash", f"{message} in {stage}", message, stage)
+        return Observation((failure,), reference_error=rejection)
+
+    def _keep(self, case: Case, evidence: Evidence, engine: str) -> Evidence:
+        """Hold on to a whole model's outputs, which saves attribution a whole build."""
+        # Only the run that built an engine returns its timings, and other samples share it.
+        if timings := evidence.details.get("timings") or self._timings.get(engine):
+            self._timings[engine] = evidence.details["timings"] = timings
+        known = self.kept_evidence(case)
+        if evidence.observation.failures or not (known and known.observation.failures):
+            if not self.reference.identity:  # Any other reference looks at every sample.
+                self._kept.clear()
+            self._kept[case.key + self.variant] = evidence
+        return evidence
+
+    def _as_a_change(self, job: Job, evidence: Evidence) -> Evidence:
+        """A changed model also gets figures: its error, and whether it has a margin."""
+        if not self.compares_values:
+            if evidence.observation.passed and not self.keeps_the_function(job.case, job.sample):
+                return Evidence(
+                    Observation(unresolved="change: the model's function is not seen to be kept")
+                )
+            return evidence
+        evidence = self.reference.review(job, evidence)
+        seen, criteria = evidence.observation, evidence.criteria
+        errors = (
+            each.rel_l2
+            for each in differences(evidence.expected, evidence.actual, criteria).values()
+        )
+        is_numeric = all(each.kind == "values" for each in seen.failures)
+        figures = seen.reading or {
+            "error": max(errors, default=None) if is_numeric else None,
+            "has_margin": not any(
+                evidence.mismatch(n, e.with_margin()) for n, e in criteria.items()
+            ),
+        }
+        if job.conversion and not seen.failures:
+            # This rounding is of our own making, so it is no excuse.
+            wrong = filter(
+                None, (evidence.mismatch(name, criteria[name]) for name in seen.forgiven)
+            )
+            evidence = evidence.seeing(failures=tuple(replace(e, rounding=True) for e in wrong))
+        return evidence.seeing(reading=figures)
+
+
+def _concluded(runs: Iterable[Verdict], until: Callable[[Verdict], bool]) -> Verdict:
+    """The verdict of the last run, with the counts and the figures of all up to it."""
+    errors, failed, has_margin = [], 0, True
+    for builds, run in enumerate(runs, 1):
+        figures = run.seen.reading if isinstance(run.seen.reading, dict) else {}
+        if figures.get("error") is not None:
+            errors.append(figures["error"])
+        failed += run.failure is not None
+        has_margin = has_margin and run.passes and figures.get("has_margin", True)
+        error = max(errors, default=None)
+        verdict = replace(
+            run, builds=builds, failed_builds=failed, error=error, has_margin=has_margin
+        )
+        if until(verdict):
+            break
+    return verdict
+
+
+def _what_is_built(case: Case) -> str:
+    """A key that is equal for two cases if one engine serves both."""
+
+    def part(name: str, value: Any) -> object:
+        if name in case.profile:
+            return case.profile[name]
+        may_be_a_shape = value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE
+        return value.shape, value.tolist() if may_be_a_shape else None
+
+    parts = [(name, part(name, value)) for name, value in sorted(case.feeds.items())]
+    return hashlib.sha256(case.serialized + repr(parts).encode()).hexdigest()[:32]
+
+
+def _fused(case: Case, layer_names: Iterable[str]) -> list[list[str]]:
+    """TensorRT names a fused layer after its nodes: `conv + relu`, `PWN(PWN(a), b)`."""
+    nodes = {node.name for node in case.model.graph.node}
+    words = (re.split(r"[\s(),]+", each) for each in layer_names)
+    layers = dict.fromkeys(tuple(filter(nodes.__contains__, each)) for each in words)
+    return [list(each) for each in layers if len(each) > 1]

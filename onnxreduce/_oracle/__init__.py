@@ -1,1 +1,0 @@
-"""Running a model and saying whether, and how, it fails."""

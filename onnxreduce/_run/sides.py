@@ -1,0 +1,230 @@
+"""The sides of a run, and running a case on one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto
+
+from onnxreduce._core.failure import BUILD_STAGES, Failure
+from onnxreduce._core.options import Options
+from onnxreduce._core.request import Request, Run
+from onnxreduce._core.settings import ORT, TRT, TRT_PROVIDER
+from onnxreduce._core.side import Side
+from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.hazards import all_finite
+from onnxreduce._graph.rounding import Precision
+from onnxreduce._graph.scratch import Scratch
+from onnxreduce._graph.source import Source
+from onnxreduce._graph.widen import narrowed, widen
+from onnxreduce._run import layer_settings, roles
+from onnxreduce._run.timings import SharedTimings
+from onnxreduce._run.workers import Workers
+
+# With no --timeout, the first check may take this long; later ones a multiple of what it took.
+FIRST_TIMEOUT = 3600.0
+_LEAST_TIMEOUT = 60.0
+# Nothing says whether a check of the user's failed early, as trtexec does on a parser error.
+_LEAST_CHECK_TIMEOUT = 900.0
+_TIMEOUT_FACTOR = 10
+# Ampere's compute capability.
+_FIRST_WITH_TF32 = 8.0
+
+
+def runner_settings(case: Case, side: Side) -> dict[str, Any]:
+    """What a runner is told beside the model and its feeds, in a worker and in repro.py alike."""
+    settings = layer_settings.suited_to(case, side).runner_settings()
+    # A reference is built for the sample's shapes alone, so that it shares no fault of a profile.
+    takes_a_profile = side.role == "target" and (side.runtime == TRT or TRT_PROVIDER in side.kinds)
+    if case.profile and takes_a_profile:
+        settings["profile"] = {name: tuple(shapes) for name, shapes in case.profile.items()}
+    if case.profile and TRT_PROVIDER in side.kinds:
+        # It takes a profile only if that covers every dynamic input.
+        for name, value in case.feeds.items():
+            if not all(isinstance(dim, int) for dim in protos.dims(case.types[name]) or ()):
+                settings["profile"].setdefault(name, (value.shape,) * 3)
+    # NumPy lacks BF16 and all of ONNX's later types.
+    if max(case.element_types, default=0) >= TensorProto.BFLOAT16:
+        settings["narrow_types"] = True
+    return settings
+
+
+class TimeLimit:
+    """How long a check of the target may take before it counts as a hang."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.seconds = options.timeout or FIRST_TIMEOUT
+
+    def pace(self, failure: Failure, seconds: float) -> None:
+        """Set it by how long the whole model took, unless the user gave one.
+
+        A build that ended in an error, or had the user's timing cache, is no measure of others.
+        """
+        options, is_no_measure = (
+            self._options,
+            failure.kind == "hang" or failure.stage in BUILD_STAGES,
+        )
+        if not (options.timeout or options.timing_cache or is_no_measure):
+            least = _LEAST_TIMEOUT if options.check is None else _LEAST_CHECK_TIMEOUT
+            self.seconds = min(max(least, _TIMEOUT_FACTOR * seconds), FIRST_TIMEOUT)
+
+
+@dataclass(frozen=True)
+class Sides:
+    """The `target` is under test, and its outputs are held against those of the `baseline`.
+
+    The `recorder` computes the values at cuts. Users know it and the baseline as the reference.
+    For another target or scratch folder, make a copy with `replace`: it shares all the rest.
+    """
+
+    workers: Workers
+    scratch: Scratch
+    target: Side
+    given: Side
+    """The target as the user gave it. The tolerances follow from this one."""
+    baseline: Side
+    recorder: Side
+    has_users_check: bool
+    time_limit: TimeLimit
+    timings: SharedTimings = field(default_factory=SharedTimings)
+    _baselines_timings: SharedTimings = field(default_factory=SharedTimings)
+    _descriptions: dict[object, dict[str, Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Options, workers: Workers, scratch: Scratch, threads: int) -> Sides:
+        target = roles.target_of(options, threads)
+        baseline = roles.baseline_of(options, target)
+        sides = target, target, baseline, roles.recorder_beside(baseline)
+        return cls(workers, scratch, *sides, options.check is not None, TimeLimit(options))
+
+    @property
+    def in_use(self) -> list[Side]:
+        """Those for which workers are worth starting ahead of time."""
+        if self.has_users_check:
+            return []
+        return [self.target] if self.target.settings.build_only else [self.target, self.baseline]
+
+    @property
+    def baseline_details(self) -> dict[str, Any]:
+        return _for_reports(self._described(self.baseline))
+
+    @property
+    def target_details(self) -> dict[str, Any]:
+        return _for_reports(self._described(self.given))
+
+    @property
+    def is_tensorrt(self) -> bool:
+        return not self.has_users_check and self.target.runtime == TRT
+
+    @property
+    def traits(self) -> Mapping[str, Any]:
+        """What the target can do, where its runner says so."""
+        return self._described(self.given).get("traits", {}) if self.is_tensorrt else {}
+
+    @property
+    def times_tactics(self) -> bool:
+        return bool(self.traits.get("times_tactics"))
+
+    @property
+    def baseline_times_tactics(self) -> bool:
+        traits = (
+            self._described(self.baseline).get("traits") if self.baseline.runtime == TRT else None
+        )
+        return bool(traits and traits.get("times_tactics"))
+
+    @cached_property
+    def precision(self) -> Precision:
+        """The coarser of the target's and the baseline's."""
+        given, calibration = self.given, self.target.settings.calibration
+        bits = TF32_BITS if given.settings.fp16 else FP32_BITS
+        bits = BF16_BITS if given.settings.bf16 or calibration else bits
+        has_tensorrt_baseline = self.baseline.runtime == TRT
+        plain = GPU_FP32_BITS if given.uses_gpu or has_tensorrt_baseline else FP32_BITS
+        has_tf32 = self.target_details["tf32"] or self.baseline_details["tf32"]
+        tensor_core = min(bits, TF32_BITS if has_tf32 else plain)
+        # ONNX Runtime's MatMulNBits quantises its activations to INT8 by default.
+        weight_only = 8 if given.runtime == ORT else FP32_BITS
+        has_fp64 = given.runtime != TRT and not has_tensorrt_baseline
+        scales = calibration.scales if calibration else {}
+        return Precision(bits, tensor_core, weight_only, has_fp64, scales)
+
+    def run(
+        self,
+        case: Case,
+        side: Side,
+        *,
+        path: Path | None = None,
+        store: Path | None = None,
+        timeout: float | None = None,
+    ) -> Run:
+        """Run the case once. `path` is a file that holds it already; for `store`, see `Request`."""
+        is_target = side.role == "target"
+        # --timeout is for catching the target's hangs; the reference may be far slower.
+        least, limit = 0 if is_target else FIRST_TIMEOUT, self.time_limit
+        with nullcontext(path) if path else self.scratch.model_file(case) as model:
+            settings = runner_settings(case, side)
+            if side.runtime == TRT and (
+                self.times_tactics if is_target else self.baseline_times_tactics
+            ):
+                settings.pop("timing_cache", None)
+                settings["timings"] = self.timings_for(side)
+            request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
+            run = self.workers.run(side, request, lambda: timeout or max(limit.seconds, least))
+        if "timings" in run.details and not side.settings.retime:
+            self._shared_timings(side).update(run.details["timings"])
+        return run
+
+    def run_or_widen(self, case: Case, side: Side, store: Path | None = None) -> Run:
+        """Run the case with FP16 and BF16 computed in FP32, as ONNX Runtime does FP16 by itself."""
+        widens_itself = side.runtime == ORT and TensorProto.BFLOAT16 not in case.element_types
+        if widens_itself or not case.has_halves:
+            run = self.run(case, side, store=store)
+            if run.problem != "error" or not case.has_halves:
+                return run
+        run = self.run(widen(case), side, store=store)
+        outputs = {name: narrowed(case, name, value) for name, value in run.outputs.items()}
+        return replace(run, outputs=outputs)
+
+    def run_baseline(self, case: Case) -> Run:
+        return self.run_or_widen(case, self.baseline)
+
+    def record(self, case: Case, store: Path | None = None, *, insist: bool = True) -> Run:
+        """With `insist`, the baseline is asked for what the recorder cannot run: a plugin, say."""
+        run = self.run_or_widen(case, self.recorder, store)
+        if run.problem == "error" and insist and self.baseline != self.recorder:
+            return self.run_or_widen(case, self.baseline, store)
+        return run
+
+    def source(self, case: Case) -> Source:
+        # A user's check may look for NaN, and would then blame any node that a cut feeds one.
+        finite_cuts = self.has_users_check and all(map(all_finite, case.feeds.values()))
+        return Source(case, self.scratch, self.record, finite_cuts=finite_cuts)
+
+    def timings_for(self, side: Side) -> bytes:
+        """The timing cache that its build starts from."""
+        shared = self._shared_timings(side)
+        if shared.data and not (side.settings.retime or shared.is_off):
+            return shared.data
+        return Path(side.settings.timing_cache).read_bytes() if side.settings.timing_cache else b""
+
+    def _shared_timings(self, side: Side) -> SharedTimings:
+        return self.timings if side.role == "target" else self._baselines_timings
+
+    def _described(self, side: Side) -> dict[str, Any]:
+        if side.pool not in self._descriptions:
+            self._descriptions[side.pool] = self.workers.describe(side)
+        return self._descriptions[side.pool]
+
+
+def _for_reports(described: dict[str, Any]) -> dict[str, Any]:
+    details = {key: value for key, value in described.items() if key != "traits"}
+    lacks_tf32 = float(details.get("compute_capability", _FIRST_WITH_TF32)) < _FIRST_WITH_TF32
+    return details | {"tf32": False} if lacks_tf32 else details

@@ -1,0 +1,1 @@
+"""What every command starts with: the model, its samples, the judge and the first check."""

@@ -1,0 +1,187 @@
+"""The check of the user's whole model on its samples, with which every command starts."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.settings import TRT
+from onnxreduce._core.thresholds import HARMLESS_ROUNDING
+from onnxreduce._core.words import quoted
+from onnxreduce._graph import protos
+from onnxreduce._graph.case import Case
+from onnxreduce._judge.float_model import Loss
+from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.verdict import Job, Verdict
+from onnxreduce._report import wording
+from onnxreduce._run.validity import is_unsupported
+from onnxreduce._session.session import Session
+from onnxreduce._session.unsuitable_settings import require_suitable_settings
+
+RANDOM_INPUTS = (
+    "The inputs were random, and may lie outside the range that the model was converted for. Try "
+    "real ones with --inputs before you change it."
+)
+
+
+class FirstCheck(NamedTuple):
+    verdict: Verdict
+    """Of the first sample that fails, or else of the last one."""
+    loss: Loss | None
+    """Against any float model: that of a sample which the conversion harms, or the largest."""
+
+    @property
+    def harm(self) -> Loss | None:
+        """The loss, if the conversion is to blame for more than is ordinary."""
+        return self.loss if self.loss and self.loss.failures else None
+
+
+def admit_checks(session: Session) -> None:
+    """Raise if the user's own check or saved outputs would make every verdict worthless."""
+    _ = session.environment
+    session.probe.require_sound(session.cases[0])
+    if session.saved and session.purpose in ("diagnose", "shrink"):
+        session.saved.require_agreement(session.judge.examine)
+
+
+def first_check(session: Session) -> FirstCheck:
+    """Judge the model, and give the session its notes on what was tried."""
+    judge, cursor = session.judge, session.cursor
+    verdict = first_failure(session, session.cases)
+    if verdict.fails and session.purpose == "shrink":
+        histories = (cursor.history(judge.trial(Job(case))) for case in session.cases)
+        slowest = max(seen.seconds for history in histories for seen in history)
+        session.sides.time_limit.pace(verdict.seen.failures[0], slowest)
+    if session.sizes:
+        session.notes += session.sizes.tried(
+            verdict,
+            lambda case: Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True)))),
+        )
+    if session.saved and session.purpose in ("diagnose", "shrink") and not verdict.fails:
+        for case in session.cases:
+            if failure := _reviewed(judge, case).failure:
+                raise InputError(
+                    f"The target differs from --expected in {failure.output!r} "
+                    f"({failure.message}), but it is within the tolerance of the reference, so "
+                    "there is nothing to reduce."
+                )
+    return FirstCheck(
+        verdict, _worst_loss(session, [verdict.sample] if verdict.fails else session.cases)
+    )
+
+
+def first_failure(session: Session, cases: Sequence[Case]) -> Verdict:
+    """The verdict on the first case that fails. Passes are repeated, as builds differ."""
+    judge, cursor, runs = (
+        session.judge,
+        session.cursor,
+        itertools.product(range(session.judge.repeats), cases),
+    )
+    for builds, (attempt, case) in enumerate(runs, 1):
+        ahead = judge.repeats - attempt if attempt and not judge.reuses_engine else 1
+        seen = cursor.observe_again(judge.trial(Job(case, is_whole=True)), ahead)
+        verdict = Verdict(case, seen, evidence=judge.kept_evidence(case))
+        if session.saved and session.purpose in ("check", "replay"):
+            verdict = _reviewed(judge, case)
+        require_verdict(session, verdict)
+        verdict = replace(verdict, builds=builds)
+        if counts(session, verdict):
+            if verdict.evidence:
+                # The search starts from the tactics that fail.
+                session.sides.timings.begin(verdict.evidence.details.get("timings", b""))
+            return verdict
+    return replace(verdict, seen=replace(verdict.seen, failures=()))
+
+
+def counts(session: Session, verdict: Verdict) -> bool:
+    """Whether it is a failure. Beside a float model, rounding is judged by what it costs."""
+    is_rounding = verdict.fails and all(each.rounding for each in verdict.seen.failures)
+    if is_rounding and session.float_model and verdict.sample in session.cases:
+        return _reviewed(session.judge, verdict.sample).fails
+    return verdict.fails
+
+
+def require_verdict(session: Session, verdict: Verdict) -> None:
+    """Raise if the check of a whole model says nothing of the target. Note what it excused."""
+    seen, case, options = verdict.seen, verdict.sample, session.options
+    if seen.unresolved:
+        cause, _, detail = seen.unresolved.partition(": ")
+        advice = " Free some memory, or use smaller inputs." if cause == "memory" else ""
+        if advice and options.workspace is not None:
+            advice += f" Or raise --workspace, which is {options.workspace} MiB."
+        raise SetupError(f"The model could not be checked: {detail}.{advice}")
+    if rejection := seen.reference_error:
+        on_tensorrt = seen.failures and options.target == TRT
+        name = session.sides.baseline_details["runtime"]
+        if not (on_tensorrt and (is_unsupported(rejection) or options.reference == TRT)):
+            raise session.samples.refusal(
+                f"The reference, {name}, cannot run this model on these inputs: "
+                f"{rejection.strip()}\n"
+                "Fix the model or the inputs, or choose another --reference: tensorrt takes "
+                "plugins. --build-only and --check need none."
+            )
+        session.note(
+            f"The reference, {name}, cannot run this model, so cuts rest on inferred shapes."
+        )
+    # A repro's right output may well be all NaN, or empty.
+    if seen.void and case in session.cases and session.purpose != "replay":
+        session.void_cases.add(case)
+        if len(session.void_cases) == len(session.cases):
+            raise session.samples.refusal(
+                f"Nothing can be compared, as {seen.void}. Give other inputs, make an output of a "
+                "tensor that has values, or use --build-only to see only whether it builds."
+            )
+        session.note(f"Sample {session.cases.index(case) + 1} compares nothing, as {seen.void}.")
+    if seen.forgiven:
+        session.note(
+            f"The error of {quoted(seen.forgiven)} is over the default limit, but it is below "
+            f"{HARMLESS_ROUNDING:.0%} and rounding can explain it. "
+            "--atol and --rtol set a firm limit."
+        )
+    if seen.failures and case in session.cases:
+        require_suitable_settings(session.judge, case, seen.failures[0])
+
+
+def _reviewed(judge: Judge, sample: Case) -> Verdict:
+    """The sample's latest run against the user's saved outputs or float model."""
+    evidence = judge.reference.review(Job(sample), judge.evidence_of_whole(sample))
+    return Verdict(sample, evidence.observation, evidence=evidence)
+
+
+def _worst_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
+    if session.float_model is None:
+        return None
+    worst = None
+    for case in cases:
+        evidence = session.judge.evidence_of_whole(case)
+        if evidence.observation.unresolved:
+            require_verdict(session, Verdict(case, evidence.observation))
+        loss = session.float_model.loss(case, evidence)
+        if worst is None or loss.failures or (loss.figures.error or 0) > (worst.figures.error or 0):
+            worst = loss
+        if loss.failures:
+            break
+    assert worst is not None
+    session.conversion = worst.figures
+    session.notes += _notes_on(worst, session.samples.generated)
+    return worst
+
+
+def _notes_on(loss: Loss, inputs_generated: bool) -> Iterator[str]:
+    comparison = loss.comparison
+    yield wording.conversion(loss.figures)
+    outputs = protos.names(comparison.case.model.graph.output)
+    if unmatched := [name for name in outputs if name not in comparison.expected]:
+        yield f"Not compared, as the float model has no such output: {quoted(unmatched)}."
+    if not loss.failures:
+        for node in dict.fromkeys(filter(None, map(comparison.near_tie, comparison.expected))):
+            yield f"Ordinary noise flips a near tie at {node!r}. What follows from it is excused."
+        return
+    if inputs_generated:
+        yield RANDOM_INPUTS
+    if loss.is_targets_too:
+        yield (
+            "The target is also wrong on the converted model itself. To reduce that, leave "
+            "--reference-model out."
+        )

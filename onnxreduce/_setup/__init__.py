@@ -1,0 +1,1 @@
+"""`doctor` and `demo`: whether this machine can do the job."""

@@ -1,0 +1,98 @@
+"""One fault on its way to a repro, and the `Result` that describes it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.failure import Failure
+from onnxreduce._core.results import HistoryStep, ReproNode, Result, Status
+from onnxreduce._core.trial import short_key
+from onnxreduce._explain.lab import Lab, Setting
+from onnxreduce._graph import protos, provenance
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.space import case_of, source_of
+from onnxreduce._judge.verdict import Evidence, Verdict
+from onnxreduce._search.search import Search
+from onnxreduce._session.run import RunSession
+
+
+class Fault:
+    """What is known of one failure. `shrink` finds its repro, and `publish` writes its reports."""
+
+    def __init__(
+        self, session: RunSession, first: Verdict, start: Candidate, directory: Path
+    ) -> None:
+        """`first` is the check in which `start` failed."""
+        self.session, self.first, self.start, self.directory = session, first, start, directory
+        self.source = source_of(start)
+        self.draft = session.folder.new_draft()
+        space, repeats = session.space(self.source), session.judge.repeats
+        self.search = Search(session.cursor, space, start, first.seen, repeats)
+        self.result = self.describe("running")
+        self.evidence: Evidence | None = None
+        """From verifying the written files."""
+        self.needless: dict[str, Any] = {}
+        """The default of each of the user's settings that the repro fails without."""
+        self.has_a_culprit = False
+        """False if it is mere rounding, or if every smaller model was refuted."""
+        self.helpful_settings: list[Setting] | None = None
+        """Set once it is diagnosed."""
+
+    @property
+    def failure(self) -> Failure:
+        """As the whole model shows it."""
+        return self.first.seen.failures[0]
+
+    def describe(self, status: Status, repro: Case | None = None) -> Result:
+        """The result as it stands, for the search's best unless another repro is given."""
+        search, result = self.search, self.session.result(self.directory)
+        steps = dict.fromkeys(HistoryStep(s.phase, s.nodes, s.checks) for s in search.steps)
+        result = replace(result, status=status, original_failure=self.failure, history=tuple(steps))
+        repro = repro or case_of(search.best)
+        return with_repro(result, repro, search.failure, self.session.exported_from)
+
+    def report_progress(self, phase: str = "") -> None:
+        searching, nodes = self.search.activity
+        self.session.report_progress(phase or searching, self.failure, nodes)
+
+    def lab(self) -> Lab:
+        """For experiments on the verified repro."""
+        result, rebase = self.result, self.search.space.rebase
+        assert self.evidence and result.failure
+        repro, original = (source_of(rebase(each)) for each in (self.search.best, self.start))
+        is_minimal = result.status == "reduced" or len(result.nodes) == 1
+        is_flaky = result.failed_builds < result.builds
+        return Lab(
+            self.session, repro, original, self.evidence, result.failure, is_minimal, is_flaky
+        )
+
+    def use_own_timings(self) -> None:
+        """Have the builds from now on share the timing cache of this fault's search."""
+        timings, failure = self.session.sides.timings, self.failure
+        # A worker that died with the failing engine took its tactics along.
+        timings.is_off = failure.kind in ("crash", "hang") and failure.stage != "build"
+        timings.keep_in(self.session.folder.timings / f"{self.search.steps[0].trial.key}.cache")
+
+    def note_sample(self, case: Case) -> None:
+        if (sample := self.session.sample_label(case)) and self.result.verified:
+            self.result = replace(self.result, notes=(f"{sample} was used.", *self.result.notes))
+
+
+def with_repro(
+    result: Result, case: Case, failure: Failure, exported_from: Mapping[str, str]
+) -> Result:
+    nodes = list(protos.all_nodes(case.model))
+    # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
+    operators = [] if failure.kind == "error" else sorted(n.op_type for n in nodes)
+    return replace(
+        result,
+        failure=failure,
+        fault=short_key(repr((failure.signature, operators)))[:12],
+        nodes=tuple(
+            ReproNode(n.name, n.op_type, provenance.position_of(n), exported_from.get(n.name, ""))
+            for n in nodes
+        ),
+        profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
+    )

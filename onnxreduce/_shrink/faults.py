@@ -1,0 +1,64 @@
+"""Each fault of a model in turn, for `--all` and for `fix`.
+
+A fault that has been dealt with is cut out, with the reference's values in its place, or else the
+model has been changed. Either way, the next look finds the next one.
+"""
+
+import shutil
+from collections.abc import Iterator
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._explain.lab import Workarounds
+from onnxreduce._graph.source import Source
+from onnxreduce._judge.verdict import Job, Verdict
+from onnxreduce._search.attribution.repair import failing_sites
+from onnxreduce._search.attribution.sites import Site
+from onnxreduce._session.first_check import counts, first_failure
+from onnxreduce._session.run import RunSession
+from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.publish import publish
+from onnxreduce._shrink.reduction import shrink
+
+
+class Faults:
+    """The distinct faults so far, and the nodes that are cut out."""
+
+    def __init__(self, workarounds: Workarounds | None = None) -> None:
+        self.distinct: dict[str, Fault] = {}
+        self._workarounds = workarounds
+        self._cut_out: set[str] = set()
+
+    def each(self, session: RunSession, source: Source) -> Iterator[Fault]:
+        """Shrink what fails in the model, again and again. Cut each out before you ask for more."""
+        while left := self.failure_left(session, source):
+            directory = session.folder.path / "faults" / str(len(self.distinct) + 1)
+            yield shrink(session, *left, directory)
+
+    def failure_left(self, session: RunSession, source: Source) -> tuple[Verdict, Candidate] | None:
+        """The check in which the model fails without those nodes, and that rest of the model."""
+        nodes = source.topology.nodes
+        cut_out = [index for index in source.whole.nodes if nodes[index].name in self._cut_out]
+        if (rest := source.whole.without(cut_out) if cut_out else source.whole) is None:
+            return None
+        case, judge = source.carve(rest), session.judge
+        history = session.cursor.history(judge.trial(Job(case)))
+        known = (Verdict(case, seen, evidence=judge.kept_evidence(case)) for seen in history)
+        verdict = next((e for e in known if counts(session, e)), None) or first_failure(
+            session, [case]
+        )
+        return (verdict, rest) if verdict.fails else None
+
+    def keep(self, fault: Fault) -> Fault:
+        """Publish the fault if it is new. Returns the first one of its kind."""
+        if fault.result.fault in self.distinct:
+            shutil.rmtree(fault.draft)
+        else:
+            fault.result = publish(fault, self._workarounds)
+        return self.distinct.setdefault(fault.result.fault, fault)
+
+    def cut_out(self, fault: Fault, *, everywhere: bool) -> list[Site]:
+        """Cut out the repro's nodes; `everywhere` adds each like place that fails by itself."""
+        own = frozenset(origin[0] for origin in fault.search.best.origins)
+        sites = failing_sites(fault.search, fault.start) if everywhere else [own]
+        self._cut_out.update(fault.source.topology.nodes[i].name for site in sites for i in site)
+        return sites

@@ -1,0 +1,268 @@
+"""Attribution of a wrong output: the fault happens in the original, and it reaches that output.
+
+The original is built with the tensors around the repro's nodes as extra outputs. Those nodes then
+run on the baseline from the target's own inputs to them, and what they got wrong goes into a
+baseline run of the rest. That takes one build, and one more if it explains only part of the error.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+
+import numpy as np
+
+from onnxreduce._core.assessment import Assessment
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.failure import Failure, Match
+from onnxreduce._core.observation import Observation, Sought
+from onnxreduce._core.request import Tensors
+from onnxreduce._core.thresholds import (
+    CLEAR_COSINE,
+    CLEAR_DEVIATIONS,
+    CLOSE_MOVE,
+    HELD_FROM_A_CUT,
+    HELD_IN_PLACE,
+    NEGLIGIBLE_MOVE,
+)
+from onnxreduce._core.trial import Trial
+from onnxreduce._core.words import count
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.inject import injected
+from onnxreduce._graph.source import Uncarvable
+from onnxreduce._graph.space import case_of, source_of
+from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.verdict import Evidence, Job, Verdict
+from onnxreduce._shrink.effects import RealError, size
+from onnxreduce._shrink.taps import Local, NoEvidence, Taps
+
+_MOST_TAPPED_SITES = 32
+_MOST_PAIRED_SITES = 8
+
+_IS_RIGHT = Assessment("refuted", "In the original, its nodes give the right values.")
+_REACHES_NOTHING = Assessment("refuted", "In the original, its wrong values reach no wrong output.")
+_IS_CANCELLED = Assessment("refuted", "In the original, a like error cancels its own.")
+_IS_NOT_MISSED = Assessment("refuted", "The original has the same error when its values are right.")
+_CANNOT_BE_PUT_RIGHT = Assessment(
+    "inconclusive",
+    "Its nodes explain part of the error, but the original did not run with their right values.",
+)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """Makes the trials that attribute a wrong output."""
+
+    judge: Judge
+    first: Verdict
+    """The check that the search started from, whose evidence saves a build."""
+
+    def __call__(
+        self, host: Candidate, sites: Sequence[frozenset[int]], sought: Sought | None, tries: int
+    ) -> Trial:
+        """With no `sought`, the repro is of a further fault, and may spoil any wrong output."""
+        case, source = case_of(host), source_of(host)
+        if host != source.whole:
+            source = source.derived(case)
+            place = {old: new for new, old in enumerate(sorted(host.nodes))}
+            sites = [frozenset(map(place.__getitem__, each)) for each in sites]
+        question = "in place", sought is None, [sorted(each) for each in sites]
+
+        def run() -> Observation:
+            try:
+                seen = self._failing_evidence(source.case, sought, 4 * tries)
+                if seen is None or not seen.actual:
+                    raise NoEvidence("the original gave no wrong output")
+                test = _Test(Taps(self.judge.metric, source), seen, sought, tries)
+                return Observation(reading=asdict(test.assess(sites)))
+            except (NoEvidence, Uncarvable, MemoryError) as error:
+                return Observation(unresolved=f"lost: {error}")
+
+        digest = hashlib.sha256(repr(question).encode()).hexdigest()
+        return Trial(f"{case.key}-{digest[:16]}", case.size, run, True)
+
+    def _failing_evidence(self, case: Case, sought: Sought | None, tries: int) -> Evidence | None:
+        kept = self.first.evidence if case.key == self.first.sample.key else None
+        if sought is None:
+            return kept or self.judge.kept_evidence(case) or self.judge.examine(Job(case))
+        is_enough = kept and sought.find(kept.observation)
+        return kept if is_enough else self.judge.failing_evidence(Job(case), sought, tries)
+
+
+class _Test:
+    """Whether the repro's nodes cause the original's wrong output."""
+
+    def __init__(self, taps: Taps, original: Evidence, sought: Sought | None, tries: int) -> None:
+        self._taps = taps
+        self._original = original
+        self._is_further = sought is None
+        self._tries = tries
+        self._errors = [
+            RealError(
+                each, original.expected, original.actual, original.criteria[each.output or ""]
+            )
+            for each in original.observation.failures
+            if sought is None or sought.grade(each) <= Match.FAINT
+        ]
+
+    def assess(self, places: Sequence[frozenset[int]]) -> Assessment:
+        own, *others = map(self._taps.site, places[:_MOST_TAPPED_SITES])
+        if not own.outputs:
+            return Assessment("refuted", "Its nodes feed no output.")
+        if not self._errors:
+            return _REACHES_NOTHING
+        lean = self._taps.without_inner_outputs(own)
+        # More outputs can hide the fault or set off another. Then fewer are tried, and last none.
+        for sites in dict.fromkeys([(own, *others), (own,), (lean,)]):
+            with suppress(NoEvidence):
+                seen = self._run_with_the_same_error(sites)
+                first, *rest = (self._taps.in_place(site, seen) for site in sites)
+                return (
+                    self._as_further(first, rest)
+                    if self._is_further
+                    else self._as_cause(first, rest, seen)
+                )
+        if self._is_further:
+            raise NoEvidence("extra outputs change the error")
+        alone = self._taps.alone(own)
+        return self._from_a_cut(alone if alone.failure or lean == own else self._taps.alone(lean))
+
+    def _run_with_the_same_error(self, sites: Sequence[Candidate]) -> Tensors:
+        for _ in range(self._tries):
+            seen = self._taps.run(sites)
+            drifts = (error.drift(seen) for error in self._errors)
+            if all(each is not None and size(each) <= CLOSE_MOVE for each in drifts):
+                return seen
+        raise NoEvidence("extra outputs change the error")
+
+    def _as_cause(self, own: Local, others: Sequence[Local], seen: Tensors) -> Assessment:
+        error, move = self._most_moved(*map(self._taps.rest, (own.actual, own.expected)))
+        if own.failure is None:
+            faint = Assessment("doubtful", "In the original, these nodes only round otherwise.")
+            return _IS_RIGHT if size(move) < CLOSE_MOVE else faint
+        if size(move) < NEGLIGIBLE_MOVE:
+            return _REACHES_NOTHING
+        drift, own_move = error.drift(seen), move
+        if drift is not None and size(drift - move) <= CLOSE_MOVE * size(move):
+            return Assessment("refuted", "In the original, it shows only with extra outputs.")
+        if size(error.vector - move) > NEGLIGIBLE_MOVE:
+            moves = [error.move(outputs) for outputs in self._with_like_errors(own, others)]
+            if any(each is not None and size(each) < NEGLIGIBLE_MOVE for each in moves):
+                return _IS_CANCELLED
+            move = moves[-1] if moves and moves[-1] is not None else move
+        if drift is not None and _may_account_for(drift, own_move, move):
+            if others:
+                raise NoEvidence("extra outputs may have set off several sites")
+            return Assessment("doubtful", "In the original, extra outputs may have set it off.")
+        finding, share = _wrong_in_place(own.failure, others), _share(error, move)
+        tested = [bool(each.failure) for each in others]
+        if not _holds(error.vector, move, *HELD_IN_PLACE):
+            reach = "But in the reference, those wrong values move the output in another way."
+            return Assessment("doubtful", f"{finding} {reach}", share, tested)
+        # Other sites count for this one only if the extra outputs set none of them off.
+        credited = move if error.recurs_in(seen) else own_move
+        reach = f"That causes {share:.0%} of the original's error."
+        confirmed = Assessment("confirmed", f"{finding} {reach}", share, tested)
+        return self._objection(own, error, credited) or confirmed
+
+    def _objection(self, own: Local, error: RealError, move: np.ndarray) -> Assessment | None:
+        """A move that explains part of the error must also be missed when the target lacks it.
+
+        A later fault may wipe out the move, and then has an error that looks like it.
+        """
+        if size(error.vector - move) <= CLOSE_MOVE:
+            return None
+        change = error.drift(self._taps.rest_on_target(own.expected))
+        if change is None:
+            return _CANNOT_BE_PUT_RIGHT
+        return (
+            _IS_NOT_MISSED if size(change) < min(NEGLIGIBLE_MOVE, CLOSE_MOVE * size(move)) else None
+        )
+
+    def _as_further(self, own: Local, others: Sequence[Local]) -> Assessment:
+        """An earlier fault may dwarf this one, so it need only fail an output by itself."""
+        if own.failure is None:
+            if own.has_sound_inputs:
+                return _IS_RIGHT
+            raise NoEvidence("an earlier fault spoils its inputs")
+        wrong = {each.output for each in self._original.observation.failures}
+
+        def spoils(case: Case, before: Tensors, after: Tensors) -> bool:
+            """Rounding is weighed on the `case`, so that has to be the one that gives `before`."""
+            seen = self._taps.metric.compare(case, before, after).observation
+            return any(each.output in wrong and not each.rounding for each in seen.failures)
+
+        whole, rest = self._taps.source.case, self._taps.rest
+        if not spoils(injected(whole, own.expected, {}), rest(own.expected), rest(own.actual)):
+            return _REACHES_NOTHING
+        together = self._with_like_errors(own, others)
+        if not all(spoils(whole, self._original.expected, each) for each in together):
+            return _IS_CANCELLED
+        reach = "In the reference, those wrong values alone make an output wrong."
+        evidence = f"{_wrong_in_place(own.failure, others)} {reach}"
+        return Assessment("confirmed", evidence, None, [bool(each.failure) for each in others])
+
+    def _from_a_cut(self, own: Local) -> Assessment:
+        """With no look inside the original, the nodes must predict its error by themselves."""
+        changed = "Extra outputs change the original's error, so the nodes were run by themselves."
+        if own.failure is None:
+            return Assessment("doubtful", f"{changed} On their real inputs they did not fail.")
+        error, move = self._most_moved(self._taps.rest(own.actual), self._original.expected)
+        if size(move) < NEGLIGIBLE_MOVE:
+            return _REACHES_NOTHING
+        # A cut may have set this fault off, so the error must hold all of its move, and no more.
+        share, is_it = _share(error, move), _holds(error.vector, move, *HELD_FROM_A_CUT)
+        reach = f"cause {share:.0%} of the output's error" if is_it else "do not give that error"
+        evidence = f"{changed} In the reference, their wrong values {reach}."
+        if not is_it:
+            return Assessment("doubtful", evidence)
+        return self._objection(own, error, move) or Assessment("confirmed", evidence, share)
+
+    def _with_like_errors(self, own: Local, others: Sequence[Local]) -> Iterator[Tensors]:
+        """The outputs with its error and each other wrong site's, and last with all of them."""
+        wrong = [each for each in others if each.failure]
+        pairs = [[each] for each in wrong] if 1 < len(wrong) < _MOST_PAIRED_SITES else []
+        for group in (*pairs, wrong) if wrong else ():
+            yield self._taps.rest_with_errors_of([own, *group])
+
+    def _most_moved(self, after: Tensors, before: Tensors) -> tuple[RealError, np.ndarray]:
+        """Of the wrong outputs, the one whose error this change explains best."""
+        moves = [
+            (each, move) for each in self._errors if (move := each.move(after, before)) is not None
+        ]
+        if not moves:
+            raise NoEvidence("the outputs cannot be compared")
+        return min(
+            moves,
+            key=lambda pair: (size(pair[1]) < NEGLIGIBLE_MOVE, size(pair[0].vector - pair[1])),
+        )
+
+
+def _may_account_for(drift: np.ndarray, own_move: np.ndarray, joint_move: np.ndarray) -> bool:
+    """A drift that is small beside the real error can still be all that the sites do.
+
+    Its size counts whatever its direction, which a real fault further down can turn.
+    """
+    return size(drift) > CLOSE_MOVE * size(joint_move) or drift @ own_move > size(own_move) ** 2 / 2
+
+
+def _share(error: RealError, move: np.ndarray) -> float:
+    return round(min(1.0, max(0.0, float(error.vector @ move))), 3)
+
+
+def _holds(error: np.ndarray, move: np.ndarray, least: float, most: float) -> bool:
+    """Whether the error is the move, or holds so many times the move and not by chance."""
+    along, values = float(error @ move), np.count_nonzero((error != 0) | (move != 0))
+    is_clear = along >= size(move) * min(CLEAR_COSINE, CLEAR_DEVIATIONS / math.sqrt(values))
+    return size(error - move) <= CLOSE_MOVE or (
+        is_clear and least <= along / size(move) ** 2 <= most
+    )
+
+
+def _wrong_in_place(failure: Failure, others: Sequence[Local]) -> str:
+    amount, wrong = failure.signature, sum(bool(each.failure) for each in others)
+    if failure.kind == "values" and failure.difference:
+        amount = f"relative L2 error {failure.difference.rel_l2:.2g}"
+    more = f", and so is the same pattern in {count(wrong, 'other place')}" if wrong else ""
+    return f"Inside the original, the result of these nodes is wrong too ({amount}){more}."

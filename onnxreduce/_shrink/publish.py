@@ -1,0 +1,128 @@
+"""The end of one fault's reduction: diagnose its repro, anonymise it if asked, and report."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxreduce._core import files
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.file_names import TIMING_CACHE
+from onnxreduce._core.results import OtherFailure, Result
+from onnxreduce._explain.appearance import appearance_in
+from onnxreduce._explain.causes import explain
+from onnxreduce._explain.lab import Workarounds
+from onnxreduce._graph import weights
+from onnxreduce._graph.space import case_of, source_of
+from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.verdict import Evidence, Job
+from onnxreduce._report import wording, write
+from onnxreduce._report.finding import Finding
+from onnxreduce._search.search import Search
+from onnxreduce._shrink.anonymize import anonymize, why_not_to_share
+from onnxreduce._shrink.fault import Fault
+
+_MOST_OTHER_FAILURES = 10
+
+
+def publish(
+    fault: Fault, workarounds: Workarounds | None, further: Sequence[Result] = ()
+) -> Result:
+    """Put the fault's files into its directory, and return its final result."""
+    session, draft, judge = fault.session, fault.draft, fault.session.judge
+    if fault.evidence is None:
+        write.summary(draft := session.folder.new_draft(), fault.result)
+        return session.publish(draft, fault.result)
+    fault.use_own_timings()
+    result, case = (
+        replace(_diagnosed(fault, workarounds), further=tuple(further)),
+        case_of(fault.search.best),
+    )
+    if not session.options.anonymize:
+        result = replace(result, other_failures=_save_other_models(fault.search, draft))
+    elif reason := why_not_to_share(result):
+        result = replace(result, notes=(*result.notes, reason))
+        write.summary(draft, result, withheld=reason)
+        return session.publish(draft, result)
+    else:
+        result, case, judge = anonymize(fault, result)
+    finding = Finding(
+        replace(result, seconds=round(session.scheduler.budget.elapsed, 2)),
+        draft,
+        case,
+        session.folder.scratch,
+        None if session.options.anonymize else fault.source.case,
+        fault.evidence,
+        None if judge.check else judge.sides.target.having(**fault.needless),
+        judge.sides.baseline,
+        judge.sides.traits,
+    )
+    return session.publish(draft, write.reports(finding))
+
+
+def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
+    session, result, cache = fault.session, fault.result, fault.draft / TIMING_CACHE
+    budget, is_wanted = (
+        session.scheduler.budget,
+        session.options.diagnose and not session.judge.check,
+    )
+    if is_wanted and not budget.spent:
+        fault.report_progress("diagnose")
+        is_pinned = cache.exists()
+        diagnosis, fault.helpful_settings = explain(fault.lab(), fault.draft, workarounds)
+        result = replace(result, diagnosis=diagnosis)
+        if session.options.anonymize and not is_pinned:
+            cache.unlink(missing_ok=True)
+        if not (result.appearance or session.options.anonymize):
+            result = replace(
+                result, appearance=_appearance_before_cropping(fault.search, session.judge)
+            )
+    unfinished = (
+        (*result.unfinished, "diagnosis") if is_wanted and budget.spent else result.unfinished
+    )
+    latest = session.result(fault.directory)
+    return replace(
+        result,
+        needs_timing_cache=cache.exists(),
+        checks=latest.checks,
+        work=latest.work,
+        unfinished=unfinished,
+        notes=(*result.notes, *wording.unfinished(unfinished, budget.spent)),
+    )
+
+
+def _appearance_before_cropping(search: Search, judge: Judge) -> str:
+    """A repro can have too few values to show a pattern. The same nodes had more, at one build."""
+    step = next(each for each in search.steps if each.nodes == search.steps[-1].nodes)
+    if search.failure.kind != "values" or step is search.steps[-1]:
+        return ""
+
+    def looks(evidence: Evidence) -> str:
+        return appearance_in(evidence, search.sought.find(evidence.observation))
+
+    with contextlib.suppress(OnnxReduceError):
+        job = Job(case_of(step.candidate), is_experiment=True, read=looks)
+        if text := judge.ask([job]).seen.reading:
+            return f"At the model's own shapes and values, {text[0].lower()}{text[1:]}"
+    return ""
+
+
+def _save_other_models(search: Search, draft: Path) -> tuple[OtherFailure, ...]:
+    """Save a nearby model that passes, and those of the other failures that were met."""
+
+    def save(candidate: Candidate, stem: str) -> str | None:
+        case, path = case_of(candidate), draft / f"{stem}.onnx"
+        if write.is_large(case):
+            return None
+        path.parent.mkdir(exist_ok=True)
+        files.write_npz(path.with_suffix(".npz"), case.feeds)
+        weights.save(case.model, source_of(candidate).scratch.folder, path)
+        return f"{stem}.onnx"
+
+    if search.neighbour is not None:
+        save(search.neighbour, "passing")
+    return tuple(
+        OtherFailure(failure, len(each.nodes), save(each, f"other/{number}"))
+        for number, (failure, each) in enumerate(search.others[:_MOST_OTHER_FAILURES], 1)
+    )

@@ -1,0 +1,95 @@
+"""`reduce`: the first fault, and with `--all` every other."""
+
+from dataclasses import replace
+
+from onnxreduce._core.errors import OnnxReduceError, Stopped
+from onnxreduce._core.results import Result
+from onnxreduce._core.words import quoted
+from onnxreduce._explain.lab import Workarounds
+from onnxreduce._graph.source import Source, Uncarvable
+from onnxreduce._report import write
+from onnxreduce._search.scout import scout
+from onnxreduce._session.first_check import admit_checks, first_check
+from onnxreduce._session.run import RunSession
+from onnxreduce._shrink.conversion import publish_conversion
+from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.faults import Faults
+from onnxreduce._shrink.publish import publish
+from onnxreduce._shrink.reduction import shrink
+
+
+def reduce_session(session: RunSession, workarounds: Workarounds) -> Result:
+    admit_checks(session)
+    source = session.sides.source(session.cases[0])
+    # A scout's builds would change which tactics the whole model's build picks.
+    if not (session.judge.check or session.sides.times_tactics):
+        space, options = session.space(source, whole=source.case), session.options
+        scout(session.scheduler, space, source.whole, session.judge.repeats, options.keep_values)
+    first = first_check(session)
+    if first.harm:
+        session.scheduler.abandon()
+        session.report_progress("rank", first.harm.failures[0][0])
+        return publish_conversion(session, first.harm)
+    if not first.verdict.fails:
+        result, draft = session.result(session.folder.path), session.folder.new_draft()
+        write.summary(draft, result)
+        return session.publish(draft, result)
+    case = first.verdict.sample
+    source = source if case is source.case else session.sides.source(case)
+    fault = shrink(session, first.verdict, source.whole, session.folder.path)
+    fault.note_sample(case)
+    wants_all = session.options.all_faults and fault.result.verified
+    return publish(fault, workarounds, _further(fault, workarounds) if wants_all else ())
+
+
+def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
+    """The other distinct faults on any sample. The first's result gets the notes on that search."""
+    session, faults, is_finished = first.session, Faults(workarounds), False
+    faults.distinct[first.result.fault] = first
+    try:
+        _cut_out(faults, first)
+        sources = (
+            first.source if e is first.source.case else session.sides.source(e)
+            for e in session.cases
+        )
+        is_finished = first.result.status != "partial" and all(
+            _exhaust(faults, session, source) for source in sources
+        )
+    except Stopped:
+        pass
+    except (OnnxReduceError, Uncarvable) as error:
+        session.note(f"The search for further faults ended early: {error}")
+    unfinished = (
+        first.result.unfinished if is_finished else (*first.result.unfinished, "further-faults")
+    )
+    notes = tuple(dict.fromkeys((*first.result.notes, *session.notes)))
+    first.result = replace(first.result, notes=notes, unfinished=unfinished)
+    return [each.result for each in faults.distinct.values() if each is not first]
+
+
+def _exhaust(faults: Faults, session: RunSession, source: Source) -> bool:
+    """Reduce one sample's faults, and return whether that went on until none was left."""
+    for fault in faults.each(session, source):
+        if "anonymize" in fault.result.unfinished:
+            return False  # The first fault's report would list it, names and all.
+        if not fault.has_a_culprit:
+            return "search" not in fault.result.unfinished
+        fault.note_sample(source.case)
+        if faults.keep(fault) is not fault:
+            _note_repeat(session, [node.name for node in fault.result.nodes])
+        if fault.result.status != "reduced":
+            return False
+        _cut_out(faults, fault)
+    return True
+
+
+def _cut_out(faults: Faults, fault: Fault) -> None:
+    """An error's other sites go at once. One at a time, each would cost a whole build."""
+    is_an_error = fault.result.status == "reduced" and fault.failure.kind == "error"
+    if others := faults.cut_out(fault, everywhere=is_an_error)[1:]:
+        _note_repeat(fault.session, [fault.source.topology.nodes[max(e)].name for e in others])
+
+
+def _note_repeat(session: RunSession, names: list[str]) -> None:
+    where = "elsewhere" if session.options.anonymize else f"at: {quoted(names)}"
+    session.note(f"A fault that already has a repro shows again {where}.")

@@ -1,0 +1,158 @@
+"""The search for one fault's repro, until its written files have been seen to fail."""
+
+import contextlib
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.errors import Stopped
+from onnxreduce._core.results import AttributionEvidence, OtherSite, Result, Status
+from onnxreduce._explain.appearance import appearance_in
+from onnxreduce._explain.experiments.third_opinion import EVALUATOR
+from onnxreduce._graph.space import case_of
+from onnxreduce._judge.verdict import Verdict
+from onnxreduce._report import write
+from onnxreduce._search import strategy
+from onnxreduce._search.attribution.hunt import Attribution, Hunt
+from onnxreduce._search.passes.delete import unchecked_removals
+from onnxreduce._session.run import RunSession
+from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.in_place import InPlace
+from onnxreduce._shrink.needless import needless_settings
+from onnxreduce._shrink.verification import verified
+
+_NEARLY_DONE = 16
+
+
+def shrink(session: RunSession, first: Verdict, start: Candidate, directory: Path) -> Fault:
+    """Shrink `start`, which failed in the check `first`. A stop ends it with the best so far."""
+    fault = Fault(session, first, start, directory)
+    fault.use_own_timings()
+    reduction = _Reduction(fault)
+    with session.cursor.announcing(reduction.checkpoint):
+        reduction.search()
+        session.scheduler.abandon()
+        reduction.verify()
+    return fault
+
+
+class _Reduction:
+    def __init__(self, fault: Fault) -> None:
+        self._fault, self._session, self._search = fault, fault.session, fault.search
+        judge, whole = fault.session.judge, fault.source.whole
+        self._hunt = Hunt(
+            None if judge.check else InPlace(judge, fault.first),
+            keep_values=fault.session.options.keep_values,
+            uncut=None if fault.start == whole else whole,
+        )
+        self._status: Status = "partial"
+        self._attribution: Attribution | None = None
+        self._unfinished = (
+            ["search", "anonymize"] if fault.session.options.anonymize else ["search"]
+        )
+        self._notes: list[str] = []
+        self._checkpoint: int | None = None
+
+    def search(self) -> None:
+        search = self._search
+        with contextlib.suppress(Stopped):
+            self._status, self._attribution = self._hunt.run(search)
+            self._unfinished.remove("search")
+            if self._hunt.is_stuck:
+                self._notes = ["No smaller model was found that shows the original's own failure."]
+            elif self._status == "partial":
+                self._notes = ["Checks were too erratic to finish. A higher --repeats may help."]
+            if self._unfinished and self._status != "no-local-culprit":
+                # In a fork, since a check that does not hold up would undo the search's steps too.
+                with search.fork() as fork:
+                    strategy.make_values_synthetic(fork)
+                    if len(fork.steps) >= len(search.steps):
+                        search.take_over(fork)
+            self._unfinished = []
+            if self._status == "reduced":
+                search.enter("settings")
+                self._fault.needless = needless_settings(self._session.judge, search)
+
+    def verify(self) -> None:
+        """Go back to ever larger models until the written files of one fail."""
+        fault, search = self._fault, self._search
+        while True:
+            if self._status == "partial":
+                # The search did not get as far as this, and no repro goes without it.
+                with self._session.scheduler.budget.overtime():
+                    self._attribution = self._hunt.settle_for_partial(search)
+            fault.report_progress("verify")
+            verdict, note = verified(fault, self._session.judge, case_of(search.best), self._status)
+            if verdict.failure:
+                return self._conclude(verdict, note)
+            if fault.needless:
+                fault.needless = {}
+            elif len(search.steps) > 1:
+                search.rewind(len(search.steps) - 1)
+                self._status = "partial"
+                self._notes = ["A smaller model failed, but not again in a fresh process."]
+            else:
+                rate = f"{verdict.failed_builds} of {verdict.builds} builds"
+                result = self._session.result(fault.directory)
+                note = f"The model failed in {rate}: too rarely to reduce."
+                fault.result = replace(result, notes=(*result.notes, note))
+                return None
+
+    def checkpoint(self) -> None:
+        """Before new checks start: say how far the search is, and save its best if that is new."""
+        fault, session, step = self._fault, self._session, self._search.steps[-1]
+        fault.report_progress()
+        # Classic TensorRT takes seconds to start, and a search may be over by then.
+        if step.nodes <= _NEARLY_DONE or session.sides.times_tactics:
+            for side in session.sides.in_use:
+                session.sides.workers.reserve(side)
+            if session.options.diagnose and self._search.failure.output is not None:
+                session.sides.workers.warm(EVALUATOR)
+        if step.checks != self._checkpoint and fault.directory == session.folder.path:
+            case, draft = case_of(step.candidate), session.folder.new_draft()
+            write.repro(draft, case, session.folder.scratch, linked=write.is_large(case))
+            write.json_report(draft, fault.describe("running"))
+            session.folder.checkpoint(draft)
+            self._checkpoint = step.checks
+
+    def _conclude(self, verdict: Verdict, timing_note: str) -> None:
+        fault, attribution, is_reduced = self._fault, self._attribution, self._status == "reduced"
+        result = fault.describe(self._status)
+        notes = [*result.notes, *self._hunt.notes, *self._notes]
+        if unchecked := unchecked_removals(self._search) if is_reduced else 0:
+            notes.append(
+                f"It could not be checked without {unchecked} of its nodes, which may be needless."
+            )
+        if attribution:
+            result = _with_attribution(result, attribution)
+            is_refuted = self._hunt.is_stuck or attribution.assessment.standing == "refuted"
+            fault.has_a_culprit = not is_refuted
+        fault.evidence = verdict.evidence
+        fault.result = replace(
+            result,
+            unfinished=tuple(self._unfinished),
+            failure=verdict.failure,
+            appearance=appearance_in(verdict.evidence, verdict.failure),
+            verified=True,
+            seconds_to_repro=result.seconds,
+            minimal=is_reduced and not unchecked,
+            repro_bytes=write.repro_bytes(fault.draft),
+            needless_settings=tuple(fault.needless),
+            failed_builds=verdict.failed_builds,
+            builds=verdict.builds,
+            notes=tuple(filter(None, [*notes, timing_note])),
+        )
+
+
+def _with_attribution(result: Result, attribution: Attribution) -> Result:
+    assessment, nodes = attribution.assessment, attribution.host.topology.nodes
+    tested = itertools.zip_longest(attribution.others, assessment.wrong_sites)
+    sites = (OtherSite(tuple(nodes[i].name for i in sorted(site)), wrong) for site, wrong in tested)
+    return replace(
+        result,
+        attribution="confirmed" if assessment.standing == "confirmed" else "inconclusive",
+        attribution_evidence=AttributionEvidence(
+            assessment.evidence, assessment.share, tuple(sites)
+        ),
+    )
