@@ -57,10 +57,8 @@ def diagnose(
 
     `output_dir`, a new or empty folder, gets a workaround model if one is found.
     """
-    parsed, directory = (
-        Options.from_keywords(options),
-        None if output_dir is None else Path(output_dir),
-    )
+    parsed = Options.from_keywords(options)
+    directory = None if output_dir is None else Path(output_dir)
     if parsed.check is not None:
         raise InputError("The experiments change the target's settings, which --check hides.")
     if directory and directory.exists() and (not directory.is_dir() or any(directory.iterdir())):

@@ -12,7 +12,7 @@ from pathlib import Path
 import onnxreduce
 from onnxreduce._batch.fingerprint import fingerprint
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.summary import Record, Repro
+from onnxreduce._batch.summary import Record, Repro, State
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
@@ -53,23 +53,17 @@ def attempt(
         if stamp != task.record.fingerprint:
             record = replace(task.record, files=files, fingerprint=stamp, failure=None)
             task = replace(task, record=record.reopened())
-        result = (onnxreduce.fix if job.options.fix else onnxreduce.reduce)(
-            job.model,
-            job.inputs or None,
-            output_dir=task.directory,
-            progress=progress,
-            stop=stop,
-            **{**job.keywords, "max_time": seconds},
-        )
+        command = onnxreduce.fix if job.options.fix else onnxreduce.reduce
+        keywords = {**job.keywords, "max_time": seconds, "progress": progress, "stop": stop}
+        result = command(job.model, job.inputs or None, output_dir=task.directory, **keywords)
     except (_FailureSeen, Stopped):
         return Turn(task.cut_short(), wants_more=True)
     except OnnxReduceError as error:
         # A SIGTERM for the whole session kills the runtimes too, which is no fault of the job.
         return Turn(task.cut_short() if stop.is_set() else task.failed(str(error)))
     except Exception:
-        return Turn(
-            task.failed(f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}")
-        )
+        error_text = f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}"
+        return Turn(task.failed(error_text))
     if isinstance(result, FixResult):
         record = replace(_fix_record(task, result), finished=not result.is_cut_short)
         return Turn(record, wants_more=result.is_cut_short)
@@ -92,12 +86,8 @@ def _files_read(job: Job) -> list[str]:
 
 
 def _record(task: Task, result: Result) -> Record:
-    record = replace(
-        task.record,
-        original_nodes=result.original_nodes,
-        notes=[*result.notes, *_warnings([result, *result.further])],
-        repros=[],
-    )
+    notes = [*result.notes, *_warnings([result, *result.further])]
+    record = replace(task.record, original_nodes=result.original_nodes, notes=notes, repros=[])
     if not result.verified:
         return replace(record, state="flaky" if record.failure else "passes")
     record = replace(record, failure=result.original_failure)
@@ -106,25 +96,21 @@ def _record(task: Task, result: Result) -> Record:
     if task.job.options.anonymize and result.anonymization is None:
         return replace(record, state="fails")
     repros = [_repro(task, each) for each in (result, *result.further)]
-    return replace(
-        record, state="reduced" if result.status == "reduced" else "partial", repros=repros
-    )
+    state: State = "reduced" if result.status == "reduced" else "partial"
+    return replace(record, state=state, repros=repros)
 
 
 def _fix_record(task: Task, result: FixResult) -> Record:
     is_private = task.job.options.anonymize
     reduced = (each for each in result.faults if each.status != "no-local-culprit")
     shown = [each for each in reduced if each.anonymization or not is_private]
+    summary = [] if result.status == "passes" else fix.summary(result)
     return replace(
         task.record,
         state=result.status,
         failure=result.failure,
         original_nodes=result.original_nodes,
-        notes=[
-            *fix.summary(result) * (result.status != "passes"),
-            *result.notes,
-            *_warnings(shown),
-        ],
+        notes=[*summary, *result.notes, *_warnings(shown)],
         repros=[_repro(task, each) for each in shown],
     )
 

@@ -30,11 +30,8 @@ class Cluster:
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
         self._address = address
         try:
-            where = (
-                {"scheduler_file": _once_written(address)}
-                if address.endswith(".json")
-                else {"address": address}
-            )
+            is_file = address.endswith(".json")
+            where = {"scheduler_file": _once_written(address)} if is_file else {"address": address}
             self._client = Client(**where, timeout=_CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as error:
             raise SetupError(f"No Dask scheduler answers at {address}: {error}") from error

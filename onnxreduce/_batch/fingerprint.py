@@ -40,6 +40,6 @@ def fingerprint(job: Job, files: Sequence[str], environment: Sequence[str]) -> s
 
 def _stamp(path: str) -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
-        found = os.stat(path)
-        return found.st_size, found.st_mtime_ns
+        stat = os.stat(path)
+        return stat.st_size, stat.st_mtime_ns
     return None

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from onnxreduce._batch.summary import Summary
+from onnxreduce._batch.summary import Record, Summary
 from onnxreduce._core import files
+from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
 from onnxreduce._run import folder as run_folder
 
@@ -50,7 +51,9 @@ def require_ours(path: Path) -> None:
 
 def stored_summary(path: Path) -> Summary | None:
     try:
-        return Summary.from_json(json.loads((path / SUMMARY).read_bytes()))
+        data = json.loads((path / SUMMARY).read_bytes())
+        records = {each["name"]: restored(Record, each) for each in data["jobs"]}
+        return Summary(data["state"], data["started"], data["updated"], records)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -13,7 +13,7 @@ from onnxreduce._batch.plan import Job
 from onnxreduce._batch.supervisor import Supervisor
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.side import Side
+from onnxreduce._core.settings import TRT
 from onnxreduce._hosted import system
 from onnxreduce._run.workers import visible_gpus
 
@@ -35,12 +35,9 @@ class Local:
 
     def __init__(self, plan: Sequence[Job], jobs: int | None, gpus: Sequence[int]) -> None:
         options = [job.options for job in plan]
-        uses_gpu = any(
-            Side(each.target).uses_gpu
-            or Side(each.reference).uses_gpu
-            or {each.provider, each.reference_provider} != {"cpu"}
-            for each in options
-        )
+        runtimes = {name for each in options for name in (each.target, each.reference)}
+        providers = {name for each in options for name in (each.provider, each.reference_provider)}
+        uses_gpu = TRT in runtimes or bool(providers - {"cpu"})
         self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
         alone = any(each.check is not None for each in options)
         usual = min(len(self.gpus), system.cores()) or system.cores() // _CORES_PER_JOB

@@ -32,7 +32,7 @@ def from_manifest(
     reader.read(_parse(path))
     if problems := reader.problems:
         more = len(problems) - _MOST_PROBLEMS_SHOWN
-        lines = problems[:_MOST_PROBLEMS_SHOWN] + [f"... and {more} more."] * (more > 0)
+        lines = problems[:_MOST_PROBLEMS_SHOWN] + ([f"... and {more} more."] if more > 0 else [])
         raise InputError("\n  ".join([f"The manifest {path} cannot be used.", *lines]))
     return list(reader.jobs.values())
 
@@ -52,7 +52,7 @@ def _parse(path: Path) -> dict[str, Any]:
         raise InputError(f"The manifest {path} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         about_escapes = any(word in str(error) for word in ("escape", "hex value"))
-        hint = " Put paths with backslashes in single quotes." * about_escapes
+        hint = " Put paths with backslashes in single quotes." if about_escapes else ""
         raise InputError(f"The manifest {path} is not valid TOML: {error}.{hint}") from None
 
 

@@ -205,7 +205,8 @@ class _Night:
         if self._over_since is None:
             return False
         is_busy = any(each.name != GO for each in self._work.glob("*"))
-        return time.monotonic() - self._over_since > _PATIENCE_SECONDS + GRACE_SECONDS * is_busy
+        grace = GRACE_SECONDS if is_busy else 0
+        return time.monotonic() - self._over_since > _PATIENCE_SECONDS + grace
 
     def _keep_current(self, pending: dict[str, Task]) -> None:
         if time.monotonic() < self._publish_after:

@@ -44,21 +44,23 @@ def read_options(table: Mapping[str, Any], spellings: Spellings) -> dict[str, An
 
 def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
     """The options with their paths made absolute. Raises `InputError` if a file is missing."""
-    found = dict(options)
-    if inputs := found.get("inputs"):
-        found["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
-    for name in found.keys() & {*PATH_SETTINGS, "reference_model"}:
+    changed = dict(options)
+    if inputs := changed.get("inputs"):
+        changed["inputs"] = _inputs([inputs] if isinstance(inputs, str) else inputs, home)
+    for name in changed.keys() & {*PATH_SETTINGS, "reference_model"}:
         what = name.replace("_", " ").removesuffix("s")
-        found[name] = with_paths(found[name], partial(_existing, what, home=home))
-    if expected := found.get("expected"):
-        found["expected"] = _inputs([expected] if isinstance(expected, str) else expected, home)
-    for name in found.keys() & PYTHON_OPTIONS:
-        program, *arguments = python_words(found[name], flag_of(name))
-        found[name] = [str(home / program) if os.path.dirname(program) else program, *arguments]
-    if "data_loader_script" in found:
-        script, function = script_and_function(found["data_loader_script"])
-        found["data_loader_script"] = f"{_existing('data loader script', script, home)}:{function}"
-    return found
+        changed[name] = with_paths(changed[name], partial(_existing, what, home=home))
+    if expected := changed.get("expected"):
+        changed["expected"] = _inputs([expected] if isinstance(expected, str) else expected, home)
+    for name in changed.keys() & PYTHON_OPTIONS:
+        program, *arguments = python_words(changed[name], flag_of(name))
+        changed[name] = [str(home / program) if os.path.dirname(program) else program, *arguments]
+    if "data_loader_script" in changed:
+        script, function = script_and_function(changed["data_loader_script"])
+        changed["data_loader_script"] = (
+            f"{_existing('data loader script', script, home)}:{function}"
+        )
+    return changed
 
 
 def absolute(text: str, home: Path) -> Path:
@@ -76,7 +78,7 @@ def _inputs(words: Sequence[str], home: Path) -> list[str]:
     previous = os.getcwd()
     os.chdir(home)
     try:
-        found = [each for word in words for each in located(os.path.expanduser(word))]
+        files = [each for word in words for each in located(os.path.expanduser(word))]
     finally:
         os.chdir(previous)
-    return [f"{name}:{home / path}" if name else str(home / path) for name, path in found]
+    return [f"{name}:{home / path}" if name else str(home / path) for name, path in files]

@@ -75,13 +75,9 @@ def find_models(source: str, home: Path, output: Path) -> tuple[Path, list[Path]
             raise InputError(f"{path} does not exist.")
         root, pattern = home.joinpath(*plain), os.path.join(*parts[len(plain) :])
     matches = (root / each for each in sorted(glob.glob(pattern, root_dir=root, recursive=True)))
-    models = [
-        each
-        for each in matches
-        if each.suffix.lower() == ".onnx"
-        and not each.is_dir()
-        and not each.parent.resolve().is_relative_to(output.resolve() / "jobs")
-    ]
+    own_results = output.resolve() / "jobs"
+    models = [each for each in matches if each.suffix.lower() == ".onnx" and not each.is_dir()]
+    models = [each for each in models if not each.parent.resolve().is_relative_to(own_results)]
     if not models:
         raise InputError(
             f"There is no .onnx file in {path}. To search subfolders, use a glob such as "
@@ -97,14 +93,14 @@ def name_of(model: Path, root: Path) -> str:
 
 def from_paths(sources: Sequence[str], flags: Mapping[str, Any], output: Path) -> list[Job]:
     home = Path.cwd()
-    found = [find_models(each, home, output) for each in sources]
+    by_source = [find_models(each, home, output) for each in sources]
     try:
-        root = Path(os.path.commonpath([os.path.normpath(root) for root, _ in found]))
+        root = Path(os.path.commonpath([os.path.normpath(root) for root, _ in by_source]))
     except ValueError:
         raise InputError("The models are on different drives. List them in a manifest.") from None
     options = anchored(flags, home)
     jobs: dict[str, Job] = {}
-    for model in (model for _, models in found for model in models):
+    for model in (model for _, models in by_source for model in models):
         job = make_job(name_of(model, root), model, options, home)
         if (other := jobs.setdefault(job.name, job)).model.resolve() != model.resolve():
             raise InputError(f"{other.model} and {model} would share a name. Rename one.")

@@ -24,9 +24,8 @@ def _junit(summary: Summary) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", name="onnxreduce", timestamp=summary.started)
     for record in summary.records.values():
-        case = ElementTree.SubElement(
-            suite, "testcase", classname="onnxreduce", name=record.name, time=str(record.seconds)
-        )
+        about = {"classname": "onnxreduce", "name": record.name, "time": str(record.seconds)}
+        case = ElementTree.SubElement(suite, "testcase", about)
         if record.state not in ("passes", "fixed"):
             tag = "failure" if record.is_failing else "error" if record.error else "skipped"
             message = record.detail.partition("\n")[0] or record.label
@@ -42,8 +41,8 @@ def _junit(summary: Summary) -> str:
 
 def _story(record: Record) -> str:
     lines = [record.failure.message if record.failure else "", record.error, *record.notes]
-    lines += [
-        f"Fault {each.fault}, {count(each.nodes, 'node')}: {each.directory}/bundle.zip"
-        for each in record.repros
-    ]
+    for each in record.repros:
+        lines.append(
+            f"Fault {each.fault}, {count(each.nodes, 'node')}: {each.directory}/bundle.zip"
+        )
     return "\n".join(filter(None, lines))

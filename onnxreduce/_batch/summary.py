@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.reasons import reason
-from onnxreduce._core.stored import checked
 from onnxreduce._core.words import count
 from onnxreduce._run.folder import has_all_results
 
@@ -118,23 +117,12 @@ class Record:
 
     def reopened(self) -> Record:
         """The record as unfinished and without its repros, whose files are being replaced."""
-        return replace(
-            self, state="fails" if self.failure else "waiting", finished=False, repros=[]
-        )
+        state: State = "fails" if self.failure else "waiting"
+        return replace(self, state=state, finished=False, repros=[])
 
     def as_on_disk(self, batch: Path) -> Record:
         """The record, reopened if any of the job's results is gone."""
         return self if has_all_results(batch / self.directory) else self.reopened()
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Record:
-        repros = [
-            Repro(**{**r, "failure": Failure.from_json(r["failure"])}) for r in data["repros"]
-        ]
-        failure = data["failure"] and Failure.from_json(data["failure"])
-        if data["state"] not in LABELS:
-            raise ValueError(data["state"])
-        return checked(cls(**{**data, "failure": failure, "repros": repros}))
 
 
 @dataclass(frozen=True)
@@ -152,7 +140,7 @@ class FaultGroup:
         return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Summary:
     """The state of all jobs, as summary.json holds it."""
 
@@ -176,13 +164,7 @@ class Summary:
         groups: dict[str, list[Repro]] = {}
         for repro in (each for record in self.records.values() for each in record.repros):
             groups.setdefault(repro.fault, []).append(repro)
-        faults = [
-            FaultGroup(
-                min(repros, key=lambda each: (not each.minimal, each.nodes, each.bytes, each.job)),
-                sorted(each.job for each in repros),
-            )
-            for repros in groups.values()
-        ]
+        faults = [FaultGroup(min(e, key=_merit), sorted(r.job for r in e)) for e in groups.values()]
         return sorted(faults, key=lambda each: (not each.best.minimal, -len(each.jobs), each.jobs))
 
     @property
@@ -196,7 +178,7 @@ class Summary:
             return f"{errors} of {total} could not be checked"
         faults = f", from {count(len(self.faults), 'fault')}" if self.faults else ""
         fixed = sum(record.state == "fixed" for record in self.records.values())
-        return f"{failing} of {total} failed{faults}" + f"; {fixed} fixed" * bool(fixed)
+        return f"{failing} of {total} failed{faults}" + (f"; {fixed} fixed" if fixed else "")
 
     @property
     def advice(self) -> str:
@@ -204,10 +186,8 @@ class Summary:
             "running": "The batch is still running.",
             "unfinished": "Work is left. The same command goes on from here.",
         }.get(self.state, "")
-        built = sum(
-            record.state in ("passes", "fixed") and bool(record.options.get("build_only"))
-            for record in self.records.values()
-        )
+        passing = (each for each in self.records.values() if each.state in ("passes", "fixed"))
+        built = sum(bool(each.options.get("build_only")) for each in passing)
         unchecked = f"With --build-only, {count(built, 'job')} may still give wrong values."
         return f"{left} {unchecked}".strip() if built else left
 
@@ -234,12 +214,9 @@ class Summary:
             "jobs": [_plain(record) for record in self.records.values()],
         }
 
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Summary:
-        records = {each["name"]: Record.from_json(each) for each in data["jobs"]}
-        return cls(
-            state=data["state"], started=data["started"], updated=data["updated"], records=records
-        )
+
+def _merit(repro: Repro) -> tuple[object, ...]:
+    return not repro.minimal, repro.nodes, repro.bytes, repro.job
 
 
 def _plain(value: Record | Repro) -> dict[str, Any]:

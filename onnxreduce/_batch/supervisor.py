@@ -68,10 +68,7 @@ class Supervisor:
         self.close()
         if task.directory.exists():
             # Claiming the folder clears what a dead process left, such as a copy of the weights.
-            with (
-                contextlib.suppress(OnnxReduceError, OSError),
-                run_folder.claim(task.directory),
-            ):
+            with contextlib.suppress(OnnxReduceError, OSError), run_folder.claim(task.directory):
                 pass
         return turn
 

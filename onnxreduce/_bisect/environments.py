@@ -44,11 +44,11 @@ class Environments:
                     f"The releases of {self.package} could not be listed: {error} With no index, "
                     "name Pythons that have them with --python."
                 ) from None
-        found = []
+        versions = []
         for name in names:
             with contextlib.suppress(InvalidVersion):
-                found.append(Version(name))
-        return list({each.release: each for each in sorted(found)}.values())
+                versions.append(Version(name))
+        return list({each.release: each for each in sorted(versions)}.values())
 
     def has(self, version: Version) -> bool:
         return (self._home(version) / _READY).exists()
@@ -117,6 +117,6 @@ class Environments:
 
 
 def _uv() -> str:
-    if not (found := shutil.which("uv")):
+    if not (program := shutil.which("uv")):
         raise SetupError("This Python has no pip, and there is no uv. Install either.")
-    return found
+    return program

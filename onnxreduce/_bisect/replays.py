@@ -13,6 +13,7 @@ import onnxreduce
 from onnxreduce._bisect import search
 from onnxreduce._bisect.environments import Environments
 from onnxreduce._core.budget import Budget
+from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, SetupError, Stopped, disk_errors
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.results import Release, Releases
@@ -60,13 +61,13 @@ class Replays:
         self._environments = Environments(package, self._budget)
 
     def _from_a_check(self) -> tuple[Failure, Any]:
-        found = onnxreduce.check(self._path, stop=self._stop, **self._options)
+        result = onnxreduce.check(self._path, stop=self._stop, **self._options)
         self._options.pop("target_python", None)
-        if not found.fails or (found.conversion and found.conversion.is_harmful):
+        if not result.fails or (result.conversion and result.conversion.is_harmful):
             raise InputError(
                 "The runtime does not fail on this model, so there is nothing to find."
             )
-        return found.failures[0], found.environment["target"]
+        return result.failures[0], result.environment["target"]
 
     def _from_the_report(self) -> tuple[Failure, Any]:
         path = self._path
@@ -80,7 +81,7 @@ class Replays:
         with unpack.undamaged(path):
             if unpack.blames_conversion(report):
                 raise InputError("This repro is of a conversion's damage, which no release fixes.")
-            failure = Failure.from_json(report["failure"])
+            failure = restored(Failure, report["failure"])
             if self._options.get("build_only") and failure.stage not in BUILD_STAGES:
                 raise InputError(
                     "This failure shows only when the model runs. Leave --build-only out."
@@ -106,18 +107,15 @@ class Replays:
         environments, wanted = self._environments, [_version(each) for each in names]
         offered = environments.offered()
         chosen = {each: _newest_like(each, offered) for each in wanted}
-        for version in (each for each, found in chosen.items() if found is None):
+        for version in (each for each, match in chosen.items() if match is None):
             self._add(Release(str(version), None, "the index does not offer it"))
         versions = sorted({*filter(None, chosen.values())}) if names else offered
         if missing := [str(each) for each in versions if not environments.has(each)]:
             verb = "will download" if names else "may download some of"
-            self._say(
-                f"This {verb} {environments.package} "
-                f"{', '.join(missing)}, each with NumPy and what else it needs, into "
-                f"{environments.folder}."
-                + " A release can take gigabytes."
-                * ("Tensor" in self._runtime)
-            )
+            packages = f"{environments.package} {', '.join(missing)}"
+            what = f"{packages}, each with NumPy and what else it needs"
+            size = " A release can take gigabytes." if "Tensor" in self._runtime else ""
+            self._say(f"This {verb} {what}, into {environments.folder}.{size}")
         fails = functools.cache(self._fails)
         if not names:
             search.explore(versions, self._recorded, fails)
@@ -137,18 +135,19 @@ class Replays:
         self._budget.enforce()
         try:
             replay = onnxreduce.check if self.is_model else onnxreduce.verify
-            found = replay(self._path, stop=self._stop, target_python=python, **self._options)
+            result = replay(self._path, stop=self._stop, target_python=python, **self._options)
         except SetupError as error:
             return Release(str(version or ""), None, "it does not run here", str(error))
-        name = found.environment["target"]["version"]
-        if any(each.repeats(self._failure) for each in found.failures):
+        name = result.environment["target"]["version"]
+        if any(each.repeats(self._failure) for each in result.failures):
             return Release(name, True)
-        if found.fails:
-            return Release(name, None, "it fails in another way", found.failures[0].message.strip())
-        if self._needs_timing_cache and "timing_cache" not in self._options:
+        if result.fails:
             return Release(
-                name, None, "it passes, but with other tactics, which may hide the fault"
+                name, None, "it fails in another way", result.failures[0].message.strip()
             )
+        if self._needs_timing_cache and "timing_cache" not in self._options:
+            reason = "it passes, but with other tactics, which may hide the fault"
+            return Release(name, None, reason)
         return Release(name, False)
 
     def _add(self, release: Release) -> bool | None:

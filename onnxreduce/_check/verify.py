@@ -10,6 +10,7 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxreduce._check.check import check_session
+from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
 from onnxreduce._core.failure import Failure, Match, match_in_any_release
 from onnxreduce._core.file_names import TIMING_CACHE
@@ -22,7 +23,7 @@ from onnxreduce._core.settings import (
     flag_of,
     short_provider,
 )
-from onnxreduce._graph import ops
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._report import record, unpack, wording
 from onnxreduce._run import layer_settings
@@ -43,8 +44,7 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
         report = unpack.read_report(folder, source)
         model = unpack.read_repro(folder, source)
         with unpack.undamaged(source):
-            failure = Failure.from_json(report["failure"])
-            failure.repeats(failure)  # Trips over figures that are no numbers.
+            failure = restored(Failure, report["failure"])
             runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
             if "calibration_cache" in stored:
@@ -62,12 +62,8 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
 
 
 def _checked(folder: Path, options: dict[str, Any], stop: threading.Event | None) -> CheckResult:
-    model, inputs, parsed = (
-        folder / "repro.onnx",
-        folder / "inputs.npz",
-        Options.from_keywords(options),
-    )
-    with open_session(model, inputs, parsed, stop, "replay") as session:
+    model, inputs = folder / "repro.onnx", folder / "inputs.npz"
+    with open_session(model, inputs, Options.from_keywords(options), stop, "replay") as session:
         return check_session(session)
 
 
@@ -91,30 +87,22 @@ def _stored_options(
     if not ops.has_qdq(model) and "calibration_cache" not in stored:
         stored.pop("int8", None)
     for name in stored.keys() & layer_settings.LAYER_SETTINGS:
-        stored[name] = (
-            layer_settings.within(stored[name], layer_settings.layer_names(Case(model, {}))) or None
-        )
-    inputs, outputs = (
-        {each.name for each in side} for side in (model.graph.input, model.graph.output)
-    )
+        layers = layer_settings.layer_names(Case(model, {}))
+        stored[name] = layer_settings.within(stored[name], layers) or None
+    inputs, outputs = protos.names(model.graph.input), protos.names(model.graph.output)
     if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
         stored["outputs"] = chosen
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:
         stored["ignore_padding"] = padding
     package = report["environment"]["target"].get("package")
-    if (
-        package in TENSORRT_PACKAGES
-        and not given.get("target_python")
-        and importlib.util.find_spec(package)
-    ):
+    is_here = package in TENSORRT_PACKAGES and importlib.util.find_spec(package)
+    if is_here and not given.get("target_python"):
         stored["tensorrt_package"] = package
     if (tries := record.tries(report["failed_builds"], report["builds"])) > 1:
         stored["repeats"] = tries
     for index, name in enumerate(("min_shapes", "opt_shapes", "max_shapes")):
-        stored[name] = {
-            tensor: [int(size) for size in shapes[index]]
-            for tensor, shapes in report["profile"].items()
-        }
+        ranges = report["profile"].items()
+        stored[name] = {tensor: list(map(int, shapes[index])) for tensor, shapes in ranges}
     return stored | _tolerances(report, model)
 
 

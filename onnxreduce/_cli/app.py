@@ -7,7 +7,7 @@ import traceback
 import warnings
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
@@ -16,7 +16,9 @@ from onnxreduce._cli import batch, live, show
 from onnxreduce._cli.bisect import bisect
 from onnxreduce._cli.command import App
 from onnxreduce._cli.options import (
-    common,
+    argument,
+    folder_option,
+    option,
     with_fixing_options,
     with_output_options,
     with_reducing_options,
@@ -31,9 +33,7 @@ app = App(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-ModelPath = Annotated[
-    Path, typer.Argument(metavar="MODEL", help="The ONNX model.", show_default=False)
-]
+_MODEL = argument("MODEL", "The ONNX model.")
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,25 +42,20 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option(False, "--version", callback=_print_version, help="Show the version.")
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+def _root(version: bool = _VERSION) -> None:
     pass
 
 
 @app.command(short_help="Shrink a failing model to a repro, and write a report.")
 @with_reducing_options
 def reduce(
-    model: ModelPath,
     options: dict[str, Any],
-    output: Annotated[
-        Path | None,
-        common("-o", "--output", metavar="DIR", help="The folder to write. Default: MODEL-repro."),
-    ] = None,
+    model: Path = _MODEL,
+    output: Path | None = folder_option("The folder to write. Default: MODEL-repro."),
 ) -> None:
     """Shrink a failing model to a verified repro, say why it fails, and write a report.
 
@@ -72,12 +67,9 @@ def reduce(
 @app.command(short_help="Change a failing model until it passes, with the same inputs and outputs.")
 @with_fixing_options
 def fix(
-    model: ModelPath,
     options: dict[str, Any],
-    output: Annotated[
-        Path | None,
-        common("-o", "--output", metavar="DIR", help="The folder to write. Default: MODEL-fixed."),
-    ] = None,
+    model: Path = _MODEL,
+    output: Path | None = folder_option("The folder to write. Default: MODEL-fixed."),
 ) -> None:
     """Change a failing model until it passes, and write it as fixed.onnx, with a report.
 
@@ -92,7 +84,7 @@ def fix(
 
 @app.command()
 @with_shared_options
-def check(model: ModelPath, options: dict[str, Any]) -> None:
+def check(options: dict[str, Any], model: Path = _MODEL) -> None:
     """Say whether a model fails, where, and by how much.
 
     Exits with 0 if the runtimes agree, 1 if they do not, 2 on bad input or set-up.
@@ -106,21 +98,18 @@ def check(model: ModelPath, options: dict[str, Any]) -> None:
 @app.command()
 @with_shared_options
 def diagnose(
-    model: ModelPath,
     options: dict[str, Any],
-    output: Annotated[
-        Path | None,
-        common("-o", "--output", metavar="DIR", help="A new folder for a workaround model."),
-    ] = None,
+    model: Path = _MODEL,
+    output: Path | None = folder_option("A new folder for a workaround model."),
 ) -> None:
     """Run the experiments on the whole model, without reducing it.
 
     Exits with 0 if the runtimes agree, 1 if they do not, 2 on bad input or set-up.
     """
     with live.stop_on_signal() as stop:
-        found = onnxreduce.diagnose(model, output_dir=output, stop=stop, **options)
-    show.diagnose_result(found)
-    raise typer.Exit(int(found.verdict != "passes"))
+        result = onnxreduce.diagnose(model, output_dir=output, stop=stop, **options)
+    show.diagnose_result(result)
+    raise typer.Exit(int(result.verdict != "passes"))
 
 
 batch.register(app)
@@ -130,9 +119,7 @@ app.command(short_help="Find the releases in which a repro began and ceased to f
 @app.command(short_help="Run the whole job on a built-in model.")
 @with_output_options
 def demo(
-    output: Annotated[
-        Path, common("-o", "--output", metavar="DIR", help="Default: demo-repro.")
-    ] = Path("demo-repro"),
+    output: Path = folder_option("Default: demo-repro.", Path("demo-repro")),
 ) -> None:
     """Run the whole job on a built-in model with an FP16 overflow deep inside."""
     from onnxreduce._setup.demo import Demo, on_tensorrt, without_tensorrt
@@ -159,12 +146,8 @@ def demo(
 @app.command(short_help="Say which runtimes and GPUs work here.")
 @with_output_options
 def doctor(
-    target_python: Annotated[
-        str | None, common(metavar="CMD", help="Look for TensorRT and GPUs in this Python.")
-    ] = None,
-    reference_python: Annotated[
-        str | None, common(metavar="CMD", help="Look for the reference in this Python.")
-    ] = None,
+    target_python: str | None = option("CMD", "Look for TensorRT and GPUs in this Python."),
+    reference_python: str | None = option("CMD", "Look for the reference in this Python."),
 ) -> None:
     """Say which runtimes and GPUs work here, and how to fix those that do not."""
     from onnxreduce._setup.doctor import advice

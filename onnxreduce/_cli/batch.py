@@ -4,25 +4,24 @@ import contextlib
 import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 import onnxreduce
-from onnxreduce._cli import batch_show, live, show, values
+from onnxreduce._cli import batch_show, live, show
 from onnxreduce._cli.options import (
-    common,
+    argument,
+    folder_option,
+    option,
     with_fixing_options,
     with_output_options,
     with_shared_options,
 )
+from onnxreduce._cli.values import duration, mebibytes
 from onnxreduce._core.errors import InputError
 
-_SPELLINGS = {
-    "max_time": values.duration,
-    "timeout": values.duration,
-    "workspace": values.mebibytes,
-}
+_SPELLINGS = {"max_time": duration, "timeout": duration, "workspace": mebibytes}
 
 
 def register(app: typer.Typer) -> None:
@@ -33,25 +32,14 @@ def register(app: typer.Typer) -> None:
 
 @with_fixing_options
 def batch(
-    sources: Annotated[
-        list[str],
-        typer.Argument(metavar="SOURCE", help="Folders, globs or models, or one TOML manifest."),
-    ],
     options: dict[str, Any],
-    output: Annotated[
-        Path, common("-o", "--output", metavar="DIR", help="Default: batch-results.")
-    ] = Path("batch-results"),
-    until: Annotated[
-        str | None, common(metavar="HH:MM", help="End at this local time, such as 07:00.")
-    ] = None,
-    model_time: Annotated[
-        str | None, common(metavar="T", help="The most time for one model, such as 20m.")
-    ] = None,
-    scheduler: Annotated[
-        str | None, common(metavar="ADDRESS", help="A Dask scheduler's address or .json file.")
-    ] = None,
-    fix: Annotated[bool, common("--fix", help="Fix each failing model too.")] = False,
-    dry_run: Annotated[bool, common("--dry-run", help="Print the plan and run nothing.")] = False,
+    sources: list[str] = argument("SOURCE", "Folders, globs or models, or one TOML manifest."),
+    output: Path = folder_option("Default: batch-results.", Path("batch-results")),
+    until: str | None = option("HH:MM", "End at this local time, such as 07:00."),
+    model_time: str | None = option("T", "The most time for one model, such as 20m."),
+    scheduler: str | None = option("ADDRESS", "A Dask scheduler's address or .json file."),
+    fix: bool = option(None, "Fix each failing model too.", "--fix", default=False),
+    dry_run: bool = option(None, "Print the plan and run nothing.", "--dry-run", default=False),
 ) -> None:
     """Check many models, reduce those that fail, and group the repros by fault.
 
@@ -66,9 +54,8 @@ def batch(
     from onnxreduce._batch.manifest import from_manifest
     from onnxreduce._core.options import Options
 
-    own = Options(
-        **{key: options.pop(key) for key in ("max_time", "jobs", "gpus") if key in options}
-    )
+    of_the_batch = options.keys() & {"max_time", "jobs", "gpus"}
+    own = Options(**{key: options.pop(key) for key in of_the_batch})
     if scheduler is not None and (own.jobs or own.gpus):
         raise InputError(
             "With --scheduler the workers decide on --jobs and --gpus. Leave them out."
@@ -79,7 +66,7 @@ def batch(
     if fix:
         options["fix"] = True
     if model_time is not None:
-        options["max_time"] = values.duration("--model-time", model_time)
+        options["max_time"] = duration("--model-time", model_time)
 
     if not any(each.lower().endswith(".toml") for each in sources):
         jobs = plan.from_paths(sources, options, output)
@@ -110,7 +97,7 @@ def batch(
 
 @with_output_options
 def status(
-    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a batch.")],
+    directory: Path = argument("DIR", "The folder of a batch."),
 ) -> None:
     """Show a batch's summary, while it runs or afterwards.
 
@@ -125,11 +112,8 @@ def status(
 
 @with_shared_options
 def verify(
-    path: Annotated[
-        Path,
-        typer.Argument(metavar="PATH", help="A run's folder, a bundle.zip or a batch's folder."),
-    ],
     options: dict[str, Any],
+    path: Path = argument("PATH", "A run's folder, a bundle.zip or a batch's folder."),
 ) -> None:
     """Replay repros with the runtimes installed now. Flags override the recorded options.
 

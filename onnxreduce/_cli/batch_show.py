@@ -50,30 +50,31 @@ def turn(record: Record) -> None:
     _log(f"{record.name}: {label}{detail}")
 
 
-def summary(found: Summary, path: Path) -> None:
-    show.emit(found.to_json())
+def summary(batch: Summary, path: Path) -> None:
+    show.emit(batch.to_json())
     dull = () if show.style.verbose else ("passed", "waiting")
-    rows = [
-        (r.name, r.label, r.size, r.time, r.detail) for r in found.listed if r.label not in dull
-    ]
+    shown = (record for record in batch.listed if record.label not in dull)
+    rows = [(each.name, each.label, each.size, each.time, each.detail) for each in shown]
     _table(("JOB", "STATE", "NODES", "TIME", "DETAIL"), rows)
-    for number, fault in enumerate(found.faults, 1):
+    for number, fault in enumerate(batch.faults, 1):
         best, rest = fault.best, len(fault.jobs) - _MOST_NAMES
         partial = "" if best.minimal else " (may not be minimal)"
         show.say(f"Fault {number}: {fault.operators}: {fault.title}", bold=True)
-        show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}" + f" and {rest} more" * (rest > 0))
+        more = f" and {rest} more" if rest > 0 else ""
+        show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}{more}")
         show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")
-    counts = ", ".join(
-        f"{n} {label}" for label, n in Counter(r.label for r in found.listed).items()
-    )
-    show.say(f"{found.headline} ({counts}).", bold=True)
-    if found.advice:
-        show.say(found.advice)
+    labels = Counter(record.label for record in batch.listed)
+    counts = ", ".join(f"{number} {label}" for label, number in labels.items())
+    show.say(f"{batch.headline} ({counts}).", bold=True)
+    if batch.advice:
+        show.say(batch.advice)
     show.say(f"Summary: {path / 'summary.html'}")
 
 
-def replays(found: Sequence[Replay]) -> None:
-    rows = [(each.job, each.fault, each.outcome.replace("-", " "), each.detail) for each in found]
+def replays(outcomes: Sequence[Replay]) -> None:
+    rows = [
+        (each.job, each.fault, each.outcome.replace("-", " "), each.detail) for each in outcomes
+    ]
     _table(("JOB", "FAULT", "NOW", "DETAIL"), rows)
     counts = ", ".join(f"{word}: {count}" for word, count in Counter(r[2] for r in rows).items())
     show.say(f"{counts.capitalize()}." if rows else "The batch has no repro.", bold=True)

@@ -1,27 +1,21 @@
 """The `bisect` command."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from onnxreduce._cli import live, show
-from onnxreduce._cli.options import common, with_shared_options
+from onnxreduce._cli.options import argument, option, with_shared_options
 from onnxreduce._core.errors import SetupError
 
 
 @with_shared_options
 def bisect(
-    path: Annotated[
-        Path, typer.Argument(metavar="PATH", help="A run's folder, a bundle.zip or a model.")
-    ],
     options: dict[str, Any],
-    releases: Annotated[
-        list[str] | None, common(metavar="V...", help="Try these. Default: search the index's.")
-    ] = None,
-    python: Annotated[
-        list[str] | None, common(metavar="CMD...", help="Try the release that each Python has.")
-    ] = None,
+    path: Path = argument("PATH", "A run's folder, a bundle.zip or a model."),
+    releases: list[str] | None = option("V...", "Try these. Default: search the index's."),
+    python: list[str] | None = option("CMD...", "Try the release that each Python has."),
 ) -> None:
     """Replay a repro on other releases of its runtime, and add the table to its reports.
 
@@ -40,21 +34,21 @@ def bisect(
 
     with live.stop_on_signal() as stop:
         replays = Replays(path, options, stop, progress)
-        found = replays.run(releases or (), python or ())
-    if all(each.fails is None for each in found.rows):
-        reasons = (f"{e.version or 'A Python'} was {e.outcome}. {e.detail}" for e in found.rows)
-        raise SetupError("\n  ".join([table.summary(found), *reasons]))
-    show.say(table.summary(found), bold=True)
-    for each in found.rows:
+        tried = replays.run(releases or (), python or ())
+    if all(each.fails is None for each in tried.rows):
+        reasons = (f"{e.version or 'A Python'} was {e.outcome}. {e.detail}" for e in tried.rows)
+        raise SetupError("\n  ".join([table.summary(tried), *reasons]))
+    show.say(table.summary(tried), bold=True)
+    for each in tried.rows:
         show.say(f"  {each.version or '?':<14}{each.outcome}")
     reports = None
     if not replays.is_model:
         with disk_errors():
-            reports = table.add_to(path, found)
+            reports = table.add_to(path, tried)
         show.say(f"The reports in {reports} have this table.")
         show.say(
             "It is of the repro. To see which releases your model passes on, bisect the model."
         )
-    content = table.data(found, with_details=True)
-    show.emit(show.document("bisection", runtime=found.runtime, **content, reports=reports))
-    raise typer.Exit(int(found.first_bad is None))
+    content = table.data(tried, with_details=True)
+    show.emit(show.document("bisection", runtime=tried.runtime, **content, reports=reports))
+    raise typer.Exit(int(tried.first_bad is None))

@@ -29,16 +29,8 @@ _GROUPS = (
 
 class _Subcommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        takes = {
-            flag: spellings.NONE
-            if each.is_flag
-            else spellings.MANY
-            if each.multiple
-            else spellings.ONE
-            for each in self.get_params(ctx)
-            if isinstance(each, TyperOption)
-            for flag in (*each.opts, *each.secondary_opts)
-        }
+        options = (each for each in self.get_params(ctx) if isinstance(each, TyperOption))
+        takes = {flag: _values_of(e) for e in options for flag in (*e.opts, *e.secondary_opts)}
         if ctx.resilient_parsing:
             return super().parse_args(ctx, args)
         # Known early, so that a mistake in the flags is reported as JSON too.
@@ -66,14 +58,16 @@ class _Subcommand(TyperCommand):
                     formatter.write_dl(records, col_max=26)
 
 
+def _values_of(option: TyperOption) -> int:
+    return (
+        spellings.NONE if option.is_flag else spellings.MANY if option.multiple else spellings.ONE
+    )
+
+
 class _Group(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if (
-            len(args) == 2
-            and args[0] in self.commands
-            and args[1] in ctx.help_option_names
-            and not ctx.resilient_parsing
-        ):
+        is_help = len(args) == 2 and args[0] in self.commands and args[1] in ctx.help_option_names
+        if is_help and not ctx.resilient_parsing:
             # Parsing would load Typer's validators, which doubles the wait.
             command = self.commands[args[0]]
             typer.echo(command.get_help(command.context_class(command, ctx, args[0])))

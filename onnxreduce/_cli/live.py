@@ -54,11 +54,8 @@ def show_progress() -> Iterator[Callable[[Progress], None]]:
     from rich import progress
     from rich.console import Console
 
-    columns = (
-        progress.SpinnerColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        progress.TimeElapsedColumn(),
-    )
+    description = progress.TextColumn("{task.description}", markup=False)
+    columns = progress.SpinnerColumn(), description, progress.TimeElapsedColumn()
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as display:
         task = display.add_task("loading", total=None)
         yield _naming_the_failure(

@@ -6,7 +6,9 @@ import inspect
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from typing import Annotated, Any, NamedTuple, cast
+from inspect import Parameter
+from pathlib import Path
+from typing import Any, NamedTuple, cast
 
 import typer
 
@@ -128,8 +130,18 @@ _OUTPUT = [
 ]
 
 
-def common(*names: str, panel: str = "Common", **settings: Any) -> Any:
-    return typer.Option(*names, rich_help_panel=panel, show_default=False, **settings)
+def option(metavar: str | None, help: str, *names: str, default: Any = None, **more: Any) -> Any:
+    """A flag, as the default of a command's parameter."""
+    more.setdefault("rich_help_panel", "Common")
+    return typer.Option(default, *names, metavar=metavar, help=help, show_default=False, **more)
+
+
+def folder_option(help: str, default: Path | None = None) -> Any:
+    return option("DIR", help, "-o", "--output", default=default)
+
+
+def argument(metavar: str, help: str) -> Any:
+    return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
 def with_shared_options(
@@ -168,10 +180,8 @@ def with_output_options(command: _Command) -> _Command:
 
 def _extending(command: _Command, flags: list[tuple[str, _Flag]], wrapper: Any) -> _Command:
     """Make `wrapper` look to Typer like `command` with these flags as well."""
-    own = (
-        each for each in inspect.signature(command).parameters.values() if each.name != "options"
-    )
-    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own]
+    own = inspect.signature(command).parameters.values()
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in own if each.name != "options"]
     parameters += [_parameter(panel, flag) for panel, flag in flags]
     functools.update_wrapper(wrapper, command)
     wrapper.__signature__ = inspect.Signature(parameters)
@@ -179,14 +189,12 @@ def _extending(command: _Command, flags: list[tuple[str, _Flag]], wrapper: Any) 
     return cast(_Command, wrapper)
 
 
-def _parameter(panel: str, flag: _Flag) -> inspect.Parameter:
+def _parameter(panel: str, flag: _Flag) -> Parameter:
     usual = bool if flag.metavar is None else list[str] if flag.metavar.endswith("...") else str
     names = (flag.spelled or flag_of(flag.name)).split()
     complete = (lambda: flag.choices) if flag.choices else None
-    option = common(
-        *names, panel=panel, help=flag.help, metavar=flag.metavar, autocompletion=complete
+    declared = option(
+        flag.metavar, flag.help, *names, rich_help_panel=panel, autocompletion=complete
     )
-    kind = Annotated[(flag.kind or usual) | None, option]  # type: ignore[valid-type]
-    return inspect.Parameter(
-        flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind
-    )
+    kind = (flag.kind or usual) | None
+    return Parameter(flag.name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind)

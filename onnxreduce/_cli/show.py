@@ -75,10 +75,10 @@ def check_result(result: CheckResult) -> None:
     emit(document("check", fails=result.fails, **asdict(result)))
     name = wording.runtime(result)
     tries = f" ({result.attempts} tries)" if result.attempts > 1 else ""
-    against = ", against the float model" * bool(result.conversion and result.conversion.is_harmful)
-    say(
-        f"The model {'fails' if result.fails else 'passes'} with {name}{against}{tries}.", bold=True
-    )
+    is_harmed = result.conversion and result.conversion.is_harmful
+    against = ", against the float model" if is_harmed else ""
+    outcome = "fails" if result.fails else "passes"
+    say(f"The model {outcome} with {name}{against}{tries}.", bold=True)
     for failure in result.failures:
         say(f"  {failure_line(failure)}")
     worst = sorted(result.differences.items(), key=lambda item: -item[1].severity)
@@ -107,18 +107,15 @@ def fix_result(result: FixResult) -> None:
     from onnxreduce._fix import report as fix
     from onnxreduce._report import record
 
-    emit({**record.fix_data(fix.scrubbed(result)), "directory": result.directory})
-    say(
-        f"{fix.headline(result)} ({count(result.checks, 'check')}, {result.seconds:.1f} s).",
-        bold=True,
-    )
+    emit({**record.data(fix.scrubbed(result)), "directory": result.directory})
+    say(f"{fix.headline(result)} ({_effort(result)}).", bold=True)
     say(f"  {' '.join(fix.summary(result))}")
     for label, value in fix.figures(result):
         say(f"  {label}: {value}")
     for change in result.changes:
         say(f"Change: {change.description}\n  Why: {change.why}")
     for operator, number, reason, examples, hint in fix.blocker_rows(result):
-        say(f"Left: {number} {operator}" + f", at {examples}" * bool(examples), bold=True)
+        say(f"Left: {number} {operator}" + (f", at {examples}" if examples else ""), bold=True)
         say(textwrap.indent(f"{reason}\n{hint}", "  "))
     if result.blockers:
         say(fix.completeness(result))
@@ -129,9 +126,9 @@ def fix_result(result: FixResult) -> None:
         say(f"Model: {result.file}")
 
 
-def diagnose_result(found: Diagnosis) -> None:
-    emit(document("diagnosis", headline=found.headline, **asdict(found)))
-    diagnosis(found)
+def diagnose_result(result: Diagnosis) -> None:
+    emit(document("diagnosis", headline=result.headline, **asdict(result)))
+    diagnosis(result)
 
 
 def _footer(notes: tuple[str, ...], environment: dict[str, Any]) -> None:
@@ -152,10 +149,8 @@ def _reduction(result: Result) -> None:
         if result.appearance:
             say(f"  {result.appearance}")
         _nodes(result)
-        say(
-            f"  It failed in {result.failed_builds} of {count(result.builds, 'build')}, "
-            "last from the written files in a fresh process."
-        )
+        rate = f"{result.failed_builds} of {count(result.builds, 'build')}"
+        say(f"  It failed in {rate}, last from the written files in a fresh process.")
     if result.attribution:
         say(f"  {wording.attribution(result)}")
         if sites := wording.other_sites(result):
@@ -189,13 +184,13 @@ def _nodes(result: Result) -> None:
         place = node.exported_from
 
 
-def diagnosis(found: Diagnosis, *, brief: bool = False) -> None:
+def diagnosis(result: Diagnosis, *, brief: bool = False) -> None:
     from onnxreduce._report import wording
 
-    say(f"{found.headline}. {found.summary}".strip(), bold=True)
-    for each in found.experiments if not brief else ():
+    say(f"{result.headline}. {result.summary}".strip(), bold=True)
+    for each in result.experiments if not brief else ():
         say(f"  {each.question} {wording.OUTCOMES[each.outcome]}. {each.evidence}")
-    for workaround in found.workarounds:
+    for workaround in result.workarounds:
         state = wording.WORKAROUND_STATES[workaround.verified].lower()
         file = f" See {workaround.file}." if workaround.file else ""
         say(f"  Workaround ({state}): {workaround.description}{file}")
@@ -217,18 +212,19 @@ def _next_step(result: Result) -> str:
 def _say_what_the_bundle_holds(result: Result) -> None:
     if result.anonymization is None:
         is_whole = len(result.nodes) >= result.original_nodes
-        what = (
-            "your whole model and its inputs"
-            if is_whole
-            else "names, weights and values from your model"
-        )
+        parts = "names, weights and values from your model"
+        what = "your whole model and its inputs" if is_whole else parts
         say(f"bundle.zip holds {what}. --anonymize keeps them out.")
     elif warning := result.anonymization["warning"]:
         say(f"Warning: {warning}", err=True)
 
 
+def _effort(result: Result | FixResult) -> str:
+    return f"{count(result.checks, 'check')}, {result.seconds:.1f} s"
+
+
 def _headline(result: Result) -> str:
-    effort = f"{count(result.checks, 'check')}, {result.seconds:.1f} s"
+    effort = _effort(result)
     sizes = f"{count(result.original_nodes, 'node')} to {len(result.nodes):,}"
     if result.status == "reduced":
         minimal = ", 1-minimal" if result.minimal else ""

@@ -55,9 +55,8 @@ _ELSEWHERE = {flag: advice for flags, advice in _ADVICE.items() for flag in flag
 def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
     for name, default in DEFAULTS.items():
         row, ours = ROWS[name], flag_of(f"no_{name}" if default is True else name)
-        tools = [
-            each.flag for each in (row.polygraphy.get(TRT), row.trtexec) if each and not each.when
-        ]
+        theirs = (row.polygraphy.get(TRT), row.trtexec)
+        tools = [each.flag for each in theirs if each and not each.when]
         yield ours, tuple({*tools, *row.aliases} - {ours, *_ELSEWHERE, *_ALONE})
 
 
@@ -82,7 +81,7 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
         if word == "--":
             return [*result, word, *pending]
         if not _is_flag(word):
-            further += [len(result)] * bool(collecting)
+            further += [len(result)] if collecting else []
             has_argument = has_argument or not collecting
             result.append(f"{collecting}={word}" if collecting else word)
             continue

@@ -57,14 +57,14 @@ def integers(flag: str, text: str) -> list[int]:
 
 def words_by_name(flag: str, items: list[str]) -> dict[str, str]:
     """NAME:word, split at the last colon. A word with no name goes under ""."""
-    found: dict[str, str] = {}
+    by_name: dict[str, str] = {}
     for name, _, word in (item.rpartition(":") for item in items):
         # trtexec wants quotes around a name with a colon.
         name = re.sub(r"""^(['"])(.*)\1$""", r"\2", name)
-        if found.setdefault(name, word) != word:
+        if by_name.setdefault(name, word) != word:
             whom = f" for {name!r}" if name else ""
-            raise InputError(f"{flag} has two values{whom}, {found[name]} and {word}. Give one.")
-    return found
+            raise InputError(f"{flag} has two values{whom}, {by_name[name]} and {word}. Give one.")
+    return by_name
 
 
 def numbers_by_name(flag: str, items: list[str]) -> dict[str, float]:
@@ -76,10 +76,8 @@ def numbers_by_name(flag: str, items: list[str]) -> dict[str, float]:
 
 def ranges_by_name(flag: str, items: list[str]) -> dict[str, list[float]]:
     try:
-        return {
-            name: [_number(each) for each in word.strip("[]()").split(",")]
-            for name, word in words_by_name(flag, items).items()
-        }
+        ranges = words_by_name(flag, items).items()
+        return {name: list(map(_number, word.strip("[]()").split(","))) for name, word in ranges}
     except ValueError:
         raise InputError(f"{flag} takes [0,1] or NAME:[0,1], not {items}.") from None
 
@@ -91,10 +89,8 @@ def shapes(flag: str, items: list[str]) -> dict[str, list[int]]:
             raise InputError(
                 f"{flag} takes NAME:[1,3,224,224], NAME:1x3x224x224 or DIMENSION=2, not {pair!r}."
             )
-    return {
-        name: [int(size) for size in re.findall(r"\d+", shape)]
-        for name, shape in words_by_name(flag, pairs).items()
-    }
+    by_name = words_by_name(flag, pairs).items()
+    return {name: [int(size) for size in re.findall(r"\d+", shape)] for name, shape in by_name}
 
 
 def one_or_several(flag: str, items: list[str]) -> Any:

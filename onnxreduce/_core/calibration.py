@@ -38,14 +38,14 @@ class Calibration:
                 f"{path} is not the cache of TensorRT's entropy or min-max calibrator, which "
                 "starts like TRT-8601-EntropyCalibration2 and has one NAME: HEX on each line."
             )
-        found = {
-            each[1]: struct.unpack(">f", bytes.fromhex(each[2].zfill(8)))[0]
-            for each in filter(None, entries)
+        pairs = (each.groups() for each in entries if each)
+        scales = {
+            name: struct.unpack(">f", bytes.fromhex(bits.zfill(8)))[0] for name, bits in pairs
         }
-        if names.isdisjoint(found):
+        if names.isdisjoint(scales):
             raise InputError(f"{path} names no tensor of this model. Calibrate this model.")
-        own = {name: scale for name, scale in found.items() if name in names}
-        return cls(header, own, {name: found[name] for name in found if name not in own})
+        own = {name: scale for name, scale in scales.items() if name in names}
+        return cls(header, own, {name: scales[name] for name in scales if name not in own})
 
     def within(self, names: Set[str]) -> Calibration:
         kept = {name: scale for name, scale in self.scales.items() if name in names}

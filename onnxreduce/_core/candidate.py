@@ -39,12 +39,8 @@ class Candidate:
     @property
     def feeding_outputs(self) -> frozenset[int]:
         """Those of its nodes that an output depends on."""
-        needed, found = set(self.outputs), set()
-        for index in sorted(self.nodes, reverse=True):
-            if not needed.isdisjoint((node := self.topology.nodes[index]).outputs):
-                needed.update(node.inputs)
-                found.add(index)
-        return frozenset(found)
+        makers = self.nodes.intersection(map(self.topology.producer.get, self.outputs))
+        return frozenset(self.topology.ancestors(makers, self.nodes))
 
     def shared_with(self, other: Candidate) -> frozenset[int]:
         """Those of its nodes that `other` has too, whatever rewrites lie between the two."""
@@ -65,21 +61,14 @@ class Candidate:
         new: list[str] = []
         for index in sorted(kept, reverse=True):
             node = topology.nodes[index]
-            readers = [
-                each
-                for name in node.outputs
-                for each in topology.consumers.get(name, ())
-                if each in kept
-            ]
+            readers = kept.intersection(topology.dag.succ[index])
             is_output = not old.isdisjoint(node.outputs)
             exposable = [name for name in node.outputs if name not in topology.uncuttable]
-            if not (readers or is_output) and (
-                not exposable or (node.support and not idle_support)
-            ):
+            is_dispensable = not exposable or (node.support and not idle_support)
+            is_seen = is_output or any(topology.nodes[each].reads_values for each in readers)
+            if not (readers or is_output) and is_dispensable:
                 kept.remove(index)
-            elif expose_cuts or not (
-                is_output or any(topology.nodes[each].reads_values for each in readers)
-            ):
+            elif expose_cuts or not is_seen:
                 lost = [name for name in exposable if self._lost_a_consumer(name, kept)]
                 new += reversed(lost or ([] if readers or is_output else exposable[:1]))
         outputs = [name for name in self.outputs if topology.producer.get(name) in kept]
@@ -96,7 +85,7 @@ class Candidate:
         producer = self.topology.producer.get(output or "")
         if output is None or producer is None:
             return self
-        nodes = frozenset(self.topology.ancestors(producer, self.nodes))
+        nodes = frozenset(self.topology.ancestors([producer], self.nodes))
         return replace(self, nodes=nodes, outputs=(output,))
 
     def _without_orphans(self, nodes: Iterable[int]) -> set[int]:

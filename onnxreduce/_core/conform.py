@@ -1,4 +1,4 @@
-"""Holding a value from Python or a manifest to an option's declared type.
+"""Holding a value to its declared type: an option, or what a JSON file of ours has stored.
 
 No library does this at no cost: pydantic and typeguard add 0.1 s to every start, and msgspec takes
 no path or function in a union and turns `[0, 1]` into floats, which changes stored fingerprints.
@@ -8,11 +8,17 @@ import numbers
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import is_dataclass
+from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from onnxreduce._core.errors import InputError
 
+# JSON has no such numbers, so they are stored as text.
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_fields = cache(get_type_hints)
 _WORDS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -24,42 +30,41 @@ _WORDS: dict[Any, str] = {
 
 
 def conform(name: str, value: Any, kind: Any) -> Any:
-    """The value as plain data: NumPy's numbers as Python's, lists as tuples, paths as strings."""
+    """An option as plain data: NumPy's numbers as Python's, lists as tuples, paths as strings."""
     try:
-        return _converted(value, kind)
+        return restored(kind, value)
     except TypeError:
-        raise InputError(
-            f"The option {name} must be {_describe(kind)}, not {reprlib.repr(value)}."
-        ) from None
+        message = f"The option {name} must be {_describe(kind)}, not {reprlib.repr(value)}."
+        raise InputError(message) from None
 
 
-def _converted(value: Any, kind: Any) -> Any:
+def restored(kind: Any, value: Any) -> Any:
+    """The value as this type, which may be a dataclass. Raises `TypeError` if it is none."""
     base, parts = get_origin(kind) or kind, get_args(kind)
     if base in (Union, UnionType):
         for part in parts:
-            try:
-                return _converted(value, part)
-            except TypeError:
-                continue
-        raise TypeError
-    if hasattr(value, "tolist"):
-        value = value.tolist()
+            with suppress(TypeError):
+                return restored(part, value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_list = isinstance(value, Sequence | Set) and not isinstance(value, str | bytes)
+    if base in (Mapping, dict) and isinstance(value, Mapping):
+        return {restored(str, key): restored(parts[1], each) for key, each in value.items()}
+    if is_dataclass(base) and isinstance(value, dict):
+        return kind(**{key: restored(_fields(kind).get(key), each) for key, each in value.items()})
+    if base in (Sequence, tuple, list) and is_list:
+        return (list if base is list else tuple)(restored(parts[0], each) for each in value)
     if base is str and isinstance(value, os.PathLike):
-        value = os.fspath(value)
-    if base is Mapping and isinstance(value, Mapping):
-        return {_converted(key, str): _converted(each, parts[1]) for key, each in value.items()}
-    if (
-        base is Sequence
-        and isinstance(value, Sequence | Set)
-        and not isinstance(value, str | bytes)
-    ):
-        return tuple(_converted(each, parts[0]) for each in value)
-    if base in (int, float) and isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if base is float or isinstance(value, int):
-            return value
-    elif base in (bool, str, NoneType, Callable) and isinstance(value, base):
+        return os.fspath(value)
+    if base is float and value in _NOT_FINITE:
+        return float(value)
+    if base in (bool, str, NoneType, Callable) and isinstance(value, base):
         return value
-    raise TypeError
+    if is_number and (base is float or (base is int and isinstance(value, int))):
+        return value
+    if base is Any or (base is Literal and value in parts):
+        return value
+    raise TypeError(f"{reprlib.repr(value)} is of the wrong type")
 
 
 def _describe(kind: Any) -> str:

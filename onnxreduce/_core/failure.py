@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Any, Literal
+from typing import Literal
 
 from onnxreduce._core.thresholds import APPROXIMATION_ERROR, KEPT_SHARE
 
@@ -96,12 +96,6 @@ class Failure:
     def repeats(self, first: Failure) -> bool:
         """Whether this is the same failure as `first`, even in another release's words."""
         return match_in_any_release(self, first) is Match.SAME
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Failure:
-        difference = data["difference"] and Difference(**data["difference"])
-        part = data.get("part") and Part(**data["part"])
-        return cls(**{**data, "difference": difference, "part": part})
 
 
 def match(failure: Failure, first: Failure) -> Match:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxreduce._core.failure import Failure, Match, match
-from onnxreduce._core.stored import checked
 
 
 @dataclass(frozen=True)
@@ -34,10 +33,6 @@ class Observation:
     @property
     def passed(self) -> bool:
         return not (self.failures or self.unresolved or self.reference_error or self.is_cut_short)
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any]) -> Observation:
-        return checked(cls(**{**data, "failures": tuple(map(Failure.from_json, data["failures"]))}))
 
 
 @dataclass(frozen=True)
@@ -67,10 +62,9 @@ class Sought:
         """The nearest of the observation's failures. With `outputs`, no other output counts."""
         if not self.is_answered_by(observation):
             return Match.UNKNOWN
+        failures = observation.failures
         counted = (
-            each
-            for each in observation.failures
-            if outputs is None or each.output is None or each.output in outputs
+            e for e in failures if outputs is None or e.output is None or e.output in outputs
         )
         return min(map(self.grade, counted), default=Match.ABSENT)
 

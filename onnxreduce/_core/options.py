@@ -111,12 +111,8 @@ class Options(BuilderSettings):
 
     def portable(self) -> dict[str, Any]:
         """What differs from the defaults, as JSON would hold it. Only `check` keeps its paths."""
-        defaults = Options()
-        changed = {
-            each.name: value
-            for each in fields(self)
-            if (value := getattr(self, each.name)) != getattr(defaults, each.name)
-        }
+        defaults = vars(Options())
+        changed = {name: value for name, value in vars(self).items() if value != defaults[name]}
         if callable(self.check):
             changed["check"] = "<function>"
         # These name hosts and users.

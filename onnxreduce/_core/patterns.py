@@ -10,15 +10,12 @@ T = TypeVar("T")
 def matching(pattern: str, names: Collection[str]) -> list[str]:
     """A pattern that is itself one of the names matches only that one."""
     if pattern in names or "*" not in pattern:
-        return [pattern] * (pattern in names)
+        return [pattern] if pattern in names else []
     return sorted(filter(re.compile(re.escape(pattern).replace(r"\*", ".*")).fullmatch, names))
 
 
 def spelled_out(by_pattern: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
     """With names in place of patterns. A name of its own comes first, then the earliest pattern."""
-    found = {
-        name: value
-        for each, value in reversed(list(by_pattern.items()))
-        for name in matching(each, names)
-    }
-    return found | {name: value for name, value in by_pattern.items() if name in names}
+    patterns = reversed(list(by_pattern.items()))
+    matched = {name: value for pattern, value in patterns for name in matching(pattern, names)}
+    return matched | {name: value for name, value in by_pattern.items() if name in names}

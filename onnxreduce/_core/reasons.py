@@ -29,11 +29,11 @@ def reason(message: str) -> str:
         for each in clauses[:first_sentence]
     ]
     start = max((number + 1 for number, each in enumerate(is_code) if each), default=0)
-    found = " ".join(clauses[start:])
-    if found.count(")") > found.count("("):
-        found = found.removesuffix(")")
-    first, *rest = textwrap.wrap(found, _LONGEST, break_on_hyphens=False) or [text[:_LONGEST]]
-    return first + " ..." * bool(rest)
+    gist = " ".join(clauses[start:])
+    if gist.count(")") > gist.count("("):
+        gist = gist.removesuffix(")")
+    first, *rest = textwrap.wrap(gist, _LONGEST, break_on_hyphens=False) or [text[:_LONGEST]]
+    return f"{first} ..." if rest else first
 
 
 def _is_sentence(clause: str) -> bool:

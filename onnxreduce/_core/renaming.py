@@ -1,11 +1,13 @@
 """Other names for the model's tensors and nodes, in sentences that we wrote."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import is_dataclass, replace
+from typing import Any, TypeVar, cast
 
 from onnxreduce._core.results import Diagnosis
+
+T = TypeVar("T")
 
 
 def mentioned(text: str, names: Mapping[str, str] | set[str]) -> list[str]:
@@ -20,25 +22,20 @@ def in_text(text: str, names: Mapping[str, str]) -> str:
     return re.sub(pattern, lambda match: new[match[0]], text) if new else text
 
 
-def in_diagnosis(found: Diagnosis, names: Mapping[str, str]) -> Diagnosis:
-    return replace(
-        found,
-        summary=in_text(found.summary, names),
-        experiments=tuple(
-            replace(each, evidence=in_text(each.evidence, names), data=_in_data(each.data, names))
-            for each in found.experiments
-        ),
-        workarounds=tuple(
-            replace(each, description=in_text(each.description, names))
-            for each in found.workarounds
-        ),
-        fusions=_in_data(found.fusions, names),
-    )
+def in_diagnosis(diagnosis: Diagnosis, names: Mapping[str, str]) -> Diagnosis:
+    def renamed(field: str, text: str) -> str:
+        return names.get(text, text) if field in ("data", "fusions") else in_text(text, names)
+
+    return with_texts(diagnosis, renamed)
 
 
-def _in_data(value: Any, names: Mapping[str, str]) -> Any:
-    if isinstance(value, dict):
-        return {key: _in_data(each, names) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(_in_data(each, names) for each in value)
-    return names.get(value, value) if isinstance(value, str) else value
+def with_texts(value: T, change: Callable[[str, str], str], field: str = "") -> T:
+    """A result in which `change` has had every string, with the name of the field it is in."""
+    own: Any = value
+    if is_dataclass(own) and not isinstance(own, type):
+        own = replace(own, **{name: with_texts(e, change, name) for name, e in vars(own).items()})
+    elif isinstance(own, dict):
+        own = {key: with_texts(each, change, field) for key, each in own.items()}
+    elif isinstance(own, list | tuple):
+        own = type(own)(with_texts(each, change, field) for each in own)
+    return cast(T, change(field, own) if isinstance(own, str) else own)

@@ -345,4 +345,4 @@ def with_paths(value: Any, change: Callable[[Any], str]) -> Any:
 
 
 def paths_in(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, tuple | list) else [value] * bool(value)
+    return list(value) if isinstance(value, tuple | list) else [value] if value else []

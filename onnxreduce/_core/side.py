@@ -59,10 +59,10 @@ class Side:
 
     def runner_settings(self) -> dict[str, Any]:
         """The settings as plain data, in the words of the runtime's own API."""
-        found: dict[str, Any] = {}
+        settings: dict[str, Any] = {}
         for setting in fields(self.settings):
             value, apply = getattr(self.settings, setting.name), ROWS[setting.name].applied
             for kind in (each for each in self.kinds if each in apply and value != setting.default):
                 for key, each in apply[kind](value).items():
-                    found[key] = found.get(key, {}) | each if isinstance(each, dict) else each
-        return found
+                    settings[key] = settings.get(key, {}) | each if isinstance(each, dict) else each
+        return settings

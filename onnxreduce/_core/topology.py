@@ -1,7 +1,7 @@
 """A model's nodes and tensors as a plain DAG."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,32 +45,17 @@ class Topology:
 
     @cached_property
     def dag(self) -> "nx.DiGraph[int]":
-        dag: nx.DiGraph[int] = nx.DiGraph()
-        dag.add_nodes_from(range(len(self.nodes)))
-        dag.add_edges_from(
-            (self.producer[name], index)
-            for index, node in enumerate(self.nodes)
-            for name in node.inputs
-            if name in self.producer
-        )
+        dag: nx.DiGraph[int] = nx.empty_graph(len(self.nodes), nx.DiGraph)
+        for index, node in enumerate(self.nodes):
+            dag.add_edges_from((self.producer[n], index) for n in node.inputs if n in self.producer)
         return dag
 
     @cached_property
     def _rank(self) -> dict[int, int]:
-        upstream = self.dag.reverse(copy=False)
-        rank: dict[int, int] = {}
         # Depth first from the outputs: a branch is finished before its sibling starts.
-        for sink in (index for index, degree in self.dag.out_degree if degree == 0):
-            stack = [(sink, iter(sorted(upstream[sink])))]
-            while stack:
-                index, parents = stack[-1]
-                parent = next((each for each in parents if each not in rank), None)
-                if parent is None:
-                    rank[index] = len(rank)
-                    stack.pop()
-                else:
-                    stack.append((parent, iter(sorted(upstream[parent]))))
-        return rank
+        sinks = [index for index, degree in self.dag.out_degree if degree == 0]
+        upwards = nx.DiGraph({-1: sinks} | {at: sorted(self.dag.pred[at]) for at in self.dag})
+        return {index: rank for rank, index in enumerate(nx.dfs_postorder_nodes(upwards, -1))}
 
     def in_order(self, nodes: Iterable[int]) -> list[int]:
         """A topological order that keeps branches together."""
@@ -79,42 +64,44 @@ class Topology:
     def main_nodes(self, nodes: Iterable[int]) -> list[int]:
         return self.in_order(index for index in nodes if not self.nodes[index].support)
 
-    def ancestors(self, index: int, within: Set[int]) -> set[int]:
-        """The node and all that it depends on, by paths that stay inside `within`."""
-        return {index, *nx.ancestors(self.dag.subgraph(within), index)}
+    def upstream(self, seeds: Iterable[int], follows: Callable[[str, int], object]) -> set[int]:
+        """The seeds and what they depend on, through each tensor and producer that it `follows`."""
+        reached = set(seeds)
+        pending = list(reached)
+        while pending:
+            for name in self.nodes[pending.pop()].inputs:
+                parent = self.producer.get(name)
+                if parent is not None and parent not in reached and follows(name, parent):
+                    reached.add(parent)
+                    pending.append(parent)
+        return reached
+
+    def ancestors(self, seeds: Iterable[int], within: Set[int]) -> set[int]:
+        """The nodes and all that they depend on, by paths that stay inside `within`."""
+        return self.upstream(seeds, lambda _, parent: parent in within)
 
     def around(self, seeds: Iterable[int], within: Set[int], count: int, *, down: bool) -> set[int]:
         """The seeds and the `count` main nodes nearest to them: upstream, and downstream too."""
         queue = deque(seeds)
-        found = set(queue)
+        reached = set(queue)
         while queue and count:
             index = queue.popleft()
             for other in (*self.dag.pred[index], *(self.dag.succ[index] if down else ())):
-                if count and other in within and other not in found:
-                    found.add(other)
+                if count and other in within and other not in reached:
+                    reached.add(other)
                     queue.append(other)
                     count -= not self.nodes[other].support
-        return found
+        return reached
 
     def with_support(self, nodes: Iterable[int], within: Set[int]) -> set[int]:
         """The nodes, what prepares their operands, and the producers of uncuttable inputs."""
-        found = set(nodes)
-        stack = list(found)
-        while stack:
-            for name in self.nodes[stack.pop()].inputs:
-                parent = self.producer.get(name)
-                if parent is None or parent in found or parent not in within:
-                    continue
-                if self.nodes[parent].support or name in self.uncuttable:
-                    found.add(parent)
-                    stack.append(parent)
-        return found
+
+        def is_needed(name: str, parent: int) -> bool:
+            return parent in within and (self.nodes[parent].support or name in self.uncuttable)
+
+        return self.upstream(nodes, is_needed)
 
     def cuts(self, nodes: Set[int]) -> set[str]:
         """Tensors that the nodes read and that another node produced."""
-        return {
-            name
-            for index in nodes
-            for name in self.nodes[index].inputs
-            if name in self.producer and self.producer[name] not in nodes
-        }
+        read = {name for index in nodes for name in self.nodes[index].inputs}
+        return {name for name in read if name in self.producer and self.producer[name] not in nodes}

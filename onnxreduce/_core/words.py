@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -25,6 +25,6 @@ def suggestion(word: str, known: Sequence[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
-def strict_json(data: Any) -> str:
-    """JSON has no NaN or Infinity, so they become strings."""
-    return json.dumps(json.loads(json.dumps(data, default=str), parse_constant=str), indent=2)
+def strict_json(data: Any, plain: Callable[[Any], Any] = str) -> str:
+    """JSON has no NaN or Infinity, so they become strings. `plain` converts other types."""
+    return json.dumps(json.loads(json.dumps(data, default=plain), parse_constant=str), indent=2)

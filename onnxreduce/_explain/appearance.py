@@ -31,9 +31,8 @@ class _Values:
         return bool((np.abs(first - second) <= self.slack).all())
 
     def distinct(self, values: np.ndarray) -> int:
-        return 1 + int(
-            (np.diff(np.sort(values, axis=None)[:: values.size // 64 + 1]) > self.slack).sum()
-        )
+        sample = np.sort(values, axis=None)[:: values.size // 64 + 1]
+        return 1 + int((np.diff(sample) > self.slack).sum())
 
 
 def appearance_in(evidence: Evidence | None, failure: Failure | None) -> str:
@@ -67,11 +66,8 @@ def _constant(values: _Values) -> str:
     if wrong.size < _FEWEST_ALIKE:
         return ""
     if not wrong.any():
-        return (
-            "The output is all zeros."
-            if not values.actual.any()
-            else "The wrong values are all zeros."
-        )
+        subject = "The wrong values are" if values.actual.any() else "The output is"
+        return f"{subject} all zeros."
     if np.ptp(wrong) == 0 and values.distinct(values.expected[values.wrong]) > 1:
         return f"The wrong values are all {wrong[0]:.6g}."
     return ""
@@ -100,9 +96,8 @@ def _repeated(values: _Values) -> str:
         if size > 1 and values.distinct(first) > 2 and values.fit(got, first):
             for index in sorted({0, size - 1}):
                 if values.fit(want.take([index], axis), first):
-                    return (
-                        f"The right values for index {index} on axis {axis} are repeated along it."
-                    )
+                    place = f"index {index} on axis {axis}"
+                    return f"The right values for {place} are repeated along it."
             if not values.fit(want, want.take([0], axis)):
                 return f"One slice is repeated along axis {axis}."
     return ""

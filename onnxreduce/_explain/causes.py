@@ -61,9 +61,8 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
         return run(lab)
     except (OnnxReduceError, Uncarvable) as error:
         reason = lab.session.scheduler.budget.spent or type(error).__name__
-        return replace(
-            question.answer("untested", f"It could not finish ({reason})."), is_finished=False
-        )
+        answer = question.answer("untested", f"It could not finish ({reason}).")
+        return replace(answer, is_finished=False)
 
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
@@ -81,10 +80,8 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
     if lab.failure.rounding:
         return "precision-loss", "Rounding in the precisions in use explains an error of this size."
     if lab.is_mismatch and not lab.failure.rounding_untested:
-        return (
-            "unknown",
-            "The error is beyond what rounding explains, but no experiment found its cause.",
-        )
+        summary = "The error is beyond what rounding explains, but no experiment found its cause."
+        return "unknown", summary
     return "unknown", "No experiment found the cause."
 
 

@@ -42,9 +42,8 @@ def diagnosis_of_a_conversion(loss: Loss, inputs_generated: bool) -> Diagnosis:
 
 def _what_happens(twins: Twins, damage: Damage, nodes: list[NodeProto]) -> Iterator[str]:
     right, wrong = twins.value(damage.place.output), damage.result.astype(float)
-    meant = (
-        f"In the float model, the result there ranges from {right.min():.4g} to {right.max():.4g}"
-    )
+    span = f"from {right.min():.4g} to {right.max():.4g}"
+    meant = f"In the float model, the result there ranges {span}"
     if all_finite(wrong):
         comes = f"from {wrong.min():.4g} to {wrong.max():.4g}"
         yield f"{meant}, and it comes out {comes}, with {wording.error(damage.error)}."

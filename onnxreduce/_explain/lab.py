@@ -139,9 +139,8 @@ class Lab:
         """The relative L2 error of an output: by default the failing one, against the reference."""
         name = name or self.failure.output or ""
         expected = self.evidence.expected if against is None else against
-        measured = differences(
-            expected, outputs, {name: self.criterion} if name in expected else {}
-        )
+        criteria = {name: self.criterion} if name in expected else {}
+        measured = differences(expected, outputs, criteria)
         return measured[name].rel_l2 if measured else None
 
 

@@ -79,7 +79,7 @@ def _freezing(failure: Failure, lab: Lab, host: Source, site: frozenset[int]) ->
 
     def before(tensors: Iterable[str]) -> set[int]:
         makers = (topology.producer[name] for name in tensors if name in topology.producer)
-        return set().union(*(topology.ancestors(index, host.whole.nodes) for index in makers))
+        return topology.ancestors(makers, host.whole.nodes)
 
     def inputs_of(tensor: str) -> tuple[str, ...]:
         read = {name for index in before([tensor]) for name in topology.nodes[index].inputs}

@@ -107,9 +107,7 @@ def spread(cure: Cure, repro: Case, builder: PlanBuilder, plan: Plan, why: str) 
     if any(node.op_type == pattern[0] for node in protos.walk(inner) for pattern in wanted):
         plan = builder.extended(plan, INLINE, [WHOLE], why=why)
     by_node = _patterns(builder.draft(plan).case, remedy)
-    places = [
-        name for name, patterns in by_node.items() if name in cure.places or patterns & wanted
-    ]
+    places = [name for name, own in by_node.items() if name in cure.places or own & wanted]
     added = builder.extended(plan, remedy, places, why=why)[len(plan) :]
     return (*plan, *(e if e.place in cure.places else replace(e, basis="likeness") for e in added))
 

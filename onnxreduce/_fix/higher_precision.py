@@ -43,10 +43,8 @@ def cost_by_node(case: Case) -> Callable[[str], tuple[str, float]]:
     for node in case.model.graph.node:
         dims = protos.dims(case.types[node.output[0]]) if node.output[0] in case.types else None
         size = math.prod(dim for dim in dims or () if isinstance(dim, int))
-        costs[node.name] = (
-            node.op_type,
-            size * (_PRODUCT_COST if node.op_type in ops.TENSOR_CORE else 1),
-        )
+        weight = _PRODUCT_COST if node.op_type in ops.TENSOR_CORE else 1
+        costs[node.name] = node.op_type, size * weight
     return lambda name: costs.get(name, ("", 0))
 
 

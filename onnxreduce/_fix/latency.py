@@ -27,9 +27,8 @@ def milliseconds(builds: Sequence[Build], sides: Sides, scheduler: Scheduler) ->
             for number in list(rounds):
                 case, settings = builds[number]
                 # With no limit on its threads, as in the user's application.
-                run = sides.run(
-                    case, sides.target.having(**settings, timed=names[number], threads=0)
-                )
+                side = sides.target.having(**settings, timed=names[number], threads=0)
+                run = sides.run(case, side)
                 if run.problem:
                     del rounds[number]
                 else:

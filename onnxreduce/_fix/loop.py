@@ -76,11 +76,10 @@ class FixLoop:
             if not self._get_past(trouble):
                 repairs.give_up(trouble)
                 return False
-            trouble = (
-                repairs.beside_blockers(self.plan, trouble.sample)
-                if repairs.blockers
-                else self._trouble()
-            )
+            if repairs.blockers:
+                trouble = repairs.beside_blockers(self.plan, trouble.sample)
+            else:
+                trouble = self._trouble()
         return False
 
     def _get_past(self, trouble: Verdict) -> bool:
@@ -99,10 +98,8 @@ class FixLoop:
 
     def _adopt(self, plans: Sequence[Plan], trouble: Verdict | None) -> bool:
         """Go on with the best of the plans, if any will do."""
-        plans, keeps = (
-            [e for e in dict.fromkeys(plans) if e != self.plan],
-            self._repairs.keeps_the_function,
-        )
+        plans = [each for each in dict.fromkeys(plans) if each != self.plan]
+        keeps = self._repairs.keeps_the_function
         if self._repairs.blockers and trouble:
             # The whole cannot pass, so the next check of the rest has to show whether it helped.
             plan = next((each for each in plans if keeps(each, trouble.sample)), None)
@@ -117,13 +114,11 @@ class FixLoop:
         passing = [plan for plan in plans if verdicts[plan].has_margin]
         if passing := passing or [plan for plan in plans if verdicts[plan].passes]:
             return self._repairs.fastest(passing)
-        failing = [
-            p for p in plans if verdicts[p].fails and _stage_reached(verdicts[p]) >= least_stage
-        ]
-        failing.sort(key=lambda p: (-_stage_reached(verdicts[p]), verdicts[p].error or math.inf))
-        return next(
-            (p for p in failing if self._repairs.keeps_the_function(p, verdicts[p].sample)), None
-        )
+        stages = {plan: _stage_reached(each) for plan, each in verdicts.items() if each.fails}
+        failing = [plan for plan, stage in stages.items() if stage >= least_stage]
+        failing.sort(key=lambda p: (-stages[p], verdicts[p].error or math.inf))
+        keeps = self._repairs.keeps_the_function
+        return next((plan for plan in failing if keeps(plan, verdicts[plan].sample)), None)
 
     def _raise_precision(self, verdict: Verdict) -> bool:
         """Give more of the model a higher precision, if that makes it pass or gives it a margin."""

@@ -21,6 +21,9 @@ _MOST_NAMED = 3
 _MOST_KEPT_DRAFTS = 8
 
 
+Basis = Literal["repro", "likeness", "precaution", "headroom", "request"]
+
+
 @dataclass(frozen=True)
 class Change:
     """One remedy at one place."""
@@ -28,9 +31,7 @@ class Change:
     remedy: Remedy
     place: str
     why: str = field(default="", compare=False)
-    basis: Literal["repro", "likeness", "precaution", "headroom", "request"] = field(
-        default="repro", compare=False
-    )
+    basis: Basis = field(default="repro", compare=False)
     """With "likeness", the place only looks like the one that was seen to fail."""
     step: int = field(default=0, compare=False)
     """Changes of one step are made together, in the model that the earlier steps give."""
@@ -71,11 +72,8 @@ class PlanBuilder:
         places = [WHOLE] if remedy.acts_on == "model" else places
         known = {each.place for each in plan if each.remedy == remedy}
         step = max((each.step for each in plan), default=0) + 1
-        changes = (
-            Change(remedy, place, **about, step=step)
-            for place in dict.fromkeys(places)
-            if place not in known
-        )
+        new = (place for place in dict.fromkeys(places) if place not in known)
+        changes = (Change(remedy, place, **about, step=step) for place in new)
         return self.applicable((*plan, *changes))
 
     def applicable(self, plan: Plan) -> Plan:
@@ -96,16 +94,15 @@ class PlanBuilder:
     def jobs(self, plan: Plan, samples: Sequence[Case], path: Path | None = None) -> list[Job]:
         """The plan's model on each sample, to be held against what the original gives for that."""
         (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
-        return [
-            Job(
-                with_values_of(e, case),
-                settings,
-                original=e,
-                conversion=plain and with_values_of(e, plain),
-                path=path,
+
+        def job(sample: Case) -> Job:
+            changed, conversion = (
+                with_values_of(sample, case),
+                plain and with_values_of(sample, plain),
             )
-            for e in samples
-        ]
+            return Job(changed, settings, original=sample, conversion=conversion, path=path)
+
+        return list(map(job, samples))
 
     def _make(self, plan: Plan) -> tuple[Draft, set[Change]]:
         """The draft, and those of the changes that did something."""
@@ -122,12 +119,8 @@ class PlanBuilder:
         case, settings = draft.case, dict(draft.settings)
         is_pinned = self.pins_layers and draft.in_fp32 and settings.get("fp16") is not False
         pins = fp32_pins(case, draft.in_fp32, self._own) if is_pinned else {}
-        case = (
-            self._lowering(case, draft.in_fp32)
-            if self._lowering
-            else widen_nodes(case, draft.in_fp32)
-        )
-        return Build(case, pins | settings)
+        in_its_precisions = self._lowering or widen_nodes
+        return Build(in_its_precisions(case, draft.in_fp32), pins | settings)
 
 
 def with_values_of(sample: Case, changed: Case) -> Case:

@@ -66,9 +66,8 @@ class Repairs:
         if len(plans) == 1 or not self.session.judge.compares_values:
             return plans[0]
         builds = list(map(self.builder.build, plans))
-        times = [
-            e or math.inf for e in latency.milliseconds(builds, self.session.sides, self.scheduler)
-        ]
+        measured = latency.milliseconds(builds, self.session.sides, self.scheduler)
+        times = [each or math.inf for each in measured]
         limit = (1 + LEAST_SPEED_GAIN) * min(times)
         return next(plan for plan, own in zip(plans, times, strict=True) if own <= limit)
 
@@ -87,9 +86,8 @@ class Repairs:
         self._room_for = samples
         plan = self.applicable(tuple(each for each in plan if each.basis != "headroom"))
         changed = [builder.unconverted(plan, each) for each in samples]
-        room = Headroom(
-            changed, self.session.judge.metric, options.convert == "fp16" or options.fp16
-        )
+        fp32_as_fp16 = options.convert == "fp16" or options.fp16
+        room = Headroom(changed, self.session.judge.metric, fp32_as_fp16)
         if not (room.overflows or (room.tensors and (self.converts or self.room))):
             return []
         self.room = room
@@ -108,9 +106,8 @@ class Repairs:
             is_seen = any(self.keeps_the_function(spoilt, e, FP32_BITS) is False for e in samples)
             return change if is_seen else replace(change, basis="precaution", why=_PRECAUTION)
 
-        return (
-            tuple(self.scheduler.each(judged, plan)) if self.session.judge.compares_values else plan
-        )
+        can_tell = self.session.judge.compares_values
+        return tuple(self.scheduler.each(judged, plan)) if can_tell else plan
 
     def beside_blockers(self, plan: Plan, sample: Case) -> Verdict | None:
         """The verdict if the rest of the model fails, against its own outputs on the reference."""

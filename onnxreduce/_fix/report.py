@@ -34,13 +34,13 @@ def write(directory: Path, result: FixResult, original: Case, block_list: Set[st
     page = render("fix.html", result=shown, wording=wording, **_parts(shown))
     files.write_text(directory / "report.html", page)
     files.write_text(directory / "report.md", _markdown(shown))
-    files.write_text(directory / "report.json", record.as_text(record.fix_data(shown)))
+    files.write_text(directory / "report.json", record.text(shown))
 
 
 def scrubbed(result: FixResult, names: Set[str] = frozenset()) -> FixResult:
     nodes = [name for each in result.changes for name in each.nodes]
     nodes += [name for each in result.blockers for name in each.nodes]
-    return Scrubber({*names, *nodes}, [result.directory]).fix_result(result)
+    return Scrubber({*names, *nodes}, [result.directory]).result(result)
 
 
 def _markdown(result: FixResult) -> str:
@@ -59,21 +59,15 @@ def _markdown(result: FixResult) -> str:
         "Notes": markdown.bullets(result.notes),
         "Environment": markdown.fields(wording.environment(result)),
     }
-    return (
-        markdown.paragraphs(
-            f"# {headline(result)}: {text(result.model)}",
-            text(_lead(result)),
-            markdown.fields(figures(result)),
-            *(f"## {title}\n\n{body}" for title, body in sections.items() if body),
-        )
-        + "\n"
-    )
+    title = f"# {headline(result)}: {text(result.model)}"
+    bodies = (f"## {name}\n\n{body}" for name, body in sections.items() if body)
+    lead = text(_lead(result)), markdown.fields(figures(result))
+    return markdown.paragraphs(title, *lead, *bodies) + "\n"
 
 
 def _lead(result: FixResult) -> str:
-    return " ".join(
-        [*summary(result), _PRIVATE] if "anonymize" in result.options else summary(result)
-    )
+    sentences = summary(result)
+    return " ".join([*sentences, _PRIVATE] if "anonymize" in result.options else sentences)
 
 
 def _parts(result: FixResult) -> dict[str, Any]:
@@ -110,11 +104,8 @@ def summary(result: FixResult) -> list[str]:
         return [best or f"No change was found that gets the model past {target}.", *again]
     name, reference = result.file.name, wording.reference(result)
     if "build_only" in options or "check" in options:
-        does = (
-            "passes your check"
-            if "check" in options
-            else f"builds with {target}, and was not run there"
-        )
+        builds = f"builds with {target}, and was not run there"
+        does = "passes your check" if "check" in options else builds
         sentences = [
             f"{name} {does}. Its values were held against the original's only on {reference}, "
             "where that runs the original, and for outputs that are not random."
@@ -123,9 +114,8 @@ def summary(result: FixResult) -> list[str]:
         against = "the float model" if "reference_model" in options else "the original"
         sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
     if compared := options.get("outputs"):
-        sentences.append(
-            f"Only {', '.join(map(repr, compared))} was compared: any other output may be wrong."
-        )
+        names = ", ".join(map(repr, compared))
+        sentences.append(f"Only {names} was compared: any other output may be wrong.")
     if all(each.remedy != "extra-outputs" for each in result.changes):
         sentences.append("Its inputs and outputs are the original's.")
     if "layer_precisions" in result.settings:

@@ -18,9 +18,8 @@ def take_back(
 ) -> bool:
     """Call `keep` with ever smaller plans that pass. Returns whether the last is known minimal."""
     full, firm = ask(plan), {each for each in plan if each.is_firm}
-    most_error = (
-        math.inf if full.error is None else MOST_ERROR_GROWTH * full.error + APPROXIMATION_ERROR
-    )
+    error = math.inf if full.error is None else full.error
+    most_error = MOST_ERROR_GROWTH * error + APPROXIMATION_ERROR
 
     def suffices(changes: list[Change]) -> bool | None:
         if not firm.issubset(smaller := repairs.applicable(tuple(changes))):

@@ -112,12 +112,12 @@ class Case:
     @cached_property
     def element_types(self) -> frozenset[int]:
         """Every element type that the model declares or asks for, in its bodies too."""
-        found = {tensor.data_type for tensor in protos.all_tensors(self.model)}
+        elements = {tensor.data_type for tensor in protos.all_tensors(self.model)}
         for graph in protos.all_graphs(self.model):
-            found |= {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
+            elements |= {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
         for node in protos.all_nodes(self.model):
-            found |= {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
-        return frozenset(found)
+            elements |= {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
+        return frozenset(elements)
 
 
 Edit = Callable[[], Case | None]

@@ -43,9 +43,8 @@ def pushed_both_ways(case: Case, precision: Precision, nodes: Mapping[str, str])
     # One operator at a time, since a push at a Sqrt can undo one at the Acos behind it.
     for operator, sign in itertools.product(sorted(set(nodes.values())), (1, -1)):
         names = {n.name for n in protos.all_nodes(wide.model) if n.op_type == operator}
-        if pushed := _pushed(
-            wide, sign * share, names if case.model.functions else names & nodes.keys()
-        ):
+        names = names if case.model.functions else names & nodes.keys()
+        if pushed := _pushed(wide, sign * share, names):
             yield pushed
 
 

@@ -39,5 +39,5 @@ def _innermost_line(traceback: str, doc_string: str) -> str:
     frames += [(*each, "") for each in _TORCHSCRIPT_FRAME.findall(doc_string)]
     for file, number, code in frames:
         if not _INSIDE_TORCH.search(file):
-            return f"{file}:{number}" + f": {code.strip()}" * bool(code)
+            return f"{file}:{number}: {code.strip()}" if code else f"{file}:{number}"
     return ""

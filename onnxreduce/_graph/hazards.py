@@ -15,10 +15,10 @@ FP16_MAX = float(np.finfo(np.float16).max)
 
 def hazards(source: Source, fp32_as_fp16: bool) -> set[str]:
     """The sorts of hazard in the model. `fp32_as_fp16`: the target may lower the precision."""
-    found = {"overflows FP16"} if any(beyond(source, FP16_MAX, fp32_as_fp16)) else set()
+    sorts = {"overflows FP16"} if any(beyond(source, FP16_MAX, fp32_as_fp16)) else set()
     with contextlib.suppress(Uncarvable):
-        found.update(what for _, what in undefined(source, source.whole.nodes))
-    return found
+        sorts.update(what for _, what in undefined(source, source.whole.nodes))
+    return sorts
 
 
 def beyond(
@@ -58,11 +58,8 @@ def first_to_lose_a_number(source: Source, indices: Iterable[int]) -> int | None
 
     for index in sorted(indices):
         node = source.topology.nodes[index]
-        if (
-            node.inputs
-            and not all(map(is_finite, node.outputs))
-            and all(map(is_finite, node.inputs))
-        ):
+        had_numbers = node.inputs and all(map(is_finite, node.inputs))
+        if had_numbers and not all(map(is_finite, node.outputs)):
             return index
     return None
 

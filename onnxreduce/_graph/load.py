@@ -143,9 +143,7 @@ def _sort_nodes(
     for node in graph.node:
         for body in protos.bodies(node):
             _sort(body, visible)
-    readers = [
-        (index, name) for index, node in enumerate(graph.node) for name in protos.reads(node)
-    ]
+    readers = [(at, name) for at, node in enumerate(graph.node) for name in protos.reads(node)]
     for name in [name for _, name in readers] + outputs:
         if name not in visible:
             raise InputError(f"The model is not valid: nothing produces the tensor {name!r}.")

@@ -72,8 +72,7 @@ def fixed_tensors(graph: GraphProto | FunctionProto, outer: Iterable[str] = ()) 
     """Tensors that follow from weights and shapes alone, whatever the inputs hold."""
     fixed = protos.constant_names(graph).union(outer)
     for node in graph.node:
-        if node.op_type in SHAPE_READERS or (
-            node.op_type not in RANDOM and fixed.issuperset(protos.reads(node))
-        ):
+        has_fixed_operands = node.op_type not in RANDOM and fixed.issuperset(protos.reads(node))
+        if has_fixed_operands or node.op_type in SHAPE_READERS:
             fixed.update(node.output)
     return fixed

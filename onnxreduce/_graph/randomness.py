@@ -16,17 +16,15 @@ def random_tensors(source: Source) -> set[str]:
     model, random_ops = source.case.model, set(ops.RANDOM)
 
     def is_random(node: NodeProto) -> bool:
-        return any(
-            each.op_type in random_ops or _drops_out(each, source) for each in protos.walk([node])
-        )
+        return any(e.op_type in random_ops or _drops_out(e, source) for e in protos.walk([node]))
 
     while new := {f.name for f in model.functions if any(map(is_random, f.node))} - random_ops:
         random_ops |= new
-    found: set[str] = set()
+    random: set[str] = set()
     for node in model.graph.node:
-        if is_random(node) or not found.isdisjoint(protos.reads(node)):
-            found.update(node.output)
-    return found
+        if is_random(node) or not random.isdisjoint(protos.reads(node)):
+            random.update(node.output)
+    return random
 
 
 def _has_a_training_mode(node: NodeProto) -> bool:

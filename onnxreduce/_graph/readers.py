@@ -36,9 +36,7 @@ def with_extra(case: Case, names: Set[str]) -> Case | None:
                 graph.output.add(name=read)
                 continue
             # A body's outputs are fixed in number, so one is made to depend on the reader.
-            choice, output = (
-                scope.add("IsNaN", scope.add("ReduceMax", read, keepdims=0)),
-                graph.output[-1],
-            )
+            choice = scope.add("IsNaN", scope.add("ReduceMax", read, keepdims=0))
+            output = graph.output[-1]
             output.name = scope.add("Where", choice, output.name, output.name)
     return editor.trimmed() if made else None

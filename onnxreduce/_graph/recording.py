@@ -99,9 +99,7 @@ class Recording:
         names = [name for name in produced if name not in topology.uncuttable]
         if not names:
             return True
-        nodes = set(piece)
-        while tied := {topology.producer[n] for n in topology.cuts(nodes) & topology.uncuttable}:
-            nodes |= tied
+        nodes = topology.upstream(piece, lambda name, _: name in topology.uncuttable)
         inputs = []
         for name in sorted(topology.cuts(nodes)):
             value = narrowed(self._case, name, self._values.get(name))
@@ -151,9 +149,8 @@ class Recording:
         for node in (self._topology.nodes[index] for index in piece):
             for name in (*node.outputs, *(each for each in node.inputs if each in self._weights)):
                 dims = self._dims(name)
-                known = dims is not None and all(
-                    isinstance(dim, int) or (dim and dim in self._symbols) for dim in dims
-                )
+                symbols = [dim for dim in dims or () if not isinstance(dim, int)]
+                known = dims is not None and all(dim and dim in self._symbols for dim in symbols)
                 is_float = self._case.element_type(name) in (0, *ops.SIGNIFICANT_BITS)
                 size = 4 * math.prod(self._sizes(dims or ()))
                 total += size if known or not is_float else max(size, _UNKNOWN_BYTES)
@@ -161,13 +158,10 @@ class Recording:
 
 
 def _mapped(outputs: dict[str, Any], path: Path) -> dict[str, Any]:
-    if not any(isinstance(entry, Stored) for entry in outputs.values()):
+    stored = {name: each for name, each in outputs.items() if isinstance(each, Stored)}
+    if not stored:
         path.unlink()
         return outputs
     data = files.map_and_remove(path)
-    return {
-        name: np.ndarray(entry.shape, entry.dtype, data, entry.offset)
-        if isinstance(entry, Stored)
-        else entry
-        for name, entry in outputs.items()
-    }
+    views = {name: np.ndarray(e.shape, e.dtype, data, e.offset) for name, e in stored.items()}
+    return outputs | views

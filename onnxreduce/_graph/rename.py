@@ -67,9 +67,8 @@ def renamed(case: Case) -> tuple[Case, dict[str, str]]:
         rename_all(function.output)
         del function.value_info[:]
     holders: list[Any] = [*nodes, *model.functions, *model.opset_import]
-    for holder in holders + [
-        each for function in model.functions for each in function.opset_import
-    ]:
+    holders += [each for function in model.functions for each in function.opset_import]
+    for holder in holders:
         if holder.domain in own:
             holder.domain = new("domain", holder.domain)
 

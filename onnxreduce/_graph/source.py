@@ -95,9 +95,8 @@ class Source:
         outputs = [declare(name) for name in candidate.outputs]
         case = self._carver.carve(candidate.nodes, outputs, inputs, constants)
         # A runtime may trust these, so they are part of what goes wrong.
-        case.model.graph.value_info.extend(
-            each for each in self.misdeclared(candidate.nodes) if each.name not in candidate.outputs
-        )
+        wrong = (e for e in self.misdeclared(candidate.nodes) if e.name not in candidate.outputs)
+        case.model.graph.value_info.extend(wrong)
         if self.recording.has_stand_ins and not case.infers and self.case.infers:
             raise Uncarvable("a value that stands in for the reference's has the wrong shape")
         return Case(case.model, case.feeds, case.profile | profile)
@@ -138,9 +137,8 @@ class Source:
         """The tensor's type with only those sizes that shape inference finds in the model."""
         declared = protos.copy(self.declare(name))
         inferred = protos.dims(self.case.types[name]) if name in self.case.types else None
-        for axis, dim in enumerate(
-            () if name in self._declared else declared.type.tensor_type.shape.dim
-        ):
+        dims = () if name in self._declared else declared.type.tensor_type.shape.dim
+        for axis, dim in enumerate(dims):
             if dim.HasField("dim_value") and (inferred or [])[axis : axis + 1] != [dim.dim_value]:
                 dim.Clear()
         return declared
@@ -180,11 +178,11 @@ class Source:
     @cached_property
     def _declared(self) -> dict[str, ValueInfoProto]:
         """The model's outputs keep their declarations, unless those lack the rank."""
-        return {
-            each.name: each
-            for each in self.case.model.graph.output
-            if protos.dims(each.type) is not None or not ops.is_cuttable(each.type)
-        }
+        outputs = self.case.model.graph.output
+        kept = (
+            e for e in outputs if protos.dims(e.type) is not None or not ops.is_cuttable(e.type)
+        )
+        return {each.name: each for each in kept}
 
     @cached_property
     def _input_symbols(self) -> set[str]:
@@ -201,15 +199,13 @@ class Source:
         case = self.case
         corners = []
         for corner in range(3 if case.profile else 0):
+            shapes = {name: each[corner] for name, each in case.profile.items()}
             resized = {
-                name: np.resize(case.feeds[name], shapes[corner])
-                for name, shapes in case.profile.items()
-                if shapes[corner] != case.feeds[name].shape
+                n: np.resize(case.feeds[n], e)
+                for n, e in shapes.items()
+                if e != case.feeds[n].shape
             }
             other = Case(case.model, case.feeds | resized)
-            corners.append(
-                Recording(other, self.topology, self.scratch, self.record)
-                if resized
-                else self.recording
-            )
+            recording = Recording(other, self.topology, self.scratch, self.record)
+            corners.append(recording if resized else self.recording)
         return corners

@@ -69,8 +69,8 @@ class OnnxSpace:
             if not is_simpler or (edited := _as_candidate(source, case)) is None:
                 return None
             # A new overflow could pass for the failure, and take its place.
-            found = hazards(source_of(edited), self._fp32_as_fp16)
-            return None if found and not found <= known_hazards() else edited
+            met = hazards(source_of(edited), self._fp32_as_fp16)
+            return None if met and not met <= known_hazards() else edited
 
         def controls(label: Any) -> list[Candidate | None]:
             control = CONTROLS[kind](source, *label) if kind in CONTROLS else None

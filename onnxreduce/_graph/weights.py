@@ -21,19 +21,13 @@ _ALIGNMENT = 64
 # Protobuf stops at 2 GiB, and writing a message takes twice its size in memory.
 _SINGLE_FILE_BYTES = 1 << 30
 # TensorRT's parser treats these differently once they are external, and strings cannot be.
-_NEVER_MOVED = frozenset(
-    TensorProto.DataType.Value(name)
-    for name in (
-        "STRING",
-        "DOUBLE",
-        "INT16",
-        "UINT16",
-        "UINT32",
-        "UINT64",
-        "COMPLEX64",
-        "COMPLEX128",
-    )
-)
+_NEVER_MOVED = {TensorProto.STRING, TensorProto.DOUBLE, TensorProto.INT16, TensorProto.UINT16}
+_NEVER_MOVED |= {
+    TensorProto.UINT32,
+    TensorProto.UINT64,
+    TensorProto.COMPLEX64,
+    TensorProto.COMPLEX128,
+}
 
 
 def spill(model: ModelProto, home: Path | None, folder: Path) -> str:

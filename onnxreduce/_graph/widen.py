@@ -117,21 +117,16 @@ def widen_nodes(case: Case, names: Collection[str], *, rounds_each: bool = False
 
 def fp32_nodes(case: Case) -> list[str]:
     """The nodes that make or read an FP32 tensor, Casts and Constants apart."""
+    others = {"Cast", "Constant", *ops.SHAPE_READERS}
+    nodes = (node for node in case.model.graph.node if node.op_type not in others)
     return [
-        node.name
-        for node in case.model.graph.node
-        if node.op_type not in {"Cast", "Constant", *ops.SHAPE_READERS}
-        if TensorProto.FLOAT in map(case.element_type, (*node.input, *node.output))
+        n.name for n in nodes if TensorProto.FLOAT in map(case.element_type, (*n.input, *n.output))
     ]
 
 
 def nodes_around(case: Case, tensors: Collection[str]) -> list[str]:
     """The nodes that make or read the tensors, and those of the tensors that are weights."""
     graph, wanted = case.model.graph, set(tensors)
-    nodes = (
-        node.name
-        for node in graph.node
-        if node.op_type not in ops.SHAPE_READERS
-        if not wanted.isdisjoint((*node.input, *node.output))
-    )
+    readers = (node for node in graph.node if node.op_type not in ops.SHAPE_READERS)
+    nodes = (node.name for node in readers if not wanted.isdisjoint((*node.input, *node.output)))
     return [*nodes, *(each.name for each in graph.initializer if each.name in wanted)]

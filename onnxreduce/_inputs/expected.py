@@ -47,18 +47,17 @@ def load_expected(
             f"{len(samples.feeds)}. Give the outputs of each."
         )
     known = protos.defined_names(model.graph)
-    found = [_by_name(each, outputs) for each in saved]
+    by_sample = [_by_name(each, outputs) for each in saved]
     wanted = options.outputs or list(outputs)
-    if any(each.keys().isdisjoint(wanted) for each in found):
+    if any(each.keys().isdisjoint(wanted) for each in by_sample):
         raise InputError(f"--expected has none of the --outputs, {list(wanted)}. Save those.")
     notes = []
-    if missing := [name for name in wanted if any(name not in each for each in found)]:
+    if missing := [name for name in wanted if any(name not in each for each in by_sample)]:
         notes.append(f"Not compared with --expected, which lacks {missing}.")
-    if unknown := {name for each in found for name in each} - known:
-        notes.append(
-            f"Not compared: {count(len(unknown), 'name')} in --expected that the model lacks."
-        )
-    return [{n: v for n, v in each.items() if n in known} for each in found], notes
+    if unknown := {name for each in by_sample for name in each} - known:
+        names = count(len(unknown), "name")
+        notes.append(f"Not compared: {names} in --expected that the model lacks.")
+    return [{n: v for n, v in each.items() if n in known} for each in by_sample], notes
 
 
 @contextlib.contextmanager
@@ -83,15 +82,15 @@ def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:
             f"The model has the outputs {list(outputs)}, and {given.origin} has none of them, but "
             f"{list(values)[:8]}. Save them under the model's names."
         )
-    found = {}
+    arrays = {}
     for name, value in values.items():
         try:
-            found[name] = _array(value, outputs.get(name))
+            arrays[name] = _array(value, outputs.get(name))
         except Lossy as reason:
             raise InputError(
                 f"{name!r} should be a tensor, but in {given.origin} {reason}."
             ) from None
-    return found
+    return arrays
 
 
 def _array(value: Any, declared: ValueInfoProto | None) -> np.ndarray:
@@ -110,12 +109,9 @@ def _array(value: Any, declared: ValueInfoProto | None) -> np.ndarray:
     is_text = array.dtype.kind in "OSU"
     if array.dtype.kind not in "biufOSUV":
         raise Lossy(f"it is {array.dtype.name}")
-    if (
-        declared
-        and is_typed
-        and (array.dtype.type is np.void or is_text != (dtype_of(declared).kind == "O"))
-    ):
+    is_void = array.dtype.type is np.void
+    if declared and is_typed and (is_void or is_text != (dtype_of(declared).kind == "O")):
         return converted(array, dtype_of(declared))
-    if array.dtype.type is np.void:
+    if is_void:
         raise Lossy("it is of a type that NumPy does not know. Save it as float32")
     return array

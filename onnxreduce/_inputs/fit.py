@@ -90,9 +90,8 @@ class Fitter:
         extra = [name for name in values if name not in self.inputs]
         if not missing and not extra:
             return
-        faults = [f"lacks {quoted(missing)}"] * bool(missing) + [f"has {quoted(extra)}"] * bool(
-            extra
-        )
+        wrong = {"lacks": missing, "has": extra}
+        faults = [f"{verb} {quoted(names)}" for verb, names in wrong.items() if names]
         hint = "Give exactly those."
         for name in extra:
             if name in self._weights:
@@ -134,9 +133,6 @@ class Fitter:
 
 def _describe(declared: ValueInfoProto) -> str:
     dtype, dims = dtype_of(declared), protos.dims(declared.type)
-    shape = (
-        "of any shape"
-        if dims is None
-        else f"[{', '.join(str('?' if d is None else d) for d in dims)}]"
-    )
+    sizes = ", ".join(str("?" if dim is None else dim) for dim in dims or ())
+    shape = "of any shape" if dims is None else f"[{sizes}]"
     return f"{'string' if dtype.kind == 'O' else dtype.name} {shape}"

@@ -98,9 +98,8 @@ def _npy(file: IO[bytes], size: int) -> np.ndarray:
     npy = np.lib.format
     is_first = npy.read_magic(file) == (1, 0)
     try:
-        shape, _, dtype = (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(
-            file
-        )
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
     except Exception as error:  # NumPy lets its tokenizer's own errors through.
         raise EOFError(f"an array's header is unreadable: {error}") from error
     if dtype.hasobject:
@@ -114,11 +113,8 @@ def _npy(file: IO[bytes], size: int) -> np.ndarray:
 def _npz(path: Path) -> dict[str, Any]:
     pairs = []
     with zipfile.ZipFile(path) as archive:
-        members = [
-            each
-            for each in archive.infolist()
-            if not each.is_dir() and not each.filename.startswith("__MACOSX/")
-        ]
+        files = (each for each in archive.infolist() if not each.is_dir())
+        members = [each for each in files if not each.filename.startswith("__MACOSX/")]
         require_size(f"Unpacking {path}", sum(each.file_size for each in members))
         for member in members:
             if member.filename.endswith(".pkl"):
@@ -144,13 +140,8 @@ def _json(path: Path) -> list[Given]:
         data = [data]
     if not (isinstance(data, list) and all(isinstance(each, dict) for each in data)):
         return [Given(str(path), [_json_value(data)])]
-    return [
-        Given(
-            f"sample {number} of {path}" if len(data) > 1 else str(path),
-            {name: _json_value(value) for name, value in sample.items()},
-        )
-        for number, sample in enumerate(data, 1)
-    ]
+    origins = [f"sample {n + 1} of {path}" for n in range(len(data))] if data[1:] else [str(path)]
+    return [Given(origin, _json_values(e)) for origin, e in zip(origins, data, strict=False)]
 
 
 def _results(runs: list[Any], path: Path) -> list[Given]:
@@ -161,16 +152,17 @@ def _results(runs: list[Any], path: Path) -> list[Given]:
         values = [{name: each.get("values", each) for name, each in pairs} for pairs in saved]
     except (AttributeError, IndexError) as error:
         raise KeyError(error) from error
-    return [
-        Given(str(path), {name: _json_value(v) for name, v in each.items()}, are_outputs=True)
-        for each in values
-    ]
+    return [Given(str(path), _json_values(each), are_outputs=True) for each in values]
 
 
 def _finite(text: str) -> float:
     if math.isinf(number := float(text)):
         raise ValueError(f"{text} is too large for any type")
     return number
+
+
+def _json_values(sample: dict[str, Any]) -> dict[str, Any]:
+    return {name: _json_value(value) for name, value in sample.items()}
 
 
 def _json_value(value: Any) -> Any:

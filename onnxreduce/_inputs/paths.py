@@ -65,11 +65,8 @@ def _folder(folder: Path, names: Sequence[str], kind: str) -> Iterator[Given]:
     with readable(folder):
         entries = sorted((each for each in folder.iterdir() if each.name[0] != "."), key=_in_order)
     sets = [each for each in entries if re.fullmatch(r"test_data_set_?\d+", each.name, re.I)]
-    numbered = {
-        int(match[1]): each
-        for each in entries
-        if (match := re.fullmatch(rf"{kind}_(\d+)\.pb", each.name, re.I))
-    }
+    matches = (re.fullmatch(rf"{kind}_(\d+)\.pb", each.name, re.I) for each in entries)
+    numbered = {int(match[1]): folder / match[0] for match in matches if match}
     files = [each for each in entries if each.suffix.lower() in _SAMPLE_SUFFIXES]
     suffixes = sorted({each.suffix.lower() for each in files})
     if sets:
@@ -78,9 +75,9 @@ def _folder(folder: Path, names: Sequence[str], kind: str) -> Iterator[Given]:
     elif numbered:
         yield _test_data_set(folder, numbered)
     elif len(suffixes) != 1:
-        found = f"mixes {' and '.join(suffixes)} files" if suffixes else "holds no inputs"
+        fault = f"mixes {' and '.join(suffixes)} files" if suffixes else "holds no inputs"
         raise InputError(
-            f"The folder {folder} {found}. It must hold test_data_set_N folders, {kind}_N.pb "
+            f"The folder {folder} {fault}. It must hold test_data_set_N folders, {kind}_N.pb "
             "files, or files of one kind: .npz, .json or .npy. Or name the files themselves."
         )
     elif suffixes == [".npy"] and (len(names) > 1 or any(each.stem in names for each in files)):

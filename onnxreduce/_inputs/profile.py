@@ -61,8 +61,5 @@ def profile_for(model: ModelProto, feeds: Tensors, options: Options) -> dict[str
                     f"The {label} of {name!r}, {sizes}, lies outside its profile, "
                     f"{low[name]} to {high[name]}. Widen --min-shapes and --max-shapes."
                 )
-    return {
-        name: ShapeRange(*(tuple(each[name]) for each in (low, best, high)))
-        for name in own
-        if low[name] != high[name]
-    }
+    ranges = {name: ShapeRange(*(tuple(each[name]) for each in (low, best, high))) for name in own}
+    return {name: each for name, each in ranges.items() if each.min != each.max}

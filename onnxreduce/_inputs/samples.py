@@ -21,6 +21,7 @@ from onnxreduce._inputs.profile import check_profile
 from onnxreduce._inputs.script import run_loader
 from onnxreduce._inputs.shapes import Dimensions
 
+_NO_RANGE = "--val-range has no effect, as the inputs were given."
 _Path = str | os.PathLike[str]
 Inputs = _Path | Sequence[_Path] | Mapping[str, Any] | Iterable[Mapping[str, Any]] | None
 
@@ -34,15 +35,15 @@ class Samples:
     def refusal(self, message: str) -> InputError:
         """Where the inputs are our own, they may be the mistake, so the user has to see them."""
         own = "\nThe inputs are random; --inputs gives real ones. " + " ".join(self.notes)
-        return InputError(message + own.rstrip() * self.generated)
+        return InputError(message + own.rstrip() if self.generated else message)
 
 
 def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples:
     if inputs is None and options.data_loader_script is None:
         guesses = Dimensions(model).note_on_guesses(options)
-        samples = Samples(generate(model, options), True, (guesses,) * bool(guesses))
+        samples = Samples(generate(model, options), True, (guesses,) if guesses else ())
     else:
-        notes = ("--val-range has no effect, as the inputs were given.",) * bool(options.val_range)
+        notes = (_NO_RANGE,) if options.val_range else ()
         samples = Samples(_read(model, inputs, options), generated=False, notes=notes)
     for sample in samples.feeds:
         try:
@@ -79,9 +80,8 @@ def _given(inputs: Inputs, names: list[str], options: Options) -> Generator[Give
     if options.data_loader_script is not None:
         if inputs is not None:
             raise InputError("Give either --inputs or --data-loader-script, not both.")
-        yield from _numbered(
-            run_loader(options.data_loader_script), str(options.data_loader_script)
-        )
+        script = options.data_loader_script
+        yield from _numbered(run_loader(script), str(script))
     elif words := words_in(inputs):
         yield from read_paths(words, names)
     elif isinstance(inputs, Mapping):

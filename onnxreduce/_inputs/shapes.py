@@ -45,15 +45,15 @@ class Dimensions:
     def stated(self, options: Options, option: str) -> Stated:
         """An input's own shape comes before the size of a dimension."""
         shapes: Shapes = getattr(options, option)
-        found: Stated = {}
+        stated: Stated = {}
         for name, shape in shapes.items():
             self._require_fitting(flag_of(option), name, shape)
             if name in self._declared:
-                found[name] = list(shape)
+                stated[name] = list(shape)
         for (name, axis), dim in self._dynamic.items():
             if dim in shapes and dim not in self._declared and name not in shapes:
-                found.setdefault(name, [None] * self._rank(name))[axis] = shapes[dim or ""][0]
-        return found
+                stated.setdefault(name, [None] * self._rank(name))[axis] = shapes[dim or ""][0]
+        return stated
 
     def guessed(self, options: Options, batch: int = 1) -> dict[str, list[int]]:
         """Every input's shape. `batch` is for a first axis that nothing states."""
@@ -77,11 +77,8 @@ class Dimensions:
         """Empty if every size is declared or stated."""
         sizes, shapes = self._stated_sizes(options), self.guessed(options)
         known = {dim for place, dim in self._dynamic.items() if dim and place in sizes}
-        guesses = {
-            place: dim
-            for place, dim in self._dynamic.items()
-            if place not in sizes and dim not in known and place not in self._sums
-        }
+        settled = sizes.keys() | self._sums.keys()
+        guesses = {at: e for at, e in self._dynamic.items() if at not in settled and e not in known}
         if not guesses:
             return ""
         alike: dict[str, list[str]] = {}
@@ -89,9 +86,9 @@ class Dimensions:
             alike.setdefault(str(shapes[name]), []).append(name)
         parts = [f"{shape} for {quoted(names, 2)}" for shape, names in alike.items()]
         rest = parts[_MOST_SHAPES:]
-        parts[_MOST_SHAPES:] = [f"and {count(len(rest), 'more shape')}"] * bool(rest)
+        parts[_MOST_SHAPES:] = [f"and {count(len(rest), 'more shape')}"] if rest else []
         symbols = list(dict.fromkeys(filter(None, guesses.values())))
-        by_name = f", by input or by dimension ({quoted(symbols)})" * bool(symbols)
+        by_name = f", by input or by dimension ({quoted(symbols)})" if symbols else ""
         return f"Sizes were guessed, giving {'; '.join(parts)}. --input-shapes sets them{by_name}."
 
     def completed(self, stated: Stated, usual: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:
@@ -127,7 +124,7 @@ class Dimensions:
                     f"{self._declared[name]}."
                 )
         elif name not in self._first:
-            dims = f", and their dimensions {quoted(list(self._first))}" * bool(self._first)
+            dims = f", and their dimensions {quoted(list(self._first))}" if self._first else ""
             raise InputError(
                 f"{flag} names {name!r}, but the inputs are {quoted(list(self._declared))}{dims}."
             )
@@ -154,11 +151,9 @@ class Dimensions:
         rank = self._rank(name)
         if rank < 4 or axis != rank - 2 or (name, rank - 1) in self._dynamic:
             return False
-        return bool(_CACHE.search(name)) or any(
-            node.op_type == "Concat" and protos.attribute(node, "axis", 0) % rank == axis
-            for node in model.graph.node
-            if name in node.input
-        )
+        joins = (n for n in model.graph.node if n.op_type == "Concat" and name in n.input)
+        axes = (protos.attribute(node, "axis", 0) % rank for node in joins)
+        return bool(_CACHE.search(name)) or axis in axes
 
     def _written_sums(self) -> Iterator[tuple[Axis, list[Axis | int]]]:
         """Exporters name a dimension `past + 1`, or `s31 + s70`."""

@@ -46,10 +46,8 @@ class Criterion:
     @classmethod
     def of(cls, options: Options, output: str, bits: int) -> "Criterion":
         """`bits` is the shortest significand that the target computes with."""
-        atol, rtol, stat = (
-            by_name(setting).get(output, by_name(setting).get(""))
-            for setting in (options.atol, options.rtol, options.check_error_stat)
-        )
+        settings = map(by_name, (options.atol, options.rtol, options.check_error_stat))
+        atol, rtol, stat = (each.get(output, each.get("")) for each in settings)
         if (atol, rtol, stat) != (None, None, None):
             atol, rtol = (DEFAULT_ATOL_AND_RTOL if each is None else each for each in (atol, rtol))
         stat, cosine = stat or "elemwise", options.min_cosine

@@ -52,9 +52,8 @@ class FloatModel(Reference):
         if not evidence.actual or not all(e.rounding for e in evidence.observation.failures):
             return evidence
         comparison = self.comparison(job.case)
-        lost = tuple(
-            replace(each, rounding=True) for each, _ in comparison.failures(evidence.actual)
-        )
+        failures = comparison.failures(evidence.actual)
+        lost = tuple(replace(each, rounding=True) for each, _ in failures)
         figures = {"error": comparison.error(evidence.actual), "has_margin": not lost}
         return evidence.seeing(failures=lost, reading=figures)
 

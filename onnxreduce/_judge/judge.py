@@ -88,9 +88,8 @@ class Judge:
 
     def renamed(self, new_names: Mapping[str, str]) -> Judge:
         """The same judge for a model whose tensors and nodes have these new names."""
-        judge = self.on(
-            layer_settings.renamed(self.sides.target, new_names), "", {*new_names.values()}
-        )
+        target = layer_settings.renamed(self.sides.target, new_names)
+        judge = self.on(target, names={*new_names.values()})
         former_names = {new: old for old, new in new_names.items()}
         return replace(judge, metric=replace(judge.metric, former_names=former_names))
 
@@ -140,10 +139,8 @@ class Judge:
         original = self.reference.run_sample(sample)
         if original.problem:
             return None if original.is_unresolved else True
-        run, usual = (
-            self.sides.run_baseline(changed),
-            Criterion.usual(Precision(bits).lowest(sample)),
-        )
+        run = self.sides.run_baseline(changed)
+        usual = Criterion.usual(Precision(bits).lowest(sample))
         if run.problem:
             return None if run.is_unresolved else False
         compared = original.outputs.keys() - random_tensors(self.sides.source(sample))
@@ -230,17 +227,13 @@ class Judge:
         for run in (target, baseline):
             if run.is_unresolved:
                 return Observation(unresolved=f"{run.problem}: {run.message}")
-        rejection, message, stage = (
-            baseline.message if baseline.problem else "",
-            target.message,
-            target.stage,
-        )
+        rejection = baseline.message if baseline.problem else ""
+        message, stage = target.message, target.stage
         if not target.problem:
             return Observation(reference_error=rejection)
         if target.problem == "error":
-            failure = Failure(
-                "error", f"{stage} error: {signature(message, self.names)}", message, stage
-            )
+            gist = signature(message, self.names)
+            failure = Failure("error", f"{stage} error: {gist}", message, stage)
         elif target.problem == "hang":
             failure = Failure("hang", f"hang in {stage}", message, stage)
         else:
@@ -263,29 +256,22 @@ class Judge:
         """A changed model also gets figures: its error, and whether it has a margin."""
         if not self.compares_values:
             if evidence.observation.passed and not self.keeps_the_function(job.case, job.sample):
-                return Evidence(
-                    Observation(unresolved="change: the model's function is not seen to be kept")
-                )
+                reason = "change: the model's function is not seen to be kept"
+                return Evidence(Observation(unresolved=reason))
             return evidence
         evidence = self.reference.review(job, evidence)
         seen, criteria = evidence.observation, evidence.criteria
-        errors = (
-            each.rel_l2
-            for each in differences(evidence.expected, evidence.actual, criteria).values()
-        )
+        measured = differences(evidence.expected, evidence.actual, criteria).values()
         is_numeric = all(each.kind == "values" for each in seen.failures)
-        figures = seen.reading or {
-            "error": max(errors, default=None) if is_numeric else None,
-            "has_margin": not any(
-                evidence.mismatch(n, e.with_margin()) for n, e in criteria.items()
-            ),
-        }
+        error = max((each.rel_l2 for each in measured), default=None) if is_numeric else None
+        is_tight = any(evidence.mismatch(name, e.with_margin()) for name, e in criteria.items())
+        figures = seen.reading or {"error": error, "has_margin": not is_tight}
         if job.conversion and not seen.failures:
             # This rounding is of our own making, so it is no excuse.
-            wrong = filter(
-                None, (evidence.mismatch(name, criteria[name]) for name in seen.forgiven)
+            wrong = (evidence.mismatch(name, criteria[name]) for name in seen.forgiven)
+            evidence = evidence.seeing(
+                failures=tuple(replace(e, rounding=True) for e in wrong if e)
             )
-            evidence = evidence.seeing(failures=tuple(replace(e, rounding=True) for e in wrong))
         return evidence.seeing(reading=figures)
 
 
@@ -299,9 +285,8 @@ def _concluded(runs: Iterable[Verdict], until: Callable[[Verdict], bool]) -> Ver
         failed += run.failure is not None
         has_margin = has_margin and run.passes and figures.get("has_margin", True)
         error = max(errors, default=None)
-        verdict = replace(
-            run, builds=builds, failed_builds=failed, error=error, has_margin=has_margin
-        )
+        verdict = replace(run, builds=builds, failed_builds=failed, error=error)
+        verdict = replace(verdict, has_margin=has_margin)
         if until(verdict):
             break
     return verdict

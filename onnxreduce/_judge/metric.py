@@ -74,9 +74,8 @@ class Metric:
         for name, value in expected.items():
             if name in random or former[name] in left_out:
                 continue
-            criteria[name] = Criterion.of(
-                self.options, former[name], self.sides.precision.lowest(case)
-            )
+            bits = self.sides.precision.lowest(case)
+            criteria[name] = Criterion.of(self.options, former[name], bits)
             if mask and (unpadded := _unpadded(case.feeds[mask], value)) is not None:
                 criteria[name] = replace(criteria[name], padding=mask, unpadded=unpadded)
         return criteria
@@ -132,9 +131,8 @@ def _parts(expected: Any, actual: Any, whole: Criterion, is_suspected: bool) -> 
     """The user's own tolerances decide what is wrong, but no large value may excuse it."""
     for want, got in zip(rounding.arrays_in(expected), rounding.arrays_in(actual), strict=False):
         if (is_suspected or whole.atol is None) and not np.array_equal(want, got):
-            yield from (
-                e for e in parts(want, whole) if is_suspected or whole.is_default or e.is_apart
-            )
+            counts_all = is_suspected or whole.is_default
+            yield from (part for part in parts(want, whole) if counts_all or part.is_apart)
 
 
 def _why_nothing_was_compared(case: Case, expected: Tensors, criteria: dict[str, Criterion]) -> str:

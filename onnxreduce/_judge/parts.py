@@ -31,16 +31,14 @@ def parts(expected: np.ndarray, criterion: Criterion) -> Iterator[Part]:
     if not by_value:
         return
     # Fast exp, erf and tanh are off by a fixed amount, however small their result.
-    least = max(
-        least_error(expected), criterion.rel_l2 / TOLERATED_ULPS * 2.0 ** min(0, max(by_value))
-    )
+    fixed_error = criterion.rel_l2 / TOLERATED_ULPS * 2.0 ** min(0, max(by_value))
+    least = max(least_error(expected), fixed_error)
     yield from _below_the_rest(by_value, None, least, *PART_OF_VALUES)
     for axis, length in enumerate(expected.shape):
         if 1 < length < expected.size:
             others = tuple(each for each in range(expected.ndim) if each != axis)
-            peaks = np.maximum(
-                expected.max(others).astype(float), -expected.min(others).astype(float)
-            )
+            highest, lowest = expected.max(others).astype(float), expected.min(others).astype(float)
+            peaks = np.maximum(highest, -lowest)
             by_slice = {size: n * expected.size // length for size, n in _octaves(peaks).items()}
             yield from _below_the_rest(by_slice, axis, least, *PART_OF_SLICES)
 

@@ -42,10 +42,8 @@ class Suspect:
         self._is_residue = False
         self._shapes = [np.shape(each) for each in arrays_in(expected)[:1]]
         self._noise = np.zeros(2)
-        if (
-            failure.kind == "nonfinite"
-            and (lost := _lost_to_overflow(expected, actual)) is not None
-        ):
+        lost = _lost_to_overflow(expected, actual) if failure.kind == "nonfinite" else None
+        if lost is not None:
             self._actual, self._is_copied = np.where(lost, expected, actual), True
             self._rest = compare(failure.output or "", expected, self._actual, criterion)
 
@@ -78,19 +76,16 @@ class Suspect:
                 moved = measure(values, noisy, self._criterion)
                 # The last node rounds too.
                 floor = 0 if self._is_exact else 2.0 ** (2 - bits)
-                self._noise = np.maximum(
-                    self._noise, np.maximum([moved.rel_l2, moved.rel_max], floor)
-                )
+                noise = np.maximum([moved.rel_l2, moved.rel_max], floor)
+                self._noise = np.maximum(self._noise, noise)
         if self.failure.kind != "values":
             self.excuse(probed)
 
     def learn_if_residue(self, probed: Any) -> None:
         """From a run with FP32's rounding: a part that this swamps is what is left of zeros."""
         pairs = zip(arrays_in(self._expected), arrays_in(probed), strict=False)
-        self._is_residue = any(
-            values.shape == noisy.shape and measure(values, noisy, self._criterion).rel_l2 >= 1
-            for values, noisy in pairs
-        )
+        alike = (pair for pair in pairs if pair[0].shape == pair[1].shape)
+        self._is_residue = any(measure(*pair, self._criterion).rel_l2 >= 1 for pair in alike)
 
     def excuse(self, probed: Any) -> None:
         """Drop what this output of a probe shows too: the same shape, NaN or flipped value."""
@@ -101,9 +96,8 @@ class Suspect:
             if probed.ndim == expected.ndim:
                 self._shapes.append(probed.shape)
             low, high = np.min(self._shapes, axis=0), np.max(self._shapes, axis=0)
-            if actual.ndim == expected.ndim and np.all(
-                (low <= actual.shape) & (actual.shape <= high)
-            ):
+            has_its_rank = actual.ndim == expected.ndim
+            if has_its_rank and np.all((low <= actual.shape) & (actual.shape <= high)):
                 self._rest = None
         elif probed.shape == expected.shape:
             if not self._is_copied:
@@ -192,15 +186,12 @@ def _settle(actual: np.ndarray, expected: np.ndarray, probed: np.ndarray) -> Non
     """Put the expected value wherever the actual one is much nearer to the probe's."""
     for start in range(0, actual.size, _PIECE):
         piece = slice(start, start + _PIECE)
-        got, want, seen = (
-            each[piece].real.astype(np.float64) for each in (actual, expected, probed)
-        )
+        got, want, seen = (e[piece].real.astype(np.float64) for e in (actual, expected, probed))
         is_near = np.abs(got - seen) <= SAME_FLIP * np.abs(got - want)
         is_near = np.where(np.isfinite(want), is_near, np.isfinite(seen))
         is_alike = (got == seen) | (np.isnan(got) & np.isnan(seen))
-        np.copyto(
-            actual[piece], expected[piece], "unsafe", np.where(np.isfinite(got), is_near, is_alike)
-        )
+        is_settled = np.where(np.isfinite(got), is_near, is_alike)
+        np.copyto(actual[piece], expected[piece], "unsafe", is_settled)
 
 
 def arrays_in(value: Any) -> list[np.ndarray]:

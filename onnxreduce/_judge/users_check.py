@@ -30,6 +30,7 @@ from onnxreduce._runners.command import judge_command
 
 POLYGRAPHY_MODEL = "polygraphy_debug.onnx"
 _OUR_MARK = "A candidate of onnxreduce, which deletes it after the check."
+_PLACEHOLDER = re.compile(r"\{model\}|\{inputs\}")
 _SCRIPT_SUFFIXES = (".py", ".sh", ".pl", ".rb", ".js", ".bat", ".ps1")
 
 
@@ -70,14 +71,10 @@ class CommandCheck:
             if any("{inputs}" in word for word in words):
                 files.write_npz(inputs, case.feeds)
             paths = {"{model}": str(path), "{inputs}": str(inputs)}
-            command = tuple(
-                re.sub(r"\{model\}|\{inputs\}", lambda match: paths[match[0]], word)
-                for word in words
-            )
+            command = tuple(_PLACEHOLDER.sub(lambda match: paths[match[0]], e) for e in words)
             request = Request("run", {"command": command})
-            run = self._sides.workers.run(
-                self._side, request, lambda: self._sides.time_limit.seconds
-            )
+            limit = self._sides.time_limit
+            run = self._sides.workers.run(self._side, request, lambda: limit.seconds)
         return Evidence(replace(self._judge(run), seconds=run.seconds), log=run.log)
 
     def _judge(self, run: Run) -> Observation:
@@ -138,9 +135,8 @@ class FunctionCheck:
             reason = f"error: the check raised {type(error).__name__}: {error}"
             return Evidence(Observation(unresolved=reason))
         failure = Failure("check", "the check fails", "the check returned True")
-        return Evidence(
-            Observation((failure,) if fails else (), seconds=time.monotonic() - started)
-        )
+        seconds = time.monotonic() - started
+        return Evidence(Observation((failure,) if fails else (), seconds=seconds))
 
 
 UsersCheck = CommandCheck | FunctionCheck

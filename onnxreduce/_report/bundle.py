@@ -44,9 +44,8 @@ def contents(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str,
     about = {path.name: _FROM_FOLDER[path.name] for path in copied(finding.draft)}
     reads = {name for command in steps for name in command.reads}
     about |= {INPUTS_JSON: "the inputs, for Polygraphy"} if INPUTS_JSON in reads else {}
-    about |= (
-        {EXPECTED_JSON: "the reference's outputs, for Polygraphy"} if EXPECTED_JSON in reads else {}
-    )
+    if EXPECTED_JSON in reads:
+        about[EXPECTED_JSON] = "the reference's outputs, for Polygraphy"
     about |= {"input_*.bin": "the inputs as raw bytes"} if "input_0.bin" in reads else {}
     about |= {"build.log": "the verbose log of a failing build"} if log else {}
     return about | {

@@ -116,9 +116,8 @@ def course(result: Result) -> list[Chart]:
         (x.at(step.checks), y.at(size), f"{step.phase}: {count(step.nodes, 'node')}")
         for step, size in zip(steps, sizes, strict=True)
     ]
-    path = " ".join(
-        [f"M{LEFT},{dots[0][1]}", *(f"H{a} V{b}" for a, b, _ in dots), f"H{x.at(last)}"]
-    )
+    moves = (f"H{a} V{b}" for a, b, _ in dots)
+    path = " ".join([f"M{LEFT},{dots[0][1]}", *moves, f"H{x.at(last)}"])
     caption = (
         f"{count(result.checks, 'check')} in {result.seconds:,.1f} s, which built as many nodes "
         f"as {result.work:.1f} whole models."
@@ -129,9 +128,7 @@ def course(result: Result) -> list[Chart]:
 def drift(result: Result) -> list[Chart]:
     experiments = result.diagnosis.experiments if result.diagnosis else ()
     growth = next((e.data.get("growth", ()) for e in experiments if e.name == "drift"), ())
-    points = sorted(
-        (at, error, name) for name, at, error in growth if at is not None and 0 < error < math.inf
-    )
+    points = sorted((at, e, name) for name, at, e in growth if at is not None and 0 < e < math.inf)
     if not points:
         return []
     x = _across("position of the node", [0, max(1, points[-1][0])])

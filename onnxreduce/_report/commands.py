@@ -62,10 +62,10 @@ class _Inexpressible(Exception):
 
 
 def commands(finding: Finding) -> list[ReproCommand]:
-    found = [_script(finding)]
+    steps = [_script(finding)]
     side = finding.side
     if side is None or side.runtime not in (TRT, ORT):
-        return found
+        return steps
     if side.settings.tactic_sources:
         # One tool wants all that are on, and the other what differs from its default.
         side = side.having(tactic_sources=tuple(finding.traits["tactic_sources"]))
@@ -74,10 +74,10 @@ def commands(finding: Finding) -> list[ReproCommand]:
         tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = _trtexec
     for tool, make in tools.items():
         try:
-            found.append(make(tool, finding, side))
+            steps.append(make(tool, finding, side))
         except _Inexpressible as reason:
-            found.append(ReproCommand(tool, "", f"No command is given, as {reason}."))
-    return found
+            steps.append(ReproCommand(tool, "", f"No command is given, as {reason}."))
+    return steps
 
 
 def binary_inputs(case: Case) -> dict[str, str]:
@@ -91,22 +91,20 @@ def _script(finding: Finding) -> ReproCommand:
         return ReproCommand("repro.py", "python repro.py", remark)
     is_function = finding.result.options["check"] == "<function>"
     check = "check.py:fails" if is_function else "python check.py {model} {inputs}"
-    return ReproCommand(
-        "repro.py", f"python repro.py {check}", f"Name your own check: none is bundled. {remark}"
-    )
+    remark = f"Name your own check: none is bundled. {remark}"
+    return ReproCommand("repro.py", f"python repro.py {check}", remark)
 
 
 def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
     case = finding.case
     is_tensorrt = side.runtime == TRT
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
+    variables |= finding.variables
     flags = list(_tensorrt_flags(finding, side) if is_tensorrt else _ort_flags(side))
     remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")
     if is_tensorrt and not finding.needs_a_run:
         words = ["convert", "repro.onnx", "--convert-to", "trt", "-o", "repro.engine", *flags]
-        return ReproCommand(
-            tool, _join(variables | finding.variables, ["polygraphy", *words]), remark
-        )
+        return ReproCommand(tool, _join(variables, ["polygraphy", *words]), remark)
     if finding.needs_a_run and not _holds_plain_tensors(finding):
         raise _Inexpressible("its files cannot hold inputs or outputs of these types")
 
@@ -125,17 +123,14 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
             remark += " It compares padded positions too, so test a fix with repro.py."
         elif any(np.isnan(each).any() for each in finding.evidence.expected.values()):
             remark += " It rejects even an expected NaN, so test a fix with repro.py."
-    return ReproCommand(
-        tool, _join(variables | finding.variables, words + flags), remark, tuple(reads)
-    )
+    return ReproCommand(tool, _join(variables, words + flags), remark, tuple(reads))
 
 
 def _holds_plain_tensors(finding: Finding) -> bool:
     expected = finding.evidence.expected.values()
-    return all(map(is_numeric, expected)) and all(
-        each < TensorProto.COMPLEX64 and each != TensorProto.STRING
-        for each in finding.boundary_types
-    )
+    types = finding.boundary_types
+    are_real = max(types, default=0) < TensorProto.COMPLEX64 and TensorProto.STRING not in types
+    return are_real and all(map(is_numeric, expected))
 
 
 def _spelled(side: Side, tool: Callable[[Row], Spelling | None]) -> Iterator[tuple[str, list[str]]]:
@@ -200,9 +195,8 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
         want = expected[failure.output or ""]
         peak = float(np.abs(want[np.isfinite(want)]).max(initial=0))
         peak = limits.part.below if limits.part else peak
-        atol = (
-            0 if want.dtype.kind in "iub" else max(limits.rel_max * peak or 1e-6, least_error(want))
-        )
+        is_exact = want.dtype.kind in "iub"
+        atol = 0 if is_exact else max(limits.rel_max * peak or 1e-6, least_error(want))
         atol = float(f"{min(atol, seen.max_abs / 2 if seen else atol):.2g}")
         # The values beside a part are larger, and so is their rounding.
         rest = ["--rtol", _number(float(f"{limits.rel_l2:.2g}")) if limits.part else "0"]
@@ -210,7 +204,7 @@ def _comparison(finding: Finding, limits: Criterion) -> list[str]:
     others = [name for name in expected if name != failure.output]
     flags = ["--atol", _number(atol), *(_for_polygraphy(n, _number(_ANY_ERROR)) for n in others)]
     infinite = any(np.isinf(each).any() for each in expected.values())
-    return flags + rest + ["--infinities-compare-equal"] * infinite
+    return flags + rest + (["--infinities-compare-equal"] if infinite else [])
 
 
 def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:

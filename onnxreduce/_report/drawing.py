@@ -95,12 +95,8 @@ def _boxes(finding: Finding, nodes: list[NodeProto]) -> nx.DiGraph:
         details = [*weights[:3], *([f"{count(inner, 'node')} inside"] if inner else [])]
         results = ", ".join(legend[name] for name in node.output if name)
         lines = list(map(_short, [node.op_type, f"{legend[node.name]} → {results}", *details]))
-        box = Box(
-            "node",
-            lines,
-            line(f"{node.name}: {node_text(node, legend)}", 500),
-            fusions.get(node.name),
-        )
+        tooltip = line(f"{node.name}: {node_text(node, legend)}", 500)
+        box = Box("node", lines, tooltip, fusions.get(node.name))
         box.is_blamed = not blamed.isdisjoint(node.output)
         graph.add_node(box)
         for name in (each for each in protos.reads(node) if each not in constants):

@@ -78,8 +78,8 @@ def _is_dead(block: ast.If, arguments: Arguments) -> bool:
         case ast.Compare(
             ast.Constant(key), [ast.In() | ast.NotIn() as test], [ast.Name("settings" | "limits")]
         ):
-            found = {key in each for each in arguments}
-            return not block.orelse and found == {isinstance(test, ast.NotIn)}
+            is_given = {key in each for each in arguments}
+            return not block.orelse and is_given == {isinstance(test, ast.NotIn)}
     return False
 
 

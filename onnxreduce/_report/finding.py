@@ -66,10 +66,8 @@ class Finding:
     @property
     def target(self) -> dict[str, Any]:
         is_weak = "strongly_typed" in self.result.needless_settings
-        return {
-            **self.result.environment["target"],
-            **({"strongly_typed": False} if is_weak else {}),
-        }
+        details: dict[str, Any] = self.result.environment["target"]
+        return {**details, "strongly_typed": False} if is_weak else details
 
     @property
     def is_mismatch(self) -> bool:
@@ -114,7 +112,7 @@ class Finding:
         if side is None:
             return None
         is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
-        override = [("NVIDIA_TF32_OVERRIDE", "0")] * (is_overridden and side.runtime == TRT)
+        override = [("NVIDIA_TF32_OVERRIDE", "0")] if is_overridden and side.runtime == TRT else []
         side = suited_to(self.case, side)
         return side.having(
             plugins=tuple(f"./{Path(each).name}" for each in side.settings.plugins),

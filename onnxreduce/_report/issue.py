@@ -26,9 +26,8 @@ _Layout = Callable[[Finding, str, str, str], list[str]]
 
 def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> str:
     prefix, layout = _form(finding)
-    attached = folded(
-        "What is in bundle.zip", "\n".join(f"- `{name}`: {about}" for name, about in files.items())
-    )
+    listed = "\n".join(f"- `{name}`: {about}" for name, about in files.items())
+    attached = folded("What is in bundle.zip", listed)
     parts = layout(finding, _description(finding, commands[0]), _steps(commands), attached)
     return _document(finding.result, prefix + text(wording.title(finding.result)), parts)
 
@@ -56,12 +55,13 @@ def _form(finding: Finding) -> tuple[str, _Layout]:
         return "[Feature Request] ", layouts[runtime]
     if result.blames_conversion or verdict in ("precision-loss", "model-problem"):
         return "", _plain
-    return "[BUG] " * (finding.is_rtx and verdict == "runtime-bug"), layouts.get(runtime, _plain)
+    prefix = "[BUG] " if finding.is_rtx and verdict == "runtime-bug" else ""
+    return prefix, layouts.get(runtime, _plain)
 
 
 def _tensorrt(finding: Finding, description: str, steps: str, attached: str) -> list[str]:
     result, target = finding.result, finding.target
-    found = result.environment
+    machine = result.environment
     return [
         "## Description",
         description,
@@ -71,11 +71,11 @@ def _tensorrt(finding: Finding, description: str, steps: str, attached: str) -> 
             [
                 ("TensorRT Version", target["version"]),
                 ("NVIDIA GPU", target.get("gpu", _UNKNOWN)),
-                ("NVIDIA Driver Version", found["driver"] or "unknown"),
+                ("NVIDIA Driver Version", machine["driver"] or "unknown"),
                 ("CUDA Version", _cuda(finding)),
                 ("CUDNN Version", "not queried"),
-                ("Operating System", f"{found['os']}, {found['architecture']}"),
-                ("Python Version (if applicable)", found["python"]),
+                ("Operating System", f"{machine['os']}, {machine['architecture']}"),
+                ("Python Version (if applicable)", machine["python"]),
                 ("Tensorflow Version (if applicable)", "not used"),
                 ("PyTorch Version (if applicable)", "not used"),
                 ("Baremetal or Container (if so, version)", wording.container(result)),
@@ -94,7 +94,7 @@ def _tensorrt(finding: Finding, description: str, steps: str, attached: str) -> 
 
 def _rtx(finding: Finding, description: str, steps: str, attached: str) -> list[str]:
     result, target = finding.result, finding.target
-    found = result.environment
+    machine = result.environment
     return [
         "**Describe the bug**",
         description,
@@ -107,11 +107,11 @@ def _rtx(finding: Finding, description: str, steps: str, attached: str) -> list[
             [
                 ("TensorRT-RTX version", target["version"]),
                 ("GPU", target.get("gpu", _UNKNOWN)),
-                ("Operating system", found["os"]),
+                ("Operating system", machine["os"]),
                 ("CUDA version", _cuda(finding)),
-                ("CPU architecture", found["architecture"]),
-                ("Driver", found["driver"] or _UNKNOWN),
-                ("Python", found["python"]),
+                ("CPU architecture", machine["architecture"]),
+                ("Driver", machine["driver"] or _UNKNOWN),
+                ("Python", machine["python"]),
             ]
         ),
         "**Additional context**",
@@ -123,19 +123,19 @@ def _rtx(finding: Finding, description: str, steps: str, attached: str) -> list[
 
 def _onnxruntime(finding: Finding, description: str, steps: str, attached: str) -> list[str]:
     result, target = finding.result, finding.target
-    found = result.environment
-    system = found["os"].split()[0]
+    machine = result.environment
+    system = machine["os"].split()[0]
     provider = target["provider"].removesuffix("ExecutionProvider")
     machines = {"x86_64": "X64", "amd64": "X64", "aarch64": "ARM64", "arm64": "ARM64"}
     fields = {
         "Platform": {"Windows": "Windows", "Darwin": "Mac"}.get(system, "Linux"),
-        "OS Version": found["os"],
+        "OS Version": machine["os"],
         "ONNX Runtime Installation": "Released Package"
         if target["distributions"]
         else "Other / Unknown",
         "ONNX Runtime Version or Commit ID": target["version"],
         "ONNX Runtime API": "Python",
-        "Architecture": machines.get(found["architecture"].lower(), "Other / Unknown"),
+        "Architecture": machines.get(machine["architecture"].lower(), "Other / Unknown"),
         "Execution Provider": "Default CPU" if provider == "CPU" else provider,
     }
     return [
@@ -193,10 +193,9 @@ def _verdict(result: Result) -> str:
 def _description(finding: Finding, command: ReproCommand) -> str:
     """All that a triager needs: what is wrong, the graph, and one command."""
     result, figures = finding.shown, values.figures(finding)
-    width = max((len(short) for short, _ in finding.legend.rows), default=0)
-    legend = "\n".join(
-        f"{short:{width}}  {wording.line(own)}" for short, own in finding.legend.rows
-    )
+    rows = finding.legend.rows
+    width = max((len(short) for short, _ in rows), default=0)
+    legend = "\n".join(f"{short:{width}}  {wording.line(own)}" for short, own in rows)
     return paragraphs(
         text(f"{wording.symptom(finding)} {result.appearance}"),
         "" if finding.is_mismatch else block(finding.failure.message.strip()),
@@ -213,19 +212,16 @@ def _description(finding: Finding, command: ReproCommand) -> str:
 
 def _background(finding: Finding) -> str:
     result = finding.shown
-    return paragraphs(
-        wording.extent(result),
-        text(wording.attribution(result)),
-        text(": ".join(wording.settings(finding)) + "."),
-        _context(result),
-    )
+    settings = text(": ".join(wording.settings(finding)) + ".")
+    attribution = text(wording.attribution(result))
+    return paragraphs(wording.extent(result), attribution, settings, _context(result))
 
 
 def _context(result: Result) -> str:
-    found, sites = result.diagnosis, wording.other_sites(result)
-    confirmed, rest = (wording.experiments(found, confirmed=each) for each in (True, False))
+    diagnosis, sites = result.diagnosis, wording.other_sites(result)
+    confirmed, rest = (wording.experiments(diagnosis, confirmed=each) for each in (True, False))
     states = wording.WORKAROUND_STATES
-    workarounds = found.workarounds if found else ()
+    workarounds = diagnosis.workarounds if diagnosis else ()
     shown = {
         "Also found": [each.evidence for each in confirmed],
         "Workarounds": [f"{states[each.verified]}: {each.description}" for each in workarounds],
@@ -233,7 +229,7 @@ def _context(result: Result) -> str:
     }
     hidden = {
         f"{count(len(rest), 'other experiment')}, ruled out or not tested": map(_answer, rest),
-        "Nodes that the runtime fuses": map(" + ".join, found.fusions if found else ()),
+        "Nodes that the runtime fuses": map(" + ".join, diagnosis.fusions if diagnosis else ()),
         f"The same pattern in {count(len(sites), 'other place')}": sites[:_MOST_SITES],
         **{f"Anonymised. {label}": each for label, each in wording.anonymization(result)},
     }
@@ -257,6 +253,5 @@ def _steps(commands: list[ReproCommand]) -> str:
         elif command.text:
             parts.append(f"```sh\n{command.text}\n```")
     label = f"The same with {' or '.join(each.tool for each in tools)}"
-    return paragraphs(
-        f"Run `{script.text}` in the unzipped bundle. {script.remark}", folded(label, *parts)
-    )
+    how = f"Run `{script.text}` in the unzipped bundle. {script.remark}"
+    return paragraphs(how, folded(label, *parts))

@@ -29,14 +29,13 @@ class Legend:
                 self._add("c", tensor.name)
         for number, node in enumerate(protos.all_nodes(repro.model)):
             # A node and its result get the same number.
-            self._counts["t"] = self._counts["n"] = max(
-                number, *map(self._counts.__getitem__, "tn")
-            )
+            latest = max(number, self._counts["t"], self._counts["n"])
+            self._counts["t"] = self._counts["n"] = latest
             for name in (*node.input, *node.output):
                 self._add("t", name)
             self._add("n", node.name)
-        if original and (found := result.diagnosis):
-            self._add_those_elsewhere(original, found)
+        if original and (diagnosis := result.diagnosis):
+            self._add_those_elsewhere(original, diagnosis)
 
     def __getitem__(self, name: str) -> str:
         return self._short.get(name, name)
@@ -48,10 +47,8 @@ class Legend:
 
     def shortened(self, result: Result) -> Result:
         """With the short names in its sentences."""
-        return replace(
-            result,
-            diagnosis=result.diagnosis and renaming.in_diagnosis(result.diagnosis, self._short),
-        )
+        diagnosis = result.diagnosis and renaming.in_diagnosis(result.diagnosis, self._short)
+        return replace(result, diagnosis=diagnosis)
 
     def _add(self, letter: str, name: str) -> None:
         while len(name) > _LONGEST_KEPT and name not in self._short:
@@ -59,10 +56,10 @@ class Legend:
             if (short := f"{letter}{self._counts[letter]}") not in self._taken:
                 self._short[name] = short
 
-    def _add_those_elsewhere(self, original: Case, found: Diagnosis) -> None:
+    def _add_those_elsewhere(self, original: Case, diagnosis: Diagnosis) -> None:
         """A workaround also names nodes that are not in the repro."""
-        sentences = [found.summary, *(each.evidence for each in found.experiments)]
-        sentences += [each.description for each in found.workarounds]
+        sentences = [diagnosis.summary, *(each.evidence for each in diagnosis.experiments)]
+        sentences += [each.description for each in diagnosis.workarounds]
         nodes = {node.name for node in protos.all_nodes(original.model)}
         for name in renaming.mentioned(" ".join(sentences), self._taken):
             self._add("n" if name in nodes else "t", name)

@@ -68,9 +68,8 @@ def _model(case: Case, legend: Legend) -> Iterator[str]:
 
     model = case.model
     used = {node.domain for node in protos.all_nodes(model)} | {"", "ai.onnx"}
-    opsets = (
-        f"{e.domain or 'ai.onnx'} {e.version}" for e in model.opset_import if e.domain in used
-    )
+    imports = (each for each in model.opset_import if each.domain in used)
+    opsets = (f"{each.domain or 'ai.onnx'} {each.version}" for each in imports)
     yield f"opset  {', '.join(opsets)}"
     yield from _graph(model.graph, case.types, legend)
     for name, (low, best, high) in case.profile.items():

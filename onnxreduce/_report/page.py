@@ -32,11 +32,8 @@ class _Location:
 def pages(finding: Finding, commands: list[ReproCommand], files: dict[str, str]) -> tuple[str, str]:
     """The bundle's, and the folder's: only that quotes source code, and links to other folders."""
     result, legend = finding.shown, finding.legend
-    sources = [
-        (f"{node.op_type} {legend[node.name]}", node.exported_from)
-        for node in result.nodes
-        if node.exported_from
-    ]
+    traced = (node for node in result.nodes if node.exported_from)
+    sources = [(f"{node.op_type} {legend[node.name]}", node.exported_from) for node in traced]
     page = partial(
         render,
         "report.html",
@@ -69,10 +66,6 @@ def _origin(finding: Finding) -> _Location | None:
     before = [node for node in outside if not read.isdisjoint(node.output)]
     after = [node for node in outside if not written.isdisjoint(protos.reads(node))]
     total = max(len(nodes), max(positions) + 1)
-    return _Location(
-        total,
-        min(positions),
-        max(positions),
-        sorted({round(100 * each / total, 1) for each in positions}),
-        *([f"{n.name} ({n.op_type})" for n in side[:_MOST_NEIGHBOURS]] for side in (before, after)),
-    )
+    marks = sorted({round(100 * each / total, 1) for each in positions})
+    names = ([f"{n.name} ({n.op_type})" for n in e[:_MOST_NEIGHBOURS]] for e in (before, after))
+    return _Location(total, min(positions), max(positions), marks, *names)

@@ -8,11 +8,12 @@ import re
 import shlex
 import socket
 from collections.abc import Iterable
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import replace
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxreduce._core.commands import command_words
+from onnxreduce._core.renaming import with_texts
 from onnxreduce._core.results import FixResult, Result
 
 # These identify nobody, and are common words in a log.
@@ -22,22 +23,9 @@ _START = r"(?:(?<=file://)|(?<![\w.~/\\>-]))(?:[A-Za-z]:[\\/]|\\\\\w|~?/[\w.])"
 _NEXT_WORD = re.compile(f" {_REST}")
 _MOST_SPACES = 4
 # All other fields hold fixed words, numbers, or names from the model, which must match its file.
-_FREE_TEXT = frozenset(
-    [
-        "model",
-        "signature",
-        "message",
-        "notes",
-        "summary",
-        "question",
-        "evidence",
-        "data",
-        "description",
-        "why",
-        "reason",
-        "anonymization",
-    ]
-)
+_FREE_TEXT = {"model", "signature", "message", "notes", "summary", "question", "evidence", "data"}
+_FREE_TEXT |= {"description", "why", "reason", "anonymization"}
+_Result = TypeVar("_Result", Result, FixResult)
 
 
 class Scrubber:
@@ -67,15 +55,16 @@ class Scrubber:
                 text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", label, text)
         return text
 
-    def result(self, result: Result) -> Result:
-        clean: Result = self._within(replace(result, further=()), is_free_text=False)
-        further = tuple(map(self.result, result.further))
-        return replace(clean, options=self._options(result.options), further=further)
+    def result(self, result: _Result) -> _Result:
+        def scrubbed(field: str, text: str) -> str:
+            return self.text(text) if field in _FREE_TEXT else text
 
-    def fix_result(self, result: FixResult) -> FixResult:
-        clean: FixResult = self._within(replace(result, faults=()), is_free_text=False)
-        faults = tuple(map(self.result, result.faults))
-        return replace(clean, options=self._options(result.options), faults=faults)
+        options, clean = self._options(result.options), with_texts(result, scrubbed)
+        field = "further" if isinstance(result, Result) else "faults"
+        others: Any = tuple(
+            replace(e, options=self._options(e.options)) for e in getattr(clean, field)
+        )
+        return replace(clean, options=options, **{field: others})
 
     def _options(self, given: dict[str, Any]) -> dict[str, Any]:
         options = dict(given)
@@ -84,19 +73,6 @@ class Scrubber:
         if "fail_regex" in options:
             options["fail_regex"] = [self.text(each) for each in options["fail_regex"]]
         return options
-
-    def _within(self, value: Any, is_free_text: bool) -> Any:
-        if is_dataclass(value) and not isinstance(value, type):
-            parts = {
-                each.name: self._within(getattr(value, each.name), each.name in _FREE_TEXT)
-                for each in fields(value)
-            }
-            return replace(value, **parts)
-        if isinstance(value, tuple | list):
-            return tuple(self._within(each, is_free_text) for each in value)
-        if is_free_text and isinstance(value, dict):
-            return {key: self._within(each, is_free_text) for key, each in value.items()}
-        return self.text(str(value)) if is_free_text and isinstance(value, str | Path) else value
 
     def _word(self, word: str) -> str:
         """Scrub one word of a command, in which a relative path can be recognised too."""
@@ -134,7 +110,7 @@ def _without_folders(path: str) -> str:
 
 def _identities() -> list[tuple[str, str]]:
     host = socket.gethostname()
-    found = [(host, "<host>"), (host.partition(".")[0], "<host>")]
+    names = [(host, "<host>"), (host.partition(".")[0], "<host>")]
     with contextlib.suppress(OSError, KeyError, ImportError):
-        found.append((getpass.getuser(), "<user>"))
-    return [(name, label) for name, label in found if len(name) > 1 and name not in _GENERIC]
+        names.append((getpass.getuser(), "<user>"))
+    return [(name, label) for name, label in names if len(name) > 1 and name not in _GENERIC]

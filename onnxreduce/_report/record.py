@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxreduce._core.results import FixResult, Result
 from onnxreduce._core.thresholds import MISS_CHANCE
+from onnxreduce._core.words import strict_json
 from onnxreduce._judge.criterion import Criterion
 
 FORMAT = "onnxreduce-report"
@@ -18,27 +19,27 @@ FIX_FORMAT = "onnxreduce-fix"
 VERSION = 1
 
 _MOST_TRIES = 50
+_PRIVATE = "exported_from"
 
 
-def data(result: Result, criterion: Criterion | None = None) -> dict[str, Any]:
+def data(result: Result | FixResult, criterion: Criterion | None = None) -> dict[str, Any]:
     """The content of report.json, for a result that has been scrubbed."""
-    found = {"format": FORMAT, "version": VERSION, **_fields(result)}
-    found["criterion"] = criterion and criterion.to_json()
-    return dict(_plain(found, result.directory))
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            return Path(os.path.relpath(value, result.directory)).as_posix()
+        return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)
+
+    # Without the lines of the user's source code, as the file is made to be posted.
+    fields = asdict(result, dict_factory=lambda pairs: {k: v for k, v in pairs if k != _PRIVATE})
+    if isinstance(result, Result):
+        fields["criterion"] = criterion and criterion.to_json()
+    kind = FORMAT if isinstance(result, Result) else FIX_FORMAT
+    return dict(json.loads(strict_json({"format": kind, "version": VERSION, **fields}, plain)))
 
 
-def text(result: Result, criterion: Criterion | None = None) -> str:
-    return as_text(data(result, criterion))
-
-
-def fix_data(result: FixResult) -> dict[str, Any]:
-    return dict(
-        _plain({"format": FIX_FORMAT, "version": VERSION, **_fields(result)}, result.directory)
-    )
-
-
-def as_text(content: dict[str, Any]) -> str:
-    return json.dumps(content, indent=2, allow_nan=False) + "\n"
+def text(result: Result | FixResult, criterion: Criterion | None = None) -> str:
+    return strict_json(data(result, criterion)) + "\n"
 
 
 def tries(failed_builds: int, builds: int) -> int:
@@ -47,24 +48,3 @@ def tries(failed_builds: int, builds: int) -> int:
         return 1
     needed = math.log(MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
     return min(_MOST_TRIES, math.ceil(needed))
-
-
-def _fields(result: Result | FixResult) -> dict[str, Any]:
-    """Without the lines of the user's source code, as the file is made to be posted."""
-    return asdict(
-        result, dict_factory=lambda pairs: {k: v for k, v in pairs if k != "exported_from"}
-    )
-
-
-def _plain(value: Any, directory: Path) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {str(key): _plain(each, directory) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(each, directory) for each in value]
-    if isinstance(value, Path):
-        return Path(os.path.relpath(value, directory)).as_posix()
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value if value is None or isinstance(value, str | int | float) else str(value)

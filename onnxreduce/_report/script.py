@@ -50,7 +50,10 @@ def _for_a_check(finding: Finding) -> dict[str, Any]:
     is_command = options["check"] != "<function>"
     is_judged = is_command and finding.failure.kind != "hang"
     judge = _Call("command", "judge_command", rules) if is_judged else None
-    imports = {"from pathlib import Path", *["import re", "import subprocess"] * is_command}
+    imports = {
+        "from pathlib import Path",
+        *(["import re", "import subprocess"] if is_command else []),
+    }
     return {"options": options, "rules": rules, **_embedded([judge], imports)}
 
 
@@ -64,7 +67,7 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         limits = replace(finding.limits, unpadded=None).limits
         comparison = _Call("comparison", function, limits)
         baseline = _baseline(finding, side) if finding.has_usual_reference else None
-    imports = {"import numpy as np", "import os", *["import subprocess"] * (not comparison)}
+    imports = {"import numpy as np", "import os", *([] if comparison else ["import subprocess"])}
     return {
         "variables": finding.variables,
         "target": target,
@@ -94,8 +97,8 @@ def _embedded(wanted: list[_Call | None], imports: set[str]) -> dict[str, list[s
     calls = list(filter(None, wanted))
     definitions: list[str] = []
     for module, function in dict.fromkeys((call.module, call.function) for call in calls):
-        found = embed(module, function, [call.argument for call in calls if call.module == module])
-        imports, definitions = imports | found[0], definitions + found[1]
+        part = embed(module, function, [call.argument for call in calls if call.module == module])
+        imports, definitions = imports | part[0], definitions + part[1]
     ordered = sorted({*imports, "import sys"}, key=lambda line: (line.startswith("from"), line))
     return {"imports": ordered, "definitions": definitions}
 

@@ -20,16 +20,16 @@ def figures(finding: Finding) -> Rows:
     if finding.outputs and finding.failure.kind == "shape":
         shapes = (str(list(each.shape)) for each in finding.outputs)
         rows += zip(("Expected shape", "Actual shape"), shapes, strict=True)
-    found = finding.failure.difference
+    error = finding.failure.difference
     # The figures leave out NaN and Inf. Where nothing else is wrong, they would read as a pass.
     finite = " (finite values)" if finding.failure.kind == "nonfinite" else ""
-    if found and (found.wrong_share or not finite) and not are_few(finding):
+    if error and (error.wrong_share or not finite) and not are_few(finding):
         rows += [
-            (f"Max error{finite}", f"{found.max_abs:.4g}"),
-            ("Mean error", f"{found.mean_abs:.4g}"),
-            ("Relative L2", f"{found.rel_l2:.4g}"),
-            ("Cosine", f"{found.cosine:.6f}"),
-            (f"Share wrong{finite}", f"{100 * found.wrong_share:.3g}%"),
+            (f"Max error{finite}", f"{error.max_abs:.4g}"),
+            ("Mean error", f"{error.mean_abs:.4g}"),
+            ("Relative L2", f"{error.rel_l2:.4g}"),
+            ("Cosine", f"{error.cosine:.6f}"),
+            (f"Share wrong{finite}", f"{100 * error.wrong_share:.3g}%"),
         ]
     return rows
 
@@ -51,9 +51,8 @@ def rows(finding: Finding) -> list[tuple[str, str, str, str]]:
         error = "" if str(want) == str(got) else f"{abs(float(got) - float(want)):.2g}"
         return index, str(want), str(got), error
 
-    return [
-        row(at) for at in (range(expected.size) if are_few(finding) else _worst(expected, actual))
-    ]
+    shown = range(expected.size) if are_few(finding) else _worst(expected, actual)
+    return list(map(row, shown))
 
 
 @np.errstate(all="ignore")

@@ -89,12 +89,14 @@ def title(result: Result) -> str:
     if "check" in result.options:
         return f"{what} for {where}"
     # People search a tracker for an error's words.
-    words = reason(failure.message).partition(". ")[0].rstrip(".") * (failure.kind == "error")
-    because = f": {line(words)}" * (0 < len(words) <= _TITLE_REASON)
+    words = reason(failure.message).partition(". ")[0].rstrip(".")
+    because = (
+        f": {line(words)}" if failure.kind == "error" and 0 < len(words) <= _TITLE_REASON else ""
+    )
     if result.diagnosis and result.diagnosis.verdict == "unsupported":
         return f"{runtime(result)} does not support this {where}{because}"
     gpu = result.environment["target"].get("gpu")
-    return f"{what} in {runtime(result)} for {where}" + f" on {gpu}" * bool(gpu) + because
+    return f"{what} in {runtime(result)} for {where}{f' on {gpu}' if gpu else ''}{because}"
 
 
 def verdict(result: Result) -> tuple[str, str]:
@@ -127,18 +129,16 @@ def reference(result: Result | FixResult) -> str:
     if isinstance(result, Result) and result.blames_conversion:
         return "the float model"
     forms = {ORT: "unoptimised {}", TRT: "{} in FP32"}
-    return forms.get(result.options.get("reference", ORT), "{}").format(
-        runtime(result, "reference")
-    )
+    form = forms.get(result.options.get("reference", ORT), "{}")
+    return form.format(runtime(result, "reference"))
 
 
 def extent(result: Result) -> str:
     """How far the reduction got, and how reliably the repro fails."""
     size = f"{count(len(result.nodes), 'node')} of the original's {result.original_nodes:,}"
     if result.blames_conversion:
-        worst = (
-            "is the worst place" if result.status == "reduced" else "is whole: no place fails alone"
-        )
+        is_a_place = result.status == "reduced"
+        worst = "is the worst place" if is_a_place else "is whole: no place fails alone"
         state = f"The repro has {size}, and {worst}. {TWIN} is the same part of the float model."
     elif result.status == "no-local-culprit":
         state = f"No small part is to blame, as rounding explains it: this is {size}."
@@ -158,9 +158,9 @@ def extent(result: Result) -> str:
 
 def attribution(result: Result) -> str:
     """Whether the repro is the original's own failure. Empty where there is no culprit."""
-    if (found := result.attribution_evidence) is None:
+    if (evidence := result.attribution_evidence) is None:
         return ""
-    return f"Attribution: {result.attribution}. {found.summary}"
+    return f"Attribution: {result.attribution}. {evidence.summary}"
 
 
 def other_sites(result: Result) -> list[str]:
@@ -183,17 +183,16 @@ def error(size: float) -> str:
     return f"a relative error of {size:.2g}" if math.isfinite(size) else "NaN, Inf or another shape"
 
 
-def conversion(found: Conversion) -> str:
-    sentences = [
-        f"{found.matched:,} of {count(found.tensors, 'tensor')} match one of the float model."
-    ]
+def conversion(figures: Conversion) -> str:
+    matched = f"{figures.matched:,} of {count(figures.tensors, 'tensor')}"
+    sentences = [f"{matched} match one of the float model."]
     for subject, size in (
-        ("Against it, the target's output has", found.error),
-        ("The conversion alone, on the reference, gives", found.conversion_error),
-        ("Against that, the target has", found.runtime_error),
+        ("Against it, the target's output has", figures.error),
+        ("The conversion alone, on the reference, gives", figures.conversion_error),
+        ("Against that, the target has", figures.runtime_error),
     ):
         sentences += [] if size is None else [f"{subject} {error(size)}."]
-    if found.error and not found.is_harmful:
+    if figures.error and not figures.is_harmful:
         sentences.append("--min-cosine or --atol sets a firm limit.")
     return " ".join(sentences)
 
@@ -268,17 +267,17 @@ def container(result: Result) -> str:
 
 
 def environment(result: Result | FixResult) -> Rows:
-    found, target = result.environment, result.environment["target"]
+    machine, target = result.environment, result.environment["target"]
     rows = {
         "Target": runtime(result),
         "Reference": reference(result),
         "GPU": target.get("gpu"),
         "Compute capability": target.get("compute_capability"),
-        "Driver": found["driver"],
+        "Driver": machine["driver"],
         "CUDA (driver API)": target.get("cuda"),
-        "System": f"{found['os']}, {found['architecture']}",
-        "Python": found["python"],
-        "ONNX": found["onnx"],
+        "System": f"{machine['os']}, {machine['architecture']}",
+        "Python": machine["python"],
+        "ONNX": machine["onnx"],
     }
     return [(label, value) for label, value in rows.items() if value]
 
@@ -293,17 +292,17 @@ def experiments(diagnosis: Diagnosis | None, *, confirmed: bool) -> list[Experim
     if diagnosis is None:
         return []
     if confirmed:
-        found = (each for each in diagnosis.experiments if each.outcome == "confirmed")
-        return [each for each in found if each.evidence not in diagnosis.summary]
+        positive = (each for each in diagnosis.experiments if each.outcome == "confirmed")
+        return [each for each in positive if each.evidence not in diagnosis.summary]
     rest = (each for each in diagnosis.experiments if each.outcome != "confirmed")
     return sorted(rest, key=lambda each: list(OUTCOMES).index(each.outcome))
 
 
 def anonymization(result: Result) -> list[tuple[str, list[str]]]:
-    found = result.anonymization
-    if found is None:
+    changes = result.anonymization
+    if changes is None:
         return []
     return [
-        ("Replaced with synthetic data", list(found["replaced"]) or ["Nothing."]),
-        ("Remains from the original", list(found["remains"]) or ["Nothing."]),
+        ("Replaced with synthetic data", list(changes["replaced"]) or ["Nothing."]),
+        ("Remains from the original", list(changes["remains"]) or ["Nothing."]),
     ]

@@ -49,9 +49,7 @@ def repro_bytes(draft: Path) -> int:
 
 def read_inputs(draft: Path, case: Case) -> Tensors:
     with np.load(draft / "inputs.npz") as archive:
-        return {
-            name: archive[f"{name}.npy"].astype(value.dtype) for name, value in case.feeds.items()
-        }
+        return {name: archive[f"{name}.npy"].astype(e.dtype) for name, e in case.feeds.items()}
 
 
 def reports(finding: Finding) -> Result:

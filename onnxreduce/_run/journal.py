@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from onnxreduce._core.conform import restored
 from onnxreduce._core.observation import Observation
 from onnxreduce._core.trial import Trial
 
@@ -78,6 +79,6 @@ class Journal:
         for line in lines:
             try:
                 entry = json.loads(line)
-                self._remember(entry, Observation.from_json(entry["observation"]))
+                self._remember(entry, restored(Observation, entry["observation"]))
             except (ValueError, KeyError, TypeError):
                 continue  # A damaged line costs only its own check.

@@ -19,9 +19,8 @@ LAYER_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_layers]
 def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
     """The side with its calibration read, and any notes. Raises if a setting misses the model."""
     settings = side.settings
-    layers = (
-        layer_names(case) if settings.layer_precisions or settings.layer_output_types else set()
-    )
+    has_pins = settings.layer_precisions or settings.layer_output_types
+    layers = layer_names(case) if has_pins else set()
     for setting in LAYER_SETTINGS:
         for pattern in getattr(settings, setting) or ():
             if not matching(pattern, layers):
@@ -41,7 +40,7 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
         side = side.having(calibration=Calibration.read(str(settings.calibration_cache), names))
     is_ignored = bool(layers) and settings.precision_constraints == "none"
     note = "Without --precision-constraints, TensorRT need not follow the layers' precisions."
-    return side, [note] * is_ignored
+    return side, [note] if is_ignored else []
 
 
 def suited_to(case: Case, side: Side) -> Side:
@@ -63,10 +62,9 @@ def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
     """The side for a model with other names. A pattern gives way to the names that it matched."""
     for setting in LAYER_SETTINGS:
         if types := getattr(side.settings, setting):
-            found = {
-                new_names[old]: each for old, each in spelled_out(types, new_names.keys()).items()
-            }
-            side = side.having(**{setting: found or None})
+            pins = spelled_out(types, new_names.keys())
+            pins = {new_names[old]: each for old, each in pins.items()}
+            side = side.having(**{setting: pins or None})
     if calibration := side.settings.calibration:
         scales = {new_names[old]: s for old, s in calibration.scales.items() if old in new_names}
         side = side.having(calibration=replace(calibration, scales=scales, inner={}))

@@ -68,10 +68,8 @@ class TimeLimit:
 
         A build that ended in an error, or had the user's timing cache, is no measure of others.
         """
-        options, is_no_measure = (
-            self._options,
-            failure.kind == "hang" or failure.stage in BUILD_STAGES,
-        )
+        options = self._options
+        is_no_measure = failure.kind == "hang" or failure.stage in BUILD_STAGES
         if not (options.timeout or options.timing_cache or is_no_measure):
             least = _LEAST_TIMEOUT if options.check is None else _LEAST_CHECK_TIMEOUT
             self.seconds = min(max(least, _TIMEOUT_FACTOR * seconds), FIRST_TIMEOUT)
@@ -135,10 +133,8 @@ class Sides:
 
     @property
     def baseline_times_tactics(self) -> bool:
-        traits = (
-            self._described(self.baseline).get("traits") if self.baseline.runtime == TRT else None
-        )
-        return bool(traits and traits.get("times_tactics"))
+        details = self._described(self.baseline) if self.baseline.runtime == TRT else {}
+        return bool(details.get("traits", {}).get("times_tactics"))
 
     @cached_property
     def precision(self) -> Precision:
@@ -171,9 +167,8 @@ class Sides:
         least, limit = 0 if is_target else FIRST_TIMEOUT, self.time_limit
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
             settings = runner_settings(case, side)
-            if side.runtime == TRT and (
-                self.times_tactics if is_target else self.baseline_times_tactics
-            ):
+            is_timed = self.times_tactics if is_target else self.baseline_times_tactics
+            if side.runtime == TRT and is_timed:
                 settings.pop("timing_cache", None)
                 settings["timings"] = self.timings_for(side)
             request = Request(side.action, settings, str(model), case.feeds, str(store or ""))

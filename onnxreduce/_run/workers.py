@@ -42,11 +42,8 @@ class Worker:
             variables["OPENBLAS_NUM_THREADS"] = "1"
         if gpu is not None:
             variables["CUDA_VISIBLE_DEVICES"] = gpu
-        self._process = (
-            FarProcess(side.runtime, variables, link)
-            if link
-            else OwnProcess(side.runtime, variables, folder)
-        )
+        about = side.runtime, variables
+        self._process = FarProcess(*about, link) if link else OwnProcess(*about, folder)
         # Sent at once, so that the runtime loads and warms up before anyone waits for it.
         self._process.send(Request("describe", side.runner_settings()))
         self._self_test: Run | None = None
@@ -193,7 +190,8 @@ class Workers:
                     self._all.remove(worker)
                     worker.close()
         if run.problem == "setup":
-            raise SetupError(f"With {side.python_flag}: " * bool(side.python) + run.message)
+            where = f"With {side.python_flag}: " if side.python else ""
+            raise SetupError(where + run.message)
         return run
 
     def describe(self, side: Side) -> dict[str, Any]:

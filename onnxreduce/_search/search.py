@@ -42,8 +42,8 @@ class ControlGuard(Guard):
     def vetoes(self, search: Search, proposal: Proposal) -> bool:
         # An error's message already says that it is the same one.
         enough = (Match.SAME, Match.UNKNOWN) if search.failure.kind == "error" else (Match.SAME,)
-        found = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in proposal.controls())
-        return any(each not in enough for each in found)
+        matches = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in proposal.controls())
+        return any(each not in enough for each in matches)
 
 
 GUARDS: list[Guard] = [ControlGuard()]

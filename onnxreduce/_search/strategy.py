@@ -77,11 +77,11 @@ def _find_culprit_despite_rounding(search: Search) -> bool:
     search.enter("tiles")
     with search.guarded(layers.WholeLayers()):
         with search.fork(sought) as fork:
-            found = probe.adopt_tile(fork)
+            has_a_culprit = probe.adopt_tile(fork)
             search.take_over(fork)
-        if found:
+        if has_a_culprit:
             probe.probe_tiles(search)
-    return found
+    return has_a_culprit
 
 
 def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:

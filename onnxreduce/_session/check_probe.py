@@ -64,9 +64,8 @@ class CheckProbe:
         """Whether it fails a healthy model for no more than computing something else."""
         cut = self._passing_cut(source)
         # Twice, since some checks fail now and then on anything.
-        return cut is not None and all(
-            self._observe(_mirrored(cut, source)).failures for _ in range(2)
-        )
+        mirrored = cut and _mirrored(cut, source)
+        return mirrored is not None and all(self._observe(mirrored).failures for _ in range(2))
 
     def _passing_cut(self, source: Source) -> Case | None:
         passing = (case for case in _single_nodes(source) if self._observe(case).passed)
@@ -94,11 +93,8 @@ def _trivial_models() -> Iterator[Case]:
 def _single_nodes(source: Source) -> Iterator[Case]:
     """A few nodes from all along the model, each by itself, that give floating-point values."""
     topology = source.topology
-    order = [
-        index
-        for index in topology.main_nodes(source.whole.nodes)
-        if source.case.element_type(topology.nodes[index].outputs[0]) in _FLOATS
-    ]
+    results = {at: topology.nodes[at].outputs[0] for at in topology.main_nodes(source.whole.nodes)}
+    order = [at for at, name in results.items() if source.case.element_type(name) in _FLOATS]
     for index in order[:: len(order) // _MOST_CUTS + 1]:
         nodes = frozenset(topology.with_support([index], source.whole.nodes))
         with suppress(Uncarvable):

@@ -66,18 +66,14 @@ def first_check(session: Session) -> FirstCheck:
                     f"({failure.message}), but it is within the tolerance of the reference, so "
                     "there is nothing to reduce."
                 )
-    return FirstCheck(
-        verdict, _worst_loss(session, [verdict.sample] if verdict.fails else session.cases)
-    )
+    cases = [verdict.sample] if verdict.fails else session.cases
+    return FirstCheck(verdict, _worst_loss(session, cases))
 
 
 def first_failure(session: Session, cases: Sequence[Case]) -> Verdict:
     """The verdict on the first case that fails. Passes are repeated, as builds differ."""
-    judge, cursor, runs = (
-        session.judge,
-        session.cursor,
-        itertools.product(range(session.judge.repeats), cases),
-    )
+    judge, cursor = session.judge, session.cursor
+    runs = itertools.product(range(judge.repeats), cases)
     for builds, (attempt, case) in enumerate(runs, 1):
         ahead = judge.repeats - attempt if attempt and not judge.reuses_engine else 1
         seen = cursor.observe_again(judge.trial(Job(case, is_whole=True)), ahead)
@@ -121,9 +117,8 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
                 "Fix the model or the inputs, or choose another --reference: tensorrt takes "
                 "plugins. --build-only and --check need none."
             )
-        session.note(
-            f"The reference, {name}, cannot run this model, so cuts rest on inferred shapes."
-        )
+        refusal = f"The reference, {name}, cannot run this model"
+        session.note(f"{refusal}, so cuts rest on inferred shapes.")
     # A repro's right output may well be all NaN, or empty.
     if seen.void and case in session.cases and session.purpose != "replay":
         session.void_cases.add(case)

@@ -73,9 +73,8 @@ class RunSession(Session):
     ) -> None:
         if self.on_progress:
             checks, seconds = self.scheduler.journal.checks, self.scheduler.budget.elapsed
-            self.on_progress(
-                Progress(phase, nodes or self.nodes, self.nodes, checks, seconds, failure)
-            )
+            state = Progress(phase, nodes or self.nodes, self.nodes, checks, seconds, failure)
+            self.on_progress(state)
 
     def result_fields(self) -> dict[str, Any]:
         """What the results of `reduce` and `fix` both say of the run so far."""

@@ -96,9 +96,8 @@ class Session:
             self.cases += self.sizes.others
             self.notes += self.sizes.notes
 
-        self.scheduler = Scheduler(
-            Journal(), workers.budget, _checks_at_once(first, options, sides)
-        )
+        jobs = _checks_at_once(first, options, sides)
+        self.scheduler = Scheduler(Journal(), workers.budget, jobs)
         self.cursor = JournalCursor(self.scheduler)
         names, check = protos.all_names(proto), users_check(options, sides)
         self.judge = Judge(metric, reference, self.scheduler, names, check)
@@ -171,11 +170,8 @@ def _checks_at_once(case: Case, options: Options, sides: Sides) -> int:
     gpus = max(1, len(options.gpus))
     hosts = [sides.workers.links.to(side).facts for side in sides.in_use if side.python]
     cores = min([system.cores(), *(each["cores"] for each in hosts)])
-    memory = min(
-        psutil.virtual_memory().available,
-        gpus * sides.target_details.get("gpu_memory", 1 << 60),
-        *(each["memory"] for each in hosts),
-    )
+    on_gpus = gpus * sides.target_details.get("gpu_memory", 1 << 60)
+    memory = min(psutil.virtual_memory().available, on_gpus, *(each["memory"] for each in hosts))
     per_job = _WORKER_BYTES + 3 * weights.external_bytes(case.model)
     # Builds that time tactics slow each other down, and upset each other's choices.
     per_gpu = 1 if sides.times_tactics or sides.baseline_times_tactics else _MOST_JOBS_PER_GPU

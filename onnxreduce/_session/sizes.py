@@ -45,11 +45,8 @@ class Sizes:
 
     def _label(self, shapes: Shapes) -> str:
         """A size in words, by those of its shapes that set it apart from the others."""
-        varied = [
-            name
-            for name, value in self._first.feeds.items()
-            if any(each[name] != value.shape for each in self._sizes)
-        ]
+        feeds = self._first.feeds
+        varied = [name for name in feeds if any(e[name] != feeds[name].shape for e in self._sizes)]
         if len(varied) > _MOST_INPUTS and (sizes := self._dimensions.by_dimension(shapes)):
             return ", ".join(f"{dim!r}={size}" for dim, size in list(sizes.items())[:_MOST_DIMS])
         shown = (f"{name!r} {list(shapes[name])}" for name in varied[:_MOST_INPUTS])
@@ -66,9 +63,8 @@ class Sizes:
         by_answer: dict[bool | None, list[Case]] = {answer: [] for answer in words}
         for case in (self._first if failing in self.others else failing, *self.others):
             by_answer[(verdict if case is failing else judged(case)).answer].append(case)
-        return [
-            " ".join(f"It {words[e]} at {self._labels(at)}." for e, at in by_answer.items() if at)
-        ]
+        sentences = (f"It {words[e]} at {self._labels(at)}." for e, at in by_answer.items() if at)
+        return [" ".join(sentences)]
 
     def _labels(self, cases: Sequence[Case]) -> str:
         in_order = sorted(cases, key=lambda case: case.size.values)

@@ -31,21 +31,18 @@ def require_two_sides(sides: Sides, case: Case) -> list[str]:
     own, other = sides.target_details, sides.baseline_details
     if any(own.get(key) != other.get(key) for key in ("runtime", "version", "gpu")):
         return []
-    is_alike = (
-        target.python == baseline.python
-        and own["tf32"] == other["tf32"]
-        and runner_settings(case, target.having(tf32=False)) == runner_settings(case, baseline)
+    is_built_alike = runner_settings(case, target.having(tf32=False)) == runner_settings(
+        case, baseline
     )
+    is_alike = is_built_alike and target.python == baseline.python and own["tf32"] == other["tf32"]
     if is_alike and not case.has_halves:
         raise InputError(
             f"The target and the reference would both be {own['runtime']} {own['version']} in "
             "FP32, so any model would pass. Give the flags of your build, such as --fp16, or "
             "another release with --reference-python."
         )
-    return [
-        f"The reference is the same {own['runtime']} in FP32, so a fault that FP32 has too is not "
-        "seen."
-    ]
+    fact = f"The reference is the same {own['runtime']} in FP32"
+    return [f"{fact}, so a fault that FP32 has too is not seen."]
 
 
 def require_frozen_inputs(names: Sequence[str], samples: Samples) -> None:
@@ -80,10 +77,8 @@ def require_suitable_settings(judge: Judge, case: Case, failure: Failure) -> Non
     refusal = refused_corner(judge.sides, case)
     if refusal and _is_gone(judge, failure, Case(case.model, case.feeds), {}):
         bound, reason = refusal
-        shapes = " ".join(
-            f"{name}:{'x'.join(map(str, getattr(each, bound)))}"
-            for name, each in case.profile.items()
-        )
+        corner = {name: getattr(each, bound) for name, each in case.profile.items()}
+        shapes = " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in corner.items())
         raise InputError(
             f"The profile contradicts the model, so this is no bug of TensorRT. ONNX Runtime too "
             f"refuses --{bound}-shapes {shapes}: {reason}\n"
@@ -100,9 +95,8 @@ def require_suitable_settings(judge: Judge, case: Case, failure: Failure) -> Non
 
 def _missing_flags(judge: Judge, case: Case, failure: Failure) -> list[str]:
     sides = judge.sides
-    if (failure.kind, failure.stage) != ("error", "build") or sides.target_details[
-        "strongly_typed"
-    ]:
+    is_build_error = (failure.kind, failure.stage) == ("error", "build")
+    if not is_build_error or sides.target_details["strongly_typed"]:
         return []
     used = {
         "fp16": TensorProto.FLOAT16 in case.element_types,
@@ -118,7 +112,6 @@ def _missing_flags(judge: Judge, case: Case, failure: Failure) -> list[str]:
 
 
 def _is_gone(judge: Judge, failure: Failure, case: Case, settings: dict[str, bool]) -> bool:
-    seen = judge.examine(
-        Job(case, {**settings, "build_only": failure.stage == "build"})
-    ).observation
+    job = Job(case, {**settings, "build_only": failure.stage == "build"})
+    seen = judge.examine(job).observation
     return not seen.unresolved and Sought(failure).find(seen) is None

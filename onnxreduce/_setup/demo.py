@@ -30,12 +30,12 @@ class Demo(NamedTuple):
 
 def on_tensorrt() -> Demo:
     """Raises `SetupError` if there is no TensorRT, or no GPU."""
-    found = describe(Side("tensorrt", Settings(untested=True)))
-    about = f"Using {wording.runtime_and_gpu(found)}"
-    if not found["traits"]["times_tactics"]:
+    details = describe(Side("tensorrt", Settings(untested=True)))
+    about = f"Using {wording.runtime_and_gpu(details)}"
+    if not details["traits"]["times_tactics"]:
         return Demo(*encoder(np.float16, layers=12, outlier_layer=7), {}, f"{about}.")
     # Classic TensorRT takes minutes over a transformer, and seconds over each new shape.
-    typing = "strongly_typed" if found["traits"]["has_strong_typing"] else "fp16"
+    typing = "strongly_typed" if details["traits"]["has_strong_typing"] else "fp16"
     about += f", with --{typing.replace('_', '-')} --keep-values --repeats 2."
     # Large enough that FP16 always wins the timing.
     model, inputs = convolutions(np.float16, layers=12, channels=128, side=56)
@@ -64,9 +64,8 @@ def convolutions(
     for layer in range(layers):
         kernel = builder.random.normal(size=(channels, channels, 3, 3)) * (9 * channels) ** -0.5
         weight = builder.weight(f"layer{layer}/weight", kernel * gains.get(layer, 1))
-        hidden = builder.add(
-            f"layer{layer}", "Conv", hidden, weight, kernel_shape=[3, 3], pads=[1] * 4
-        )
+        window = {"kernel_shape": [3, 3], "pads": [1] * 4}
+        hidden = builder.add(f"layer{layer}", "Conv", hidden, weight, **window)
     element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
     image, result = (helper.make_tensor_value_info(n, element, shape) for n in ("image", hidden))
     graph = helper.make_graph(builder.nodes, "cnn", [image], [result], builder.weights)
@@ -141,17 +140,15 @@ class _Builder:
 
         def heads(part: str, order: list[int]) -> str:
             projected = self.linear(f"{scope}/{part}", x, self.width, self.width)
-            return self.add(
-                scope, "Transpose", self.add(scope, "Reshape", projected, split), perm=order
-            )
+            by_head = self.add(scope, "Reshape", projected, split)
+            return self.add(scope, "Transpose", by_head, perm=order)
 
         scores = self.add(scope, "MatMul", heads("query", [0, 2, 1, 3]), heads("key", [0, 2, 3, 1]))
         scores = self.add(scope, "Mul", scores, self.weight(f"{scope}/scale", depth**-0.5))
         shares = self.add(scope, "Softmax", scores, axis=-1)
         mixed = self.add(scope, "MatMul", shares, heads("value", [0, 2, 1, 3]))
-        merged = self.add(
-            scope, "Reshape", self.add(scope, "Transpose", mixed, perm=[0, 2, 1, 3]), merge
-        )
+        by_token = self.add(scope, "Transpose", mixed, perm=[0, 2, 1, 3])
+        merged = self.add(scope, "Reshape", by_token, merge)
         return self.linear(f"{scope}/out", merged, self.width, self.width, gain=0.5)
 
     def feed_forward(self, scope: str, x: str, *, outliers: bool) -> str:

@@ -51,9 +51,8 @@ def doctor(
         findings = [_probe(workers, subject, side) for subject, side in probes.items()]
     findings += [Availability(f"GPU {number}", True, line) for number, line in enumerate(gpus)]
     if not gpus:
-        findings.append(
-            Availability("GPU", False, "nvidia-smi lists none. Install NVIDIA's driver.")
-        )
+        detail = "nvidia-smi lists none. Install NVIDIA's driver."
+        findings.append(Availability("GPU", False, detail))
     return findings
 
 

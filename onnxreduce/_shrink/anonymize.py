@@ -58,11 +58,8 @@ def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge]:
     verdict, _ = verified(fault, judge, case, result.status)
     if not verdict.failure:
         write.repro(fault.draft, own, fault.source.scratch.folder)
-        return (
-            _anonymized(result, fault.source.derived(own), None, old_names),
-            own,
-            fault.session.judge,
-        )
+        result = _anonymized(result, fault.source.derived(own), None, old_names)
+        return result, own, fault.session.judge
     fault.evidence, now = verdict.evidence, fault.describe(result.status, case)
     result = replace(
         result,
@@ -99,11 +96,7 @@ def _anonymized(
         f"The values of all {'other ' if originals else ''}weights and inputs.",
     ]
     names = dict.fromkeys(old_names, _HIDDEN)
-    names |= (
-        {name: name for name in protos.all_names(repro.case.model)}
-        if new_names is None
-        else new_names
-    )
+    names |= new_names or {name: name for name in protos.all_names(repro.case.model)}
     first, evidence = result.original_failure, result.attribution_evidence
     return replace(
         result,
@@ -131,9 +124,7 @@ def _warning(repro: Source, originals: list[tuple[str, np.ndarray]], keeps_names
     nodes = list(protos.all_nodes(repro.case.model))
     operands = {name for node in nodes if node.op_type in _ARITHMETIC for name in node.input}
     operands |= repro.case.feeds.keys()
-    data = [
-        name for name, value in originals if name in operands or not synthetic.is_setting(value)
-    ]
+    data = [name for name, e in originals if name in operands or not synthetic.is_setting(e)]
     tables = sum(map(_holds_a_table, nodes))
     secrets = {
         f"the real values of {count(len(data), 'tensor')}": data,

@@ -27,7 +27,7 @@ from onnxreduce._judge.verdict import Evidence
 from onnxreduce._report import wording, write
 from onnxreduce._report.finding import Finding
 from onnxreduce._session.run import RunSession
-from onnxreduce._shrink.fault import with_repro
+from onnxreduce._shrink.fault import with_attribution, with_repro
 from onnxreduce._shrink.verification import written_job
 
 
@@ -116,9 +116,8 @@ def _verified(judge: Judge, pair: _Pair, draft: Path) -> Evidence | None:
     """The evidence that the written files show the loss, if they do."""
     run = judge.verify([written_job(draft, pair.converted, judge.sides.scratch.folder)], 1).evidence
     assert run is not None
-    run = replace(
-        run, expected=pair.expected, criteria={pair.output: replace(pair.criterion, part=None)}
-    )
+    criteria = {pair.output: replace(pair.criterion, part=None)}
+    run = replace(run, expected=pair.expected, criteria=criteria)
     failure = run.mismatch(pair.output, pair.criterion) if run.actual else None
     return replace(run, observation=Observation((failure,))) if failure else None
 
@@ -131,8 +130,5 @@ def _attributed(result: Result, loss: Loss, damage: Damage, effect: float) -> Re
     # Independent errors add up in their squares.
     share = None if not whole else 1.0 if effect >= whole else round((effect / whole) ** 2, 3)
     is_missed = rest is not None and bool(whole) and rest <= (1 - TELLING_SHARE) * (whole or 0)
-    return replace(
-        result,
-        attribution="confirmed" if is_missed or (share or 0) >= TELLING_SHARE else "inconclusive",
-        attribution_evidence=AttributionEvidence(summary, share),
-    )
+    is_confirmed = is_missed or (share or 0) >= TELLING_SHARE
+    return with_attribution(result, AttributionEvidence(summary, share), is_confirmed=is_confirmed)

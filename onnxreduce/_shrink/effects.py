@@ -6,8 +6,9 @@ import numpy as np
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Tensors
-from onnxreduce._judge.criterion import Criterion, compare
+from onnxreduce._judge.criterion import compare
 from onnxreduce._judge.rounding import arrays_in
+from onnxreduce._judge.verdict import Evidence
 from onnxreduce._runners.comparison import in_part
 
 _MOST_AXES = 32
@@ -16,18 +17,16 @@ _MOST_AXES = 32
 class RealError:
     """The error of one output of the user's model, whose size is the unit for other moves."""
 
-    def __init__(
-        self, failure: Failure, expected: Tensors, actual: Tensors, criterion: Criterion
-    ) -> None:
+    def __init__(self, failure: Failure, evidence: Evidence) -> None:
         self._name, self._kind = failure.output or "", failure.kind
-        self._expected, self._actual = expected, actual
+        self._expected, self._actual = evidence.expected, evidence.actual
+        criterion = evidence.criteria[self._name]
         self._chosen: Any = True if criterion.unpadded is None else criterion.unpadded
         self._part = failure.part
         self._criterion = criterion.within(failure.part) if failure.part else criterion
-        self._unit = (
-            failure.difference and failure.kind == "values" and failure.difference.max_abs
-        ) or 1
-        error = self._move(actual, expected)
+        difference = failure.difference if failure.kind == "values" else None
+        self._unit = (difference and difference.max_abs) or 1
+        error = self._move(self._actual, self._expected)
         self._size = 0.0 if error is None else size(error)
         self.vector = np.zeros(0) if error is None else error / (self._size or 1)
 
@@ -78,9 +77,8 @@ def size(vector: np.ndarray) -> float:
 
 
 def _shapes(arrays: list[np.ndarray]) -> np.ndarray:
-    return np.array(
-        [np.pad(np.add(each.shape, 1), (0, _MOST_AXES - each.ndim)) for each in arrays], float
-    ).reshape(-1)
+    padded = [np.pad(np.add(each.shape, 1), (0, _MOST_AXES - each.ndim)) for each in arrays]
+    return np.array(padded, float).reshape(-1)
 
 
 def _specials(values: np.ndarray) -> np.ndarray:

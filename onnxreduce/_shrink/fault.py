@@ -7,7 +7,7 @@ from typing import Any
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.results import HistoryStep, ReproNode, Result, Status
+from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
 from onnxreduce._core.trial import short_key
 from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._graph import protos, provenance
@@ -64,9 +64,8 @@ class Fault:
         repro, original = (source_of(rebase(each)) for each in (self.search.best, self.start))
         is_minimal = result.status == "reduced" or len(result.nodes) == 1
         is_flaky = result.failed_builds < result.builds
-        return Lab(
-            self.session, repro, original, self.evidence, result.failure, is_minimal, is_flaky
-        )
+        seen = self.evidence, result.failure
+        return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
 
     def use_own_timings(self) -> None:
         """Have the builds from now on share the timing cache of this fault's search."""
@@ -96,3 +95,8 @@ def with_repro(
         ),
         profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
     )
+
+
+def with_attribution(result: Result, evidence: AttributionEvidence, is_confirmed: bool) -> Result:
+    result = replace(result, attribution_evidence=evidence)
+    return replace(result, attribution="confirmed" if is_confirmed else "inconclusive")

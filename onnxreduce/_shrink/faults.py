@@ -43,9 +43,8 @@ class Faults:
         case, judge = source.carve(rest), session.judge
         history = session.cursor.history(judge.trial(Job(case)))
         known = (Verdict(case, seen, evidence=judge.kept_evidence(case)) for seen in history)
-        verdict = next((e for e in known if counts(session, e)), None) or first_failure(
-            session, [case]
-        )
+        verdict = next((each for each in known if counts(session, each)), None)
+        verdict = verdict or first_failure(session, [case])
         return (verdict, rest) if verdict.fails else None
 
     def keep(self, fault: Fault) -> Fault:

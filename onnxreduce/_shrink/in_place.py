@@ -98,13 +98,9 @@ class _Test:
         self._original = original
         self._is_further = sought is None
         self._tries = tries
-        self._errors = [
-            RealError(
-                each, original.expected, original.actual, original.criteria[each.output or ""]
-            )
-            for each in original.observation.failures
-            if sought is None or sought.grade(each) <= Match.FAINT
-        ]
+        failures = original.observation.failures
+        wrong = (each for each in failures if sought is None or sought.grade(each) <= Match.FAINT)
+        self._errors = [RealError(each, original) for each in wrong]
 
     def assess(self, places: Sequence[frozenset[int]]) -> Assessment:
         own, *others = map(self._taps.site, places[:_MOST_TAPPED_SITES])
@@ -118,11 +114,9 @@ class _Test:
             with suppress(NoEvidence):
                 seen = self._run_with_the_same_error(sites)
                 first, *rest = (self._taps.in_place(site, seen) for site in sites)
-                return (
-                    self._as_further(first, rest)
-                    if self._is_further
-                    else self._as_cause(first, rest, seen)
-                )
+                if self._is_further:
+                    return self._as_further(first, rest)
+                return self._as_cause(first, rest, seen)
         if self._is_further:
             raise NoEvidence("extra outputs change the error")
         alone = self._taps.alone(own)
@@ -176,9 +170,8 @@ class _Test:
         change = error.drift(self._taps.rest_on_target(own.expected))
         if change is None:
             return _CANNOT_BE_PUT_RIGHT
-        return (
-            _IS_NOT_MISSED if size(change) < min(NEGLIGIBLE_MOVE, CLOSE_MOVE * size(move)) else None
-        )
+        is_missed = size(change) >= min(NEGLIGIBLE_MOVE, CLOSE_MOVE * size(move))
+        return None if is_missed else _IS_NOT_MISSED
 
     def _as_further(self, own: Local, others: Sequence[Local]) -> Assessment:
         """An earlier fault may dwarf this one, so it need only fail an output by itself."""
@@ -228,15 +221,11 @@ class _Test:
 
     def _most_moved(self, after: Tensors, before: Tensors) -> tuple[RealError, np.ndarray]:
         """Of the wrong outputs, the one whose error this change explains best."""
-        moves = [
-            (each, move) for each in self._errors if (move := each.move(after, before)) is not None
-        ]
-        if not moves:
+        every = ((error, error.move(after, before)) for error in self._errors)
+        if not (moves := [(error, move) for error, move in every if move is not None]):
             raise NoEvidence("the outputs cannot be compared")
-        return min(
-            moves,
-            key=lambda pair: (size(pair[1]) < NEGLIGIBLE_MOVE, size(pair[0].vector - pair[1])),
-        )
+        moves.sort(key=lambda pair: size(pair[0].vector - pair[1]))
+        return next((pair for pair in moves if size(pair[1]) >= NEGLIGIBLE_MOVE), moves[0])
 
 
 def _may_account_for(drift: np.ndarray, own_move: np.ndarray, joint_move: np.ndarray) -> bool:
@@ -255,9 +244,8 @@ def _holds(error: np.ndarray, move: np.ndarray, least: float, most: float) -> bo
     """Whether the error is the move, or holds so many times the move and not by chance."""
     along, values = float(error @ move), np.count_nonzero((error != 0) | (move != 0))
     is_clear = along >= size(move) * min(CLEAR_COSINE, CLEAR_DEVIATIONS / math.sqrt(values))
-    return size(error - move) <= CLOSE_MOVE or (
-        is_clear and least <= along / size(move) ** 2 <= most
-    )
+    is_held = is_clear and least <= along / size(move) ** 2 <= most
+    return is_held or size(error - move) <= CLOSE_MOVE
 
 
 def _wrong_in_place(failure: Failure, others: Sequence[Local]) -> str:

@@ -35,10 +35,8 @@ def publish(
         write.summary(draft := session.folder.new_draft(), fault.result)
         return session.publish(draft, fault.result)
     fault.use_own_timings()
-    result, case = (
-        replace(_diagnosed(fault, workarounds), further=tuple(further)),
-        case_of(fault.search.best),
-    )
+    result = replace(_diagnosed(fault, workarounds), further=tuple(further))
+    case = case_of(fault.search.best)
     if not session.options.anonymize:
         result = replace(result, other_failures=_save_other_models(fault.search, draft))
     elif reason := why_not_to_share(result):
@@ -63,10 +61,8 @@ def publish(
 
 def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
     session, result, cache = fault.session, fault.result, fault.draft / TIMING_CACHE
-    budget, is_wanted = (
-        session.scheduler.budget,
-        session.options.diagnose and not session.judge.check,
-    )
+    budget = session.scheduler.budget
+    is_wanted = session.options.diagnose and not session.judge.check
     if is_wanted and not budget.spent:
         fault.report_progress("diagnose")
         is_pinned = cache.exists()
@@ -75,12 +71,9 @@ def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
         if session.options.anonymize and not is_pinned:
             cache.unlink(missing_ok=True)
         if not (result.appearance or session.options.anonymize):
-            result = replace(
-                result, appearance=_appearance_before_cropping(fault.search, session.judge)
-            )
-    unfinished = (
-        (*result.unfinished, "diagnosis") if is_wanted and budget.spent else result.unfinished
-    )
+            appearance = _appearance_before_cropping(fault.search, session.judge)
+            result = replace(result, appearance=appearance)
+    unfinished = result.unfinished + (("diagnosis",) if is_wanted and budget.spent else ())
     latest = session.result(fault.directory)
     return replace(
         result,

@@ -48,20 +48,17 @@ def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
     faults.distinct[first.result.fault] = first
     try:
         _cut_out(faults, first)
+        own = first.source
         sources = (
-            first.source if e is first.source.case else session.sides.source(e)
-            for e in session.cases
+            own if each is own.case else session.sides.source(each) for each in session.cases
         )
-        is_finished = first.result.status != "partial" and all(
-            _exhaust(faults, session, source) for source in sources
-        )
+        if first.result.status != "partial":
+            is_finished = all(_exhaust(faults, session, source) for source in sources)
     except Stopped:
         pass
     except (OnnxReduceError, Uncarvable) as error:
         session.note(f"The search for further faults ended early: {error}")
-    unfinished = (
-        first.result.unfinished if is_finished else (*first.result.unfinished, "further-faults")
-    )
+    unfinished = first.result.unfinished + (() if is_finished else ("further-faults",))
     notes = tuple(dict.fromkeys((*first.result.notes, *session.notes)))
     first.result = replace(first.result, notes=notes, unfinished=unfinished)
     return [each.result for each in faults.distinct.values() if each is not first]

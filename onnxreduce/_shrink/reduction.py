@@ -17,7 +17,7 @@ from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.passes.delete import unchecked_removals
 from onnxreduce._session.run import RunSession
-from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.fault import Fault, with_attribution
 from onnxreduce._shrink.in_place import InPlace
 from onnxreduce._shrink.needless import needless_settings
 from onnxreduce._shrink.verification import verified
@@ -41,16 +41,12 @@ class _Reduction:
     def __init__(self, fault: Fault) -> None:
         self._fault, self._session, self._search = fault, fault.session, fault.search
         judge, whole = fault.session.judge, fault.source.whole
-        self._hunt = Hunt(
-            None if judge.check else InPlace(judge, fault.first),
-            keep_values=fault.session.options.keep_values,
-            uncut=None if fault.start == whole else whole,
-        )
+        in_place = None if judge.check else InPlace(judge, fault.first)
+        uncut, options = None if fault.start == whole else whole, fault.session.options
+        self._hunt = Hunt(in_place, keep_values=options.keep_values, uncut=uncut)
         self._status: Status = "partial"
         self._attribution: Attribution | None = None
-        self._unfinished = (
-            ["search", "anonymize"] if fault.session.options.anonymize else ["search"]
-        )
+        self._unfinished = ["search", "anonymize"] if options.anonymize else ["search"]
         self._notes: list[str] = []
         self._checkpoint: int | None = None
 
@@ -121,11 +117,10 @@ class _Reduction:
         result = fault.describe(self._status)
         notes = [*result.notes, *self._hunt.notes, *self._notes]
         if unchecked := unchecked_removals(self._search) if is_reduced else 0:
-            notes.append(
-                f"It could not be checked without {unchecked} of its nodes, which may be needless."
-            )
+            nodes = f"{unchecked} of its nodes"
+            notes.append(f"It could not be checked without {nodes}, which may be needless.")
         if attribution:
-            result = _with_attribution(result, attribution)
+            result = _attributed(result, attribution)
             is_refuted = self._hunt.is_stuck or attribution.assessment.standing == "refuted"
             fault.has_a_culprit = not is_refuted
         fault.evidence = verdict.evidence
@@ -145,14 +140,9 @@ class _Reduction:
         )
 
 
-def _with_attribution(result: Result, attribution: Attribution) -> Result:
+def _attributed(result: Result, attribution: Attribution) -> Result:
     assessment, nodes = attribution.assessment, attribution.host.topology.nodes
     tested = itertools.zip_longest(attribution.others, assessment.wrong_sites)
     sites = (OtherSite(tuple(nodes[i].name for i in sorted(site)), wrong) for site, wrong in tested)
-    return replace(
-        result,
-        attribution="confirmed" if assessment.standing == "confirmed" else "inconclusive",
-        attribution_evidence=AttributionEvidence(
-            assessment.evidence, assessment.share, tuple(sites)
-        ),
-    )
+    evidence = AttributionEvidence(assessment.evidence, assessment.share, tuple(sites))
+    return with_attribution(result, evidence, is_confirmed=assessment.standing == "confirmed")

@@ -51,35 +51,28 @@ class Taps:
 
         while tied := [each for n in results() if n in topology.uncuttable for each in readers(n)]:
             nodes.update(tied)
-        read = [
-            name
-            for name in results()
-            if name in source.whole.outputs
-            or any(topology.nodes[i].reads_values for i in readers(name))
-        ]
+
+        def is_read(name: str) -> bool:
+            return any(topology.nodes[index].reads_values for index in readers(name))
+
+        read = [name for name in results() if name in source.whole.outputs or is_read(name)]
         outputs = [name for name in read if name not in source.fixed] or read
-        return Candidate(
-            source, frozenset(topology.with_support(nodes, source.whole.nodes)), tuple(outputs)
-        )
+        nodes = topology.with_support(nodes, source.whole.nodes)
+        return Candidate(source, frozenset(nodes), tuple(outputs))
 
     def without_inner_outputs(self, site: Candidate) -> Candidate:
         """A fusion may bear a second reader of a tensor, and yet not bear its being an output."""
         inner = self._values_read(site)
-        return replace(
-            site, outputs=tuple(n for n in site.outputs if n not in inner) or site.outputs
-        )
+        outer = tuple(name for name in site.outputs if name not in inner)
+        return replace(site, outputs=outer or site.outputs)
 
     def run(self, sites: Sequence[Candidate]) -> Tensors:
         """The target's outputs for the whole model, and the tensors around the sites."""
         names = [name for site in sites for name in (*self._inputs(site), *site.outputs)]
         inner = (name for name in dict.fromkeys(names) if name not in self.source.whole.outputs)
         # The new outputs have no shape, which would tell the runtime something.
-        declared = (
-            make_tensor_value_info(
-                name, np_dtype_to_tensor_dtype(self.source.value(name).dtype), None
-            )
-            for name in inner
-        )
+        elements = {name: np_dtype_to_tensor_dtype(self.source.value(name).dtype) for name in inner}
+        declared = (make_tensor_value_info(name, each, None) for name, each in elements.items())
         return self._target(with_outputs(self.source.case, declared))
 
     def in_place(self, site: Candidate, seen: Tensors) -> Local:
@@ -131,17 +124,14 @@ class Taps:
         seen = self.metric.compare(case, expected, actual)
         if not seen.criteria:
             raise NoEvidence(seen.observation.void)
-        return Local(
-            actual, expected, next((e for e in seen.observation.failures if not e.rounding), None)
-        )
+        beyond_rounding = (each for each in seen.observation.failures if not each.rounding)
+        return Local(actual, expected, next(beyond_rounding, None))
 
     def _as_recorded(self, outputs: Tensors, names: Sequence[str]) -> Tensors:
         """These outputs in the model's own types, which an engine may have narrowed."""
         if not all(isinstance(outputs.get(name), np.ndarray) for name in names):
             raise NoEvidence("the target gave no value for a tensor")
-        return {
-            name: outputs[name].astype(self.source.value(name).dtype, copy=False) for name in names
-        }
+        return {n: outputs[n].astype(self.source.value(n).dtype, copy=False) for n in names}
 
     def _target(self, case: Case) -> Tensors:
         return self.metric.sides.run(case, self.metric.sides.target).outputs

@@ -26,13 +26,9 @@ def run(lab: Lab) -> Answer | None:
         evidence = "Without INT8 the failure is gone, but the cache's scales do not explain it."
         return QUESTION.answer("ruled-out", evidence, None, [_NO_INT8])
     evidence = "Without INT8 the failure is gone, and the cache's scales explain its size."
-    clipped = [
-        (lost, name, _LARGEST_STEP * scale)
-        for name, scale in calibration.scales.items()
-        if (lost := _share_lost(lab, name, _LARGEST_STEP * scale))
-    ]
-    if clipped:
-        lost, name, limit = max(clipped)
+    limits = {name: _LARGEST_STEP * scale for name, scale in calibration.scales.items()}
+    lost, name, limit = max((_share_lost(lab, *each), *each) for each in limits.items())
+    if lost:
         evidence += (
             f" {name!r} is clipped most: its range ends at {limit:.3g}, which costs it a relative "
             f"error of {lost:.2g}."

@@ -24,9 +24,8 @@ def run(lab: Lab) -> Answer | None:
         f"is {list(source.recording.shape(wrong.name) or ())}"
     )
     verdict = lab.ask(_undeclared(source))
-    answer = QUESTION.tested(
-        f"{fact}. Without that declaration", verdict, "model-problem", tensor=wrong.name
-    )
+    change = f"{fact}. Without that declaration"
+    answer = QUESTION.tested(change, verdict, "model-problem", tensor=wrong.name)
     return replace(answer, cause="unknown") if verdict.answer is None else answer
 
 

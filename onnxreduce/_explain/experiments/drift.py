@@ -18,22 +18,16 @@ def run(lab: Lab) -> Answer | None:
     source, output = lab.source, lab.failure.output or ""
     producer = source.topology.producer
     upstream = source.whole.sliced_to(output).nodes
-    names = [
-        name
-        for name in source.inner_tensors()
-        if producer[name] in upstream and source.case.element_type(name) in ops.SIGNIFICANT_BITS
-    ]
+    names = [name for name in source.inner_tensors() if producer[name] in upstream]
+    names = [name for name in names if source.case.element_type(name) in ops.SIGNIFICANT_BITS]
     names = names[:: max(1, math.ceil(len(names) / _MOST_POINTS))]
 
     def errors_by_output(evidence: Evidence) -> dict[str, float | None]:
         return {n: lab.error_of(evidence.actual, evidence.expected, n) for n in evidence.expected}
 
     verdict, errors = lab.observe(errors_by_output, source.exposing(names))
-    growth = [
-        (name, producer.get(name, 0), errors[name])
-        for name in (*names, output)
-        if errors.get(name) is not None
-    ]
+    measured = (name for name in (*names, output) if errors.get(name) is not None)
+    growth = [(name, producer.get(name, 0), errors[name]) for name in measured]
     if not growth:
         return QUESTION.answer("untested", "The model does not run with more outputs.")
     seen, now = lab.failure.difference.rel_l2, errors.get(output) or 0
@@ -53,6 +47,4 @@ def run(lab: Lab) -> Answer | None:
             f" The relative error grows to {growth[-1][2]:.2g}, fastest from {before[0]!r} "
             f"({before[2]:.2g}) to {after[0]!r} ({after[2]:.2g})."
         )
-    return QUESTION.answer(
-        "confirmed", text, "precision-loss", growth=[list(row) for row in growth]
-    )
+    return QUESTION.answer("confirmed", text, "precision-loss", growth=list(map(list, growth)))

@@ -26,9 +26,8 @@ def run(lab: Lab) -> Answer | None:
                 continue
             moved = compare(name, expected, value, lab.criterion)
             is_alike = moved is not None and moved.kind == failure.kind
-            if is_alike and (
-                failure.kind != "values" or np.any((value == actual) & (value != expected))
-            ):
+            is_mere_value = failure.kind == "values"
+            if is_alike and (not is_mere_value or np.any((value == actual) & (value != expected))):
                 return True
         return False
 

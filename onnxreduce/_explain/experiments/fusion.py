@@ -22,13 +22,11 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", "No tensor lies between two nodes.")
     # Outputs inside Q/DQ groups change what is quantised and often break the build.
     nodes = source.case.model.graph.node
-    grouped = {
-        n for node in nodes if node.op_type in ops.QDQ for n in (node.input[0], *node.output)
-    }
+    quantizing = (node for node in nodes if node.op_type in ops.QDQ)
+    grouped = {name for node in quantizing for name in (node.input[0], *node.output)}
     verdicts: list[Verdict] = []
-    for names in filter(
-        None, dict.fromkeys([tuple(n for n in inner if n not in grouped), tuple(inner)])
-    ):
+    ungrouped = tuple(name for name in inner if name not in grouped)
+    for names in filter(None, dict.fromkeys([ungrouped, tuple(inner)])):
         verdicts.append(lab.ask(source.exposing(names)))
         if verdicts[-1].passes:
             return _narrow(lab, names)

@@ -30,8 +30,7 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("untested", evidence, levels=data)
     if not passing:
         return QUESTION.answer("ruled-out", "It fails at every level.", levels=data)
-    evidence = (
-        f"It fails at optimisation level {current} and passes at {', '.join(map(str, passing))}."
-    )
+    others = ", ".join(map(str, passing))
+    evidence = f"It fails at optimisation level {current} and passes at {others}."
     remedy = Setting(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
     return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], levels=data)

@@ -1,5 +1,6 @@
 """Which of ONNX Runtime's graph optimisers does it."""
 
+import json
 import re
 
 from onnxreduce._core.minimise import minimise
@@ -43,14 +44,11 @@ def run(lab: Lab) -> Answer | None:
         off = switches(list(families))
         verdict, active = lab.observe(_logged_optimizers, disabled_optimizers=off, verbose=True)
     # In the order that they ran: a later one often only cleans up after the one that went wrong.
-    guilty = minimise(
-        list(families), lambda some: lab.ask(disabled_optimizers=switches(some)).answer
-    ).items
+    least = minimise(list(families), lambda e: lab.ask(disabled_optimizers=switches(e)).answer)
+    guilty = least.items
     disabled = switches(guilty)
-    remedy = Setting(
-        f"Pass disabled_optimizers={list(disabled)} to InferenceSession.".replace("'", '"'),
-        {"disabled_optimizers": disabled},
-    )
+    advice = f"Pass disabled_optimizers={json.dumps(disabled)} to InferenceSession."
+    remedy = Setting(advice, {"disabled_optimizers": disabled})
     text = f"The failure is gone without the optimiser {' and '.join(guilty)}."
     return QUESTION.answer("confirmed", text, "runtime-bug", [remedy], optimizers=guilty)
 
@@ -62,7 +60,6 @@ def _logged_optimizers(evidence: Evidence) -> list[str]:
 def _active(log: str) -> list[str]:
     """Those that changed the graph, in order, but the ones that serve every model last."""
     logged = (first or second for first, second in _ACTIVE.findall(log))
-    names = [
-        each for name in logged for each in (_RULES.split() if "RuleBased" in name else [name])
-    ]
+    rules = _RULES.split()
+    names = [each for name in logged for each in (rules if "RuleBased" in name else [name])]
     return sorted(dict.fromkeys(names), key=lambda name: name.startswith(_GENERAL))

@@ -34,10 +34,8 @@ def run(lab: Lab) -> Answer | None:
         pins = fp32_pins(lab.case, _around_the_large(lab), lab.sides.target.settings)
         if (verdict := lab.ask(**pins)).passes:
             data |= {name: list(pins[name] or ()) for name in LAYER_SETTINGS}
-            change = "With the layers there pinned to FP32,"
-            return QUESTION.tested(
-                f"{fact} {change}", verdict, "precision-loss", [_NO_FP16], **data
-            )
+            change = f"{fact} With the layers there pinned to FP32,"
+            return QUESTION.tested(change, verdict, "precision-loss", [_NO_FP16], **data)
         # Layers that the parser adds have no name to pin them by, so it may be the overflow still.
         change = f"With the layers there pinned to FP32, {verdict.why}. {change}"
     verdict = lab.ask(**_NO_FP16.settings)

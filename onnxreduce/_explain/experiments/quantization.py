@@ -29,19 +29,13 @@ def run(lab: Lab) -> Answer | None:
         if reader == index or nodes[reader].op_type == "DequantizeLinear"
     ]
     sample = pairs[:: max(1, math.ceil(len(pairs) / _MOST_PAIRS))]
-    measured = [
-        each
-        for each in lab.session.scheduler.each(lambda pair: _measure(lab, *pair), sample)
-        if each
-    ]
+    measured = list(filter(None, lab.session.scheduler.each(lambda e: _measure(lab, *e), sample)))
     scope = f"{len(measured)} of {len(pairs)} Q/DQ pairs were each run from the reference's values."
     if pairs and not measured:
         return QUESTION.answer("untested", "No Q/DQ pair could be run by itself.")
     if not any(steps for steps, _, _ in measured):
-        evidence = (
-            f"No value differs at a Quantize. {scope}" if pairs else "No activation is quantised."
-        )
-        return QUESTION.answer("ruled-out", evidence)
+        agreeing = f"No value differs at a Quantize. {scope}"
+        return QUESTION.answer("ruled-out", agreeing if pairs else "No activation is quantised.")
     steps, share, names = max(measured)
     data = {"pair": names, "steps": steps, "share": share}
     place = f"the pair {names[0]!r} and {names[1]!r}" if names[1:] else repr(names[0])
@@ -72,9 +66,8 @@ def _measure(lab: Lab, quantize: int, dequantize: int) -> tuple[int, float, list
         want, got = evidence.expected.get(output), evidence.actual.get(output)
         if want is None or got is None or want.shape != got.shape or not want.size:
             return None
-        steps = np.nan_to_num(
-            np.abs(want.astype(np.float64) - got.astype(np.float64)) / scale.max()
-        )
+        errors = np.abs(want.astype(np.float64) - got.astype(np.float64))
+        steps = np.nan_to_num(errors / scale.max())
         return round(float(steps.max())), float((steps > 0.5).mean())
 
     _, reading = lab.observe(steps_and_share, source.carve(segment))
@@ -85,10 +78,6 @@ def _measure(lab: Lab, quantize: int, dequantize: int) -> tuple[int, float, list
 def _segment(source: Source, quantize: int) -> set[int]:
     """The Quantize and all before it, back to and including the previous Quantize on each path."""
     topology, nodes = source.topology, source.case.model.graph.node
-    nodes_before, stack = {quantize}, [quantize]
-    while stack:
-        for parent in set(topology.dag.pred[stack.pop()]) - nodes_before:
-            nodes_before.add(parent)
-            if nodes[parent].op_type not in ops.QUANTIZERS:
-                stack.append(parent)
-    return nodes_before
+    others = {at for at, node in enumerate(nodes) if node.op_type not in ops.QUANTIZERS}
+    between = topology.ancestors([quantize], others)
+    return between.union(*map(topology.dag.predecessors, between))

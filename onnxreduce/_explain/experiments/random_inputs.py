@@ -10,7 +10,5 @@ def run(lab: Lab) -> Answer | None:
         return None
     if not lab.session.samples.generated:
         return QUESTION.answer("ruled-out", "The model fails on the inputs that were supplied.")
-    return QUESTION.answer(
-        "untested",
-        "The model has only been seen to fail on random inputs. Try real ones with --inputs.",
-    )
+    advice = "The model has only been seen to fail on random inputs. Try real ones with --inputs."
+    return QUESTION.answer("untested", advice)

@@ -27,10 +27,8 @@ def run(lab: Lab) -> Answer | None:
     if lab.sides.target.runtime != TRT or lab.failure.stage in BUILD_STAGES:
         return None
     judge = lab.session.judge
-    tries, job = (
-        max(judge.repeats, lab.tries),
-        lab.job(None, _layers_and_cache, inspect=True, retime=True),
-    )
+    tries = max(judge.repeats, lab.tries)
+    job = lab.job(None, _layers_and_cache, inspect=True, retime=True)
     builds = list(judge.runs([job], tries, lab.sought))
     failing = [each.seen.reading for each in builds if each.fails]
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
@@ -73,10 +71,8 @@ def run(lab: Lab) -> Answer | None:
 
 def _layers_and_cache(evidence: Evidence) -> dict[str, Any]:
     text, cache = evidence.details.get("layers"), evidence.details.get("timings", b"")
-    return {
-        "layers": _layers(text) if text else None,
-        "timing_cache": base64.b64encode(cache).decode(),
-    }
+    layers = _layers(text) if text else None
+    return {"layers": layers, "timing_cache": base64.b64encode(cache).decode()}
 
 
 def _layers(inspected: str) -> list[tuple[list[str], str]]:
@@ -93,7 +89,5 @@ def _layers(inspected: str) -> list[tuple[list[str], str]]:
 
 
 def _ordered(layers: list[Any], order: dict[str, int]) -> tuple[Layer, ...]:
-    return tuple(
-        (tuple(sorted(order.keys() & names, key=order.__getitem__)), tactic)
-        for names, tactic in layers
-    )
+    known = ((order.keys() & names, tactic) for names, tactic in layers)
+    return tuple((tuple(sorted(names, key=order.__getitem__)), tactic) for names, tactic in known)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnxreduce._core.results import Cause
 from onnxreduce._explain.lab import Answer, Lab, Question
 from onnxreduce._graph import hazards, ops
 from onnxreduce._graph.source import Source
@@ -21,7 +22,7 @@ def run(lab: Lab) -> Answer | None:
         # NaN in a repro's inputs come from the user's own, or from the nodes before it.
         source, origins = lab.original, {origin[:1] for origin in lab.source.whole.origins}
         inside = [i for i, node in enumerate(source.topology.nodes) if node.origin in origins]
-        before = set().union(*(source.topology.ancestors(i, source.whole.nodes) for i in inside))
+        before = source.topology.ancestors(inside, source.whole.nodes)
         index = hazards.first_to_lose_a_number(source, before)
     if index is None:
         return QUESTION.answer("ruled-out", "No node makes NaN or Inf out of finite values.")
@@ -31,9 +32,8 @@ def run(lab: Lab) -> Answer | None:
     expected = lab.evidence.expected.get(output or "")
     if not hazards.all_finite(expected) or any(hazards.undefined(lab.source, upstream)):
         evidence += " The reference's result is no measure of the target until that is fixed."
-        return QUESTION.answer(
-            "confirmed", evidence, "model-problem" if lab.is_minimal else "unknown"
-        )
+        cause: Cause = "model-problem" if lab.is_minimal else "unknown"
+        return QUESTION.answer("confirmed", evidence, cause)
     if not lab.is_minimal:
         return QUESTION.answer("confirmed", f"{evidence} It may have no part in the failure.")
     evidence += " Runtimes treat such values differently, so see whether it fails without them."

@@ -40,14 +40,12 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", evidence, "model-problem")
     valid = "The model passes ONNX's checker"
     is_internal = failure.kind != "error" or _INTERNAL.search(failure.message)
-    declines = failure.kind == "error" and (
-        _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
-    )
+    is_refusal = _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
     reason = refusal(lab.sides, lab.case)
     if reason and (lab.source is lab.original or refusal(lab.sides, lab.original.case)):
         evidence = f"The reference refuses the model too ({_plain(reason, lab)})."
         return QUESTION.answer("ruled-out", evidence, "model-problem")
-    if declines:
+    if failure.kind == "error" and is_refusal:
         evidence = f"{valid}, and {target} declines it at the {failure.stage} stage."
         return QUESTION.answer("confirmed", evidence, "unsupported")
     if reason := reason or (refused_corner(lab.sides, lab.case) or ("", ""))[1]:

@@ -1,36 +1,21 @@
 """Changes to a model that leave its function as it is, and may get it past a runtime's fault.
 
-A remedy is a file here with `remedies(case)`, listed in `_MODULES`. It need not help, or even suit
-the target: each is tried on the repro, and then held against the original's outputs.
+A remedy need not help, or even suit the target: each is tried on the repro, and then held against
+the original's outputs.
 """
 
-from onnxreduce._fix.remedies import (
-    barriers,
-    constants,
-    declarations,
-    definitions,
-    equivalents,
-    grid_sample,
-    opsets,
-    quantization,
-    types,
-)
+from onnxreduce._fix.remedies import barriers, equivalents, opsets
+from onnxreduce._fix.remedies.constants import FOLD
+from onnxreduce._fix.remedies.declarations import DROP_VALUE_INFO, INLINE
+from onnxreduce._fix.remedies.definitions import DEFINITION
+from onnxreduce._fix.remedies.grid_sample import GATHERS
+from onnxreduce._fix.remedies.quantization import IN_ARITHMETIC
 from onnxreduce._fix.remedies.remedy import Remedy
+from onnxreduce._fix.remedies.types import WIDER_TYPE
 from onnxreduce._graph.case import Case
-
-# The least intrusive come first, and win a tie.
-_MODULES = (
-    declarations,
-    constants,
-    barriers,
-    equivalents,
-    opsets,
-    definitions,
-    grid_sample,
-    types,
-    quantization,
-)
 
 
 def remedies_for(case: Case) -> list[Remedy]:
-    return [remedy for module in _MODULES for remedy in module.remedies(case)]
+    """The least intrusive come first, and win a tie."""
+    light = DROP_VALUE_INFO, INLINE, FOLD, barriers.NEG, barriers.MAX, *equivalents.REMEDIES
+    return [*light, *opsets.conversions(case), DEFINITION, GATHERS, WIDER_TYPE, IN_ARITHMETIC]

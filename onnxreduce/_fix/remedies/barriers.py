@@ -11,22 +11,10 @@ from onnx import NodeProto, TensorProto
 
 from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
 from onnxreduce._graph import ops
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Scope
 
 _SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
 _Barrier = Callable[[Scope, str, str], str | None]
-
-
-def remedies(case: Case) -> list[Remedy]:
-    forms = (
-        ("neg-barrier", "Put two Neg nodes after {}, so that no fusion crosses there.", _negated),
-        ("max-barrier", "Put a Max with -Inf after {}, so that no fusion crosses there.", _maximum),
-    )
-    return [
-        at_nodes(name, action, partial(_after, barrier), acts_on="result")
-        for name, action, barrier in forms
-    ]
 
 
 def _after(barrier: _Barrier, scope: Scope, node: NodeProto) -> list[str] | None:
@@ -57,3 +45,12 @@ def _maximum(scope: Scope, name: str, result: str) -> str | None:
     if scope.element(name) not in ops.SIGNIFICANT_BITS or scope.opset < 8:
         return None
     return scope.add("Max", result, scope.like(name, -np.inf))
+
+
+def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
+    action = f"Put {nodes} after {{}}, so that no fusion crosses there."
+    return at_nodes(name, action, partial(_after, barrier), acts_on="result")
+
+
+NEG = _barrier("neg-barrier", "two Neg nodes", _negated)
+MAX = _barrier("max-barrier", "a Max with -Inf", _maximum)

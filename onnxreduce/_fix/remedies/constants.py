@@ -7,13 +7,8 @@ from onnx import NodeProto
 
 from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy, at_nodes
 from onnxreduce._graph import protos
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.scope import Operand, Scope
-
-
-def remedies(case: Case) -> list[Remedy]:
-    return [FOLD]
 
 
 def _folded(scope: Scope, node: NodeProto) -> list[str] | None:

@@ -1,13 +1,9 @@
 """What the model says about its tensors' shapes, which optimisers trust though it may be stale."""
 
-from onnxreduce._fix.remedies.remedy import Remedy, of_the_model
+from onnxreduce._fix.remedies.remedy import of_the_model
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
-
-
-def remedies(case: Case) -> list[Remedy]:
-    return [_DROP, INLINE]
 
 
 def _undeclared(case: Case) -> Case | None:
@@ -29,11 +25,11 @@ def _undeclared(case: Case) -> Case | None:
 
 
 def _inlined(case: Case) -> Case | None:
-    found = without_functions(case)
-    return None if found is case else found
+    inlined = without_functions(case)
+    return None if inlined is case else inlined
 
 
-_DROP = of_the_model(
+DROP_VALUE_INFO = of_the_model(
     "drop-value-info",
     "Delete the value_info, and correct any wrong size of an output.",
     _undeclared,

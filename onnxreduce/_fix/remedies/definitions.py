@@ -4,14 +4,10 @@ import onnx
 import onnx.inliner
 from onnx import NodeProto, ValueInfoProto, helper
 
-from onnxreduce._fix.remedies.remedy import Draft, Remedy, at_nodes
+from onnxreduce._fix.remedies.remedy import Draft, at_nodes
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
-
-
-def remedies(case: Case) -> list[Remedy]:
-    return [at_nodes("definition", "Replace {} with ONNX's definition of it.", _defined)]
 
 
 def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
@@ -19,9 +15,7 @@ def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
     if body is None:
         return None
     graph = body.model.graph
-    names = {
-        each.name: scope.constant(onnx.numpy_helper.to_array(each)) for each in graph.initializer
-    }
+    names = {e.name: scope.constant(onnx.numpy_helper.to_array(e)) for e in graph.initializer}
     for inner in graph.node:
         inner.name = scope.new_name(inner.op_type)
         protos.redirect([inner], names)
@@ -72,3 +66,6 @@ def _with_constants(scope: Scope, node: NodeProto) -> list[str] | None:
         return None
     pairs = zip(node.input, values, strict=True)
     return scope.again(*(name if value is None else value for name, value in pairs))
+
+
+DEFINITION = at_nodes("definition", "Replace {} with ONNX's definition of it.", _defined)

@@ -5,25 +5,11 @@ from functools import partial, reduce
 import numpy as np
 from onnx import NodeProto
 
-from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import ops, protos
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Operand, Scope
 
 _BINARY = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
-
-
-def remedies(case: Case) -> list[Remedy]:
-    forms = (
-        ("pairwise", "Compute {} two operands at a time.", _pairwise),
-        ("min-max", "Replace {} with a Max and a Min.", _clip),
-        ("keep-nan", "Pass NaN around {} with IsNaN and Where.", _keeping_nan),
-        ("matmul", "Replace {} with a MatMul and an Add.", _gemm),
-        ("explicit-pads", "Give {} explicit pads in place of ceil_mode.", _pool),
-        ("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize),
-        ("one-hot", "Replace {} with a sum over one-hot indices.", _scatter_add),
-    )
-    return [at_nodes(*each) for each in forms]
 
 
 def _pairwise(scope: Scope, node: NodeProto) -> str | None:
@@ -137,3 +123,14 @@ def _require_opset(scope: Scope, least: int) -> None:
 def _require_floats(scope: Scope, node: NodeProto) -> None:
     if scope.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
         raise Inapplicable("it is for floating-point types")
+
+
+REMEDIES = (
+    at_nodes("pairwise", "Compute {} two operands at a time.", _pairwise),
+    at_nodes("min-max", "Replace {} with a Max and a Min.", _clip),
+    at_nodes("keep-nan", "Pass NaN around {} with IsNaN and Where.", _keeping_nan),
+    at_nodes("matmul", "Replace {} with a MatMul and an Add.", _gemm),
+    at_nodes("explicit-pads", "Give {} explicit pads in place of ceil_mode.", _pool),
+    at_nodes("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize),
+    at_nodes("one-hot", "Replace {} with a sum over one-hot indices.", _scatter_add),
+)

@@ -6,16 +6,11 @@ from functools import partial, reduce
 import numpy as np
 from onnx import NodeProto, TensorProto
 
-from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import protos
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
 
 _LINEAR = (b"linear", b"bilinear")
-
-
-def remedies(case: Case) -> list[Remedy]:
-    return [at_nodes("gathers", "Replace {} with four gathers and their weights.", _gathered)]
 
 
 def _gathered(scope: Scope, node: NodeProto) -> str | None:
@@ -40,13 +35,13 @@ def _gathered(scope: Scope, node: NodeProto) -> str | None:
         else:
             at = add("Sub", add("Mul", at, size), half)
         low = add("Floor", at)
-        share, found = add("Sub", at, low), []
+        share, both = add("Sub", at, low), []
         for pixel, weight in ((low, add("Sub", one, share)), (add("Add", low, one), share)):
             inside = add("Min", add("Max", pixel, np.float32(0)), last)
             if padding == b"zeros":
                 weight = add("Where", add("Equal", inside, pixel), weight, np.float32(0))
-            found.append((add("Cast", inside, to=TensorProto.INT64), weight))
-        return found
+            both.append((add("Cast", inside, to=TensorProto.INT64), weight))
+        return both
 
     pixels, axis = add("Transpose", image, perm=[0, 2, 3, 1]), np.array([3])
     terms = []
@@ -56,3 +51,6 @@ def _gathered(scope: Scope, node: NodeProto) -> str | None:
         values = add("GatherND", pixels, index, batch_dims=1)
         terms.append(add("Mul", values, add("Unsqueeze", weight, axis)))
     return add("Transpose", reduce(partial(add, "Add"), terms), perm=[0, 3, 1, 2])
+
+
+GATHERS = at_nodes("gathers", "Replace {} with four gathers and their weights.", _gathered)

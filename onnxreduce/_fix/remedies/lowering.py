@@ -34,9 +34,8 @@ class Lowering:
         editor, half, constants = Editor(case), self._half, _constants(case)
         graph, lowered_operands = editor.model.graph, self._lowered_operands(case, in_fp32)
         # These have to stay FP32 under their own names. Any other result changes its type.
-        kept = set(protos.names(graph.output)).union(
-            *(protos.captures(body) for node in graph.node for body in protos.bodies(node))
-        )
+        bodies = (body for node in graph.node for body in protos.bodies(node))
+        kept = set(protos.names(graph.output)).union(*map(protos.captures, bodies))
         forms: dict[tuple[str, int], str] = {}
 
         def form(scope: Scope, name: str, element: int) -> str:
@@ -44,9 +43,8 @@ class Lowering:
             if element == _FLOAT and forms.get((name, half)) != name:
                 return name
             if (name, element) not in forms and name in constants:
-                forms[name, half] = scope.constant(
-                    self._weight(constants[name]), f"{name}_{self._kind}"
-                )
+                weight = self._weight(constants[name])
+                forms[name, half] = scope.constant(weight, f"{name}_{self._kind}")
             elif (name, element) not in forms:
                 forms[name, element] = scope.add("Cast", name, to=element)
             return forms[name, element]
@@ -102,11 +100,8 @@ class Lowering:
         wanted = f"tensor({TensorProto.DataType.Name(self._half).lower()})"
 
         def floats(tensors: Sequence[str], formals: Sequence[Any]) -> dict[int, Any]:
-            return {
-                at: formals[min(at, len(formals) - 1)]
-                for at, name in enumerate(tensors)
-                if case.element_type(name) == _FLOAT
-            }
+            places = (at for at, name in enumerate(tensors) if case.element_type(name) == _FLOAT)
+            return {at: formals[min(at, len(formals) - 1)] for at in places}
 
         results = floats(node.output, schema.outputs).values()
         given = floats(node.input, schema.inputs)

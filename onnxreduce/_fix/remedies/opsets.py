@@ -17,18 +17,14 @@ _OLD_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 _HIDDEN = "onnxreduce.hidden"
 
 
-def remedies(case: Case) -> list[Remedy]:
+def conversions(case: Case) -> list[Remedy]:
     current = protos.opset(case.model)
     operators = {node.op_type for node in protos.all_nodes(case.model) if not node.domain}
-    changes = {
-        each.since_version
-        for each in onnx.defs.get_all_schemas_with_history()
-        if each.name in operators and not each.domain
-    }
+    schemas = (each for each in onnx.defs.get_all_schemas_with_history() if not each.domain)
+    changes = {each.since_version for each in schemas if each.name in operators}
     others = {each - 1 if each <= current else each for each in changes}
-    nearest = sorted(
-        (e for e in others if e >= _OLDEST), key=lambda e: (e > current, abs(e - current))
-    )
+    usable = (each for each in others if each >= _OLDEST)
+    nearest = sorted(usable, key=lambda each: (each > current, abs(each - current)))
     return [
         of_the_model(f"opset-{each}", f"Convert the model to opset {each}.", partial(_at, each))
         for each in nearest[:_MOST_OPSETS]
@@ -53,8 +49,8 @@ def _at(opset: int, case: Case) -> Case | None:
     for node in protos.all_nodes(model):
         node.name = node.name or protos.unused_name(f"opset_{opset}/{node.op_type}", taken)
         node.domain = "" if node.domain == _HIDDEN else node.domain
-    found = Case(model, case.feeds, case.profile)
-    return found if found.infers or not case.infers else None
+    result = Case(model, case.feeds, case.profile)
+    return result if result.infers or not case.infers else None
 
 
 def _hide_grid_samples(model: ModelProto) -> None:

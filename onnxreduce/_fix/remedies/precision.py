@@ -14,12 +14,9 @@ _LOWERABLE = {TensorProto.FLOAT, *ops.HALF_TYPES}
 
 def float_nodes(case: Case) -> list[str]:
     """Those of the main graph whose precision there is to choose."""
-    return [
-        node.name
-        for node in case.model.graph.node
-        if not (node.op_type == "Constant" or node.op_type in ops.QDQ or any(protos.bodies(node)))
-        if any(case.element_type(name) in _LOWERABLE for name in node.output)
-    ]
+    nodes = (node for node in case.model.graph.node if not any(protos.bodies(node)))
+    nodes = (node for node in nodes if node.op_type not in {"Constant", *ops.QDQ})
+    return [n.name for n in nodes if not _LOWERABLE.isdisjoint(map(case.element_type, n.output))]
 
 
 def _noted(draft: Draft, places: Collection[str]) -> Applied:

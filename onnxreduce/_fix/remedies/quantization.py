@@ -8,18 +8,12 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
 from onnxreduce._graph import protos
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Operand, Scope
 
 _LEVELS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
 
 FloatWeight = Callable[[str], np.ndarray | None]
 """By the result of a DequantizeLinear, the float model's weight that it stands for."""
-
-
-def remedies(case: Case) -> list[Remedy]:
-    action = "Compute the quantisation at {} in floating point, which gives up INT8 kernels there."
-    return [at_nodes("float-arithmetic", action, _in_arithmetic)]
 
 
 def left_in_float(float_weight: FloatWeight) -> Remedy:
@@ -73,3 +67,7 @@ def _unquantized(float_weight: FloatWeight, scope: Scope, node: NodeProto) -> st
     if weight is None or list(weight.shape) != scope.dims(node.input[0]):
         raise Inapplicable("the float model has no such weight")
     return scope.constant(scope.like(node.input[1], weight))
+
+
+_ACTION = "Compute the quantisation at {} in floating point, which gives up INT8 kernels there."
+IN_ARITHMETIC = at_nodes("float-arithmetic", _ACTION, _in_arithmetic)

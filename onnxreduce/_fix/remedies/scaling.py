@@ -44,11 +44,8 @@ def can_carry(case: Case, tensors: Collection[str], powers: Mapping[str, float])
 def rescaling(exponents: Mapping[str, int]) -> Remedy:
     """Each of the tensors is divided by 2 to its exponent. Its places are the nodes around them."""
     action = "Compute {} on values that are divided by a power of two, and multiplied back after."
-    return Remedy(
-        f"rescale {sorted(exponents.items())}",
-        action,
-        lambda draft, places: draft.rewritten(_Carrier(exponents).rewrite, places),
-    )
+    name = f"rescale {sorted(exponents.items())}"
+    return Remedy(name, action, lambda draft, at: draft.rewritten(_Carrier(exponents).rewrite, at))
 
 
 class _Carrier:
@@ -62,12 +59,9 @@ class _Carrier:
         output = node.output[0]
         wanted = self._wanted.get(output, 0)
         exponents, result_exponent = self._exponents(scope, node, wanted)
-        operands = [
-            name if exponent is None or not name else self._at(scope, name, exponent)
-            for name, exponent in zip(
-                node.input, [*exponents, *[None] * len(node.input)], strict=False
-            )
-        ]
+        pairs = zip(node.input, exponents, strict=False)
+        operands = [name and self._at(scope, name, exponent) for name, exponent in pairs]
+        operands += node.input[len(operands) :]
         result = _times(scope, scope.again(*operands)[0], output, result_exponent - wanted)
         if wanted:
             self._divided[output] = result
@@ -95,7 +89,8 @@ class _Carrier:
         varies = [name not in scope.fixed for name in node.input[:2]]
         second = 0 if op == "Div" or not varies[1] else missing // 2 if varies[0] else missing
         exponents = [own[0] + missing - second, own[1] + second]
-        return [*exponents, *[result + missing] * (op in _WITH_BIAS)], result + missing
+        bias = [result + missing] if op in _WITH_BIAS else []
+        return exponents + bias, result + missing
 
     def _at(self, scope: Scope, name: str, exponent: int) -> Operand:
         shift = self._wanted.get(name, 0) - exponent

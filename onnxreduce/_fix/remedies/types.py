@@ -2,9 +2,8 @@
 
 from onnx import NodeProto, TensorProto
 
-from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
+from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import ops
-from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
 
 _NARROW = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
@@ -17,10 +16,6 @@ _COMPARING = frozenset(
     """Where Min Max Clip ReduceMin ReduceMax ArgMin ArgMax TopK MaxPool Less LessOrEqual Greater
     GreaterOrEqual""".split()  # noqa: SIM905
 )
-
-
-def remedies(case: Case) -> list[Remedy]:
-    return [at_nodes("wider-type", "Compute {} in a wider type, between Casts.", _widened)]
 
 
 def _widened(scope: Scope, node: NodeProto) -> list[str] | None:
@@ -43,3 +38,6 @@ def _widened(scope: Scope, node: NodeProto) -> list[str] | None:
         scope.add("Cast", result, to=own) if scope.element(name) == own else result
         for name, result in zip(node.output, scope.again(*operands), strict=True)
     ]
+
+
+WIDER_TYPE = at_nodes("wider-type", "Compute {} in a wider type, between Casts.", _widened)

@@ -16,17 +16,12 @@ _Name = tuple[str | int, ...]
 
 
 def edits(source: Source) -> Edits:
+    if_smaller = partial(_if_smaller, source.case)
     for body, place, lifted in _bodies(source):
         for name, earlier in chain(shortcuts(lifted), _shortcuts_among_constants(lifted)):
-            yield (
-                (body, name, earlier),
-                partial(_if_smaller, source.case, bypassed, place, name, earlier),
-            )
+            yield (body, name, earlier), partial(if_smaller, bypassed, place, name, earlier)
         for name in reversed(lifted.topology.producer):
-            yield (
-                (body, name, None),
-                partial(_if_smaller, source.case, _pinned, place, lifted, name),
-            )
+            yield (body, name, None), partial(if_smaller, _pinned, place, lifted, name)
 
 
 def with_spacer(source: Source, body: _Name, name: str, earlier: str | None) -> Case | None:
@@ -51,15 +46,10 @@ def _bodies(
 
 def _shortcuts_among_constants(lifted: Source) -> Iterator[tuple[str, str]]:
     """Bypasses behind a pinned tensor, which count as constant and which `shortcuts` skips."""
-    topology, element_type, shape = (
-        lifted.topology,
-        lifted.case.element_type,
-        lifted.recording.shape,
-    )
+    topology, fixed = lifted.topology, lifted.fixed
+    element_type, shape = lifted.case.element_type, lifted.recording.shape
     for node in reversed(topology.nodes):
-        operands = (
-            each for each in node.inputs if each in lifted.fixed and each in topology.producer
-        )
+        operands = (each for each in node.inputs if each in fixed and each in topology.producer)
         for earlier, name in product(operands, node.outputs):
             if element_type(earlier) == element_type(name) and shape(earlier) == shape(name):
                 yield name, earlier

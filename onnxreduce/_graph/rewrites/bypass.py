@@ -26,13 +26,10 @@ def shortcuts(source: Source) -> Iterator[tuple[str, str]]:
         for name in node.outputs:
             if shape(name) is None:
                 continue
-            upstream = topology.in_order(topology.ancestors(index, source.whole.nodes))
+            upstream = topology.in_order(topology.ancestors([index], source.whole.nodes))
             read = dict.fromkeys(each for at in upstream for each in topology.nodes[at].inputs)
-            usable = [
-                each
-                for each in read
-                if each not in source.fixed and case.element_type(each) == case.element_type(name)
-            ]
+            element = case.element_type(name)
+            usable = [e for e in read if e not in source.fixed and case.element_type(e) == element]
             alike = [each for each in usable if shape(each) == shape(name)]
             # The farthest, then ever nearer by halves; then the node's own operands, whatever
             # their shapes, since broadcasting often takes up the difference.

@@ -69,15 +69,12 @@ class _Resizer:
 
     def finish(self) -> Case:
         case, graph = self._source.case, self.model.graph
-        self._editor.feeds = {
-            name: self._arrays.get(name, value) for name, value in case.feeds.items()
-        }
+        self._editor.feeds = {name: self._arrays.get(name, e) for name, e in case.feeds.items()}
         for name in self._arrays.keys() & self._weights.keys():
             self._weights[name].CopyFrom(numpy_helper.from_array(self._arrays[name], name))
         for each in graph.input:
-            for dim, size in zip(
-                each.type.tensor_type.shape.dim, self._new(each.name), strict=False
-            ):
+            dims = each.type.tensor_type.shape.dim
+            for dim, size in zip(dims, self._new(each.name), strict=False):
                 if dim.HasField("dim_value"):
                     dim.dim_value = size
         for body in protos.all_graphs(self.model)[1:]:
@@ -85,12 +82,10 @@ class _Resizer:
             for each in (*body.input, *body.output):
                 for dim in each.type.tensor_type.shape.dim:
                     dim.Clear()
-        self._editor.profile = {
-            name: ShapeRange(
-                *(_following(each, self._old(name), self._new(name)) for each in shapes)
-            )
-            for name, shapes in case.profile.items()
-        }
+        self._editor.profile = {}
+        for name, shapes in case.profile.items():
+            old, new = self._old(name), self._new(name)
+            self._editor.profile[name] = ShapeRange(*(_following(e, old, new) for e in shapes))
         return self._editor.trimmed()
 
     def _fit_convolution(self, node: NodeProto) -> None:
@@ -108,9 +103,8 @@ class _Resizer:
             if each.name == "kernel_shape":
                 each.ints[:] = self._new(weight)[2:]
         for name in filter(None, bias):
-            self.crop(
-                name, 0, self._new(weight)[1] * groups if transposed else self._new(weight)[0]
-            )
+            filters = self._new(weight)[1] * groups if transposed else self._new(weight)[0]
+            self.crop(name, 0, filters)
 
     def _fit_product(self, node: NodeProto) -> None:
         left, right, *bias = node.input
@@ -179,17 +173,10 @@ class _Resizer:
     def _infer(self, node: NodeProto) -> None:
         case = self._source.case
         operands = protos.reads(node)
-        types = {
-            name: helper.make_tensor_type_proto(
-                case.element_type(name) or onnx.TensorProto.INT64, self._new(name)
-            )
-            for name in operands
-        }
-        settings = {
-            name: numpy_helper.from_array(self._array(name), name)
-            for name in operands
-            if name in self._weights and math.prod(self._new(name)) <= 64
-        }
+        elements = {name: case.element_type(name) or onnx.TensorProto.INT64 for name in operands}
+        types = {n: helper.make_tensor_type_proto(e, self._new(n)) for n, e in elements.items()}
+        small = (n for n in operands if n in self._weights and math.prod(self._new(n)) <= 64)
+        settings = {name: numpy_helper.from_array(self._array(name), name) for name in small}
         try:
             schema = onnx.defs.get_schema(node.op_type, protos.opset(self.model), node.domain)
             inferred = onnx.shape_inference.infer_node_outputs(schema, node, types, settings)
@@ -200,12 +187,8 @@ class _Resizer:
         ):
             inferred = {}
         # Where ONNX cannot tell, sizes are taken to follow the operands'.
-        moved = {
-            old: new
-            for name in operands
-            for old, new in zip(self._old(name), self._new(name), strict=False)
-            if old != new
-        }
+        pairs = (zip(self._old(name), self._new(name), strict=False) for name in operands)
+        moved = {old: new for each in pairs for old, new in each if old != new}
         for name in filter(None, node.output):
             old = self._old(name)
             dims = (protos.dims(inferred[name]) if name in inferred else None) or [None] * len(old)

@@ -57,6 +57,5 @@ def _axes(
 
 def _smaller(size: int) -> list[int]:
     least_factor = next((each for each in range(2, 12) if size % each == 0), 2)
-    return sorted(
-        n for n in {1, 2, 4, size // 8, size // least_factor, (size + 1) // 2} if 0 < n < size
-    )
+    sizes = {1, 2, 4, size // 8, size // least_factor, (size + 1) // 2}
+    return sorted(each for each in sizes if 0 < each < size)

@@ -26,9 +26,8 @@ _PLAIN_CONSTANTS = {
 
 def edits(source: Source) -> Edits:
     source = _with_tensor_constants(source)
-    keys = [
-        key for key, _, value in _originals(source) if isinstance(key, str) or not is_setting(value)
-    ]
+    originals = _originals(source)
+    keys = [key for key, _, value in originals if isinstance(key, str) or not is_setting(value)]
     for flavour in range(_FLAVOURS):
         for group in dict.fromkeys([tuple(keys), *((key,) for key in keys)]):
             if group:

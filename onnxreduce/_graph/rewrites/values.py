@@ -23,14 +23,12 @@ def edits(source: Source) -> Edits:
     # A Resize's scales and a DequantizeLinear's are settings, not data.
     nodes = (each for each in case.model.graph.node if each.op_type in ops.QDQ | {"Resize"})
     settings = {name for node in nodes for name in node.input[1:]}
-    weights, inputs = (
-        [
-            name
-            for name in names
-            if name not in settings and case.element_type(name) in ops.SIGNIFICANT_BITS
-        ]
-        for names in ([t.name for t in case.model.graph.initializer if t.dims], case.feeds)
-    )
+    floats = {name for name in case.types if case.element_type(name) in ops.SIGNIFICANT_BITS}
+    data = floats - settings
+    weights = [
+        each.name for each in case.model.graph.initializer if each.dims and each.name in data
+    ]
+    inputs = [name for name in case.feeds if name in data]
     plan: list[tuple[list[str], _Simplifier]] = [
         (weights, np.ones_like),
         (weights + inputs, np.rint),

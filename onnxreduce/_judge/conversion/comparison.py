@@ -138,9 +138,8 @@ class Comparison:
         for name, criterion in self._judged.items():
             expected, actual = self.expected[name], outputs.get(name)
             error = _error(expected, actual, criterion)
-            wide = (
-                criterion if criterion.part else replace(criterion, rel_l2=limit, rel_max=math.inf)
-            )
+            whole = replace(criterion, rel_l2=limit, rel_max=math.inf)
+            wide = criterion if criterion.part else whole
             is_suspect = error > limit or not criterion.is_default
             if is_suspect and (failure := compare(name, expected, actual, wide)):
                 exceeding.append((-error, name, failure, wide))
@@ -184,11 +183,8 @@ def _lost_part(expected: Any, actual: Any, whole: Criterion) -> Criterion | None
     for part in parts(expected, whole):
         own = replace(whole, rel_l2=LOST_PART, rel_max=math.inf, part=part)
         is_large = in_part(expected, part.axis, part.below).mean() >= LEAST_LOST_PART
-        if (
-            (part.is_apart or part.axis is not None)
-            and is_large
-            and compare("", expected, actual, own)
-        ):
+        is_distinct = part.is_apart or part.axis is not None
+        if is_distinct and is_large and compare("", expected, actual, own):
             return own
     return None
 

@@ -38,20 +38,20 @@ def ranked(
     A group's effect is about that of its members together, so one that stands out is not missed.
     """
     numbers = itertools.count()
-    found: list[tuple[Damage, float]] = []
+    worst: list[tuple[Damage, float]] = []
     group = sorted(damages, key=lambda each: -each.error)
     others = [(-effect(group), next(numbers), group)] if group else []
-    while others and len(found) < _MOST_RANKED:
+    while others and len(worst) < _MOST_RANKED:
         size, _, group = heapq.heappop(others)
-        if not -size > _NEGLIGIBLE_SHARE * min(1, max((each for _, each in found), default=0)):
+        if not -size > _NEGLIGIBLE_SHARE * min(1, max((each for _, each in worst), default=0)):
             break
         while len(group) > 1:
             halves = group[: len(group) // 2], group[len(group) // 2 :]
             best, other = sorted((-effect(each), next(numbers), each) for each in halves)
             heapq.heappush(others, other)
             size, _, group = best
-        found.append((group[0], -size))
-    return sorted(found, key=lambda each: (-each[1], min(each[0].place.nodes)))
+        worst.append((group[0], -size))
+    return sorted(worst, key=lambda each: (-each[1], min(each[0].place.nodes)))
 
 
 def with_errors(twins: Twins, damages: Sequence[Damage]) -> Case:

@@ -35,16 +35,13 @@ class Twins:
         self.tensors = [n for n in names if n not in converted.fixed and _is_float(converted, n)]
         """The converted model's floating-point activations."""
         self._steps = self._converting_steps()
-        found = {name: name for name in self.tensors if self._has_namesake(name)}
+        twins = {name: name for name in self.tensors if self._has_namesake(name)}
         forward = [(before, after) for after, before in self._steps.items()]
         for known, new in (*forward, *(each[::-1] for each in reversed(forward)), *forward):
-            if known in found:
-                found.setdefault(new, found[known])
-        self.of = {
-            name: found[name]
-            for name in self.tensors
-            if name in found and not self._lacks_its_activation(name, found[name])
-        }
+            if known in twins:
+                twins.setdefault(new, twins[known])
+        pairs = ((name, twins[name]) for name in self.tensors if name in twins)
+        self.of = {name: twin for name, twin in pairs if not self._lacks_its_activation(name, twin)}
 
     def places(self) -> Iterator[Place]:
         topology, matched = self.converted.topology, self.of.keys() | self._indices
@@ -53,9 +50,8 @@ class Twins:
             while start in self._steps:
                 start = self._steps[start]
             readers = (topology.nodes[each] for each in topology.consumers.get(name, ()))
-            is_used = name in self.converted.whole.outputs or any(
-                each.outputs[0] not in self._steps for each in readers
-            )
+            is_read = any(each.outputs[0] not in self._steps for each in readers)
+            is_used = is_read or name in self.converted.whole.outputs
             only_converts = start != name and self.of.get(start) == self.of[name]
             if is_used or start == name:
                 ends = {start} if only_converts else matched
@@ -156,16 +152,10 @@ def _is_float(source: Source, name: str) -> bool:
 
 def _back_to(source: Source, name: str, ends: Set[str]) -> frozenset[int]:
     """The nodes that make the tensor from the `ends`, from weights and from shapes."""
-    topology, found, pending = source.topology, set(), [name]
-    while pending:
-        index = topology.producer[pending.pop()]
-        if index not in found:
-            found.add(index)
-            pending += (
-                each
-                for each in topology.nodes[index].inputs
-                if each in topology.producer
-                and topology.nodes[topology.producer[each]].reads_values
-                if each in source.fixed or each in topology.uncuttable or each not in ends
-            )
-    return frozenset(found)
+    topology = source.topology
+
+    def is_inside(tensor: str, parent: int) -> bool:
+        is_no_end = tensor in source.fixed or tensor in topology.uncuttable or tensor not in ends
+        return is_no_end and topology.nodes[parent].reads_values
+
+    return frozenset(topology.upstream([topology.producer[name]], is_inside))

@@ -63,18 +63,18 @@ class Hunt:
 
     def run(self, search: Search) -> tuple[Status, Attribution | None]:
         """There is an attribution only with "reduced"."""
-        status, found = self._shrink(search)
+        status, attribution = self._shrink(search)
         if status != "reduced" and search.steps[0].failure.rounding and search.failure.rounding:
             search.rewind(1)
             return "no-local-culprit", None
-        return status, found
+        return status, attribution
 
     def settle_for_partial(self, search: Search) -> Attribution:
         """Attribute a search that did not end, going back to larger models while it is refuted."""
         for factor in (2, 8, float("inf")):
-            if (found := self._attribute(search)).assessment.standing != "refuted":
-                return found
-            self._set_aside(search, found)
+            if (attribution := self._attribute(search)).assessment.standing != "refuted":
+                return attribution
+            self._set_aside(search, attribution)
             limit, steps = factor * search.steps[-1].nodes, search.steps[:-1]
             search.rewind(max(1, sum(step.nodes >= limit for step in steps)))
         return self._attribute(search)
@@ -82,21 +82,21 @@ class Hunt:
     def _shrink(self, search: Search) -> tuple[Status, Attribution | None]:
         if (status := strategy.shrink(search, keep_values=self._keep_values)) != "reduced":
             return status, None
-        found = self._attribute(search)
-        if found.assessment.standing == "refuted":
-            self._set_aside(search, found)
-            return self._go_on(search, found)
+        attribution = self._attribute(search)
+        if attribution.assessment.standing == "refuted":
+            self._set_aside(search, attribution)
+            return self._go_on(search, attribution)
         doubted = sum(each.assessment.standing == "doubtful" for each in self._rejected)
-        if found.assessment.standing == "doubtful" and doubted < _MOST_DOUBTED:
+        if attribution.assessment.standing == "doubtful" and doubted < _MOST_DOUBTED:
             # In a fork, since a doubtful repro is better than none.
             with search.fork() as fork:
-                better = self._shrink(fork)[1] if self._leave_out(fork, found) else None
+                better = self._shrink(fork)[1] if self._leave_out(fork, attribution) else None
                 if better and better.assessment.standing == "confirmed":
-                    self._set_aside(search, found)
+                    self._set_aside(search, attribution)
                     search.take_over(fork)
                     return status, better
             self.is_stuck = False
-        return status, found
+        return status, attribution
 
     def _go_on(self, search: Search, refuted: Attribution) -> tuple[Status, Attribution | None]:
         if len(self._rejected) < _MOST_REFUTED and self._leave_out(search, refuted):
@@ -108,31 +108,31 @@ class Hunt:
         # The model's own fault needs those nodes too, so the cuts themselves must be gentler.
         self._is_cautious = True
         with search.guarded(surroundings.GentleCuts(search, search.best)):
-            status, found = self._shrink(search)
-        if found is not None:
+            status, attribution = self._shrink(search)
+        if attribution is not None:
             # Fewer nodes may do without that. In a fork, as the false fault may come back.
             with search.fork() as fork:
                 is_reduced = strategy.shrink(fork, keep_values=self._keep_values) == "reduced"
-                if is_reduced and _rank(fewer := self._attribute(fork)) <= _rank(found):
+                if is_reduced and _rank(fewer := self._attribute(fork)) <= _rank(attribution):
                     search.take_over(fork)
                     return status, fewer
-        return status, found
+        return status, attribution
 
-    def _leave_out(self, search: Search, found: Attribution) -> bool:
+    def _leave_out(self, search: Search, attribution: Attribution) -> bool:
         """Go back to before the repro was cut, and find a model that fails without its nodes."""
-        kinds = _kinds(found)
+        kinds = _kinds(attribution)
         is_repeat = any(_kinds(each) == kinds for each in self._rejected)
-        self._rejected.append(found)
-        suspect = replace(found.host, nodes=found.site)
+        self._rejected.append(attribution)
+        suspect = replace(attribution.host, nodes=attribution.site)
         earlier = (
             number
             for number, step in enumerate(search.steps)
             if step.phase == _LEFT_OUT and suspect.origins <= step.candidate.origins
         )
-        search.rewind(max([found.step, *earlier]) + 1)
+        search.rewind(max([attribution.step, *earlier]) + 1)
         search.enter(_LEFT_OUT)
         base = search.best
-        if found.site <= found.host.feeding_outputs:
+        if attribution.site <= attribution.host.feeding_outputs:
             base = replace(base, nodes=base.feeding_outputs)
         site = base.shared_with(suspect)
 
@@ -140,7 +140,7 @@ class Hunt:
             if is_repeat:
                 yield site.union(*recurrences(base, site))
             yield site
-            if found.assessment.standing == "refuted" and len(site) > 1:
+            if attribution.assessment.standing == "refuted" and len(site) > 1:
                 yield from (
                     frozenset([each]) for each in base.topology.main_nodes(site)[:_MOST_SINGLES]
                 )
@@ -152,24 +152,30 @@ class Hunt:
         )
         return search.adopt_first(cuts) is not None
 
-    def _set_aside(self, search: Search, found: Attribution) -> None:
+    def _set_aside(self, search: Search, attribution: Attribution) -> None:
         search.set_aside(repr(sorted(search.best.origins)))
         if (
-            note := _NOTES[found.assessment.standing].format(found.assessment.evidence)
+            note := _NOTES[attribution.assessment.standing].format(attribution.assessment.evidence)
         ) not in self.notes:
             self.notes.append(note)
 
     def _attribute(self, search: Search) -> Attribution:
         """In the original; and nodes from a body or a function, among that one's own nodes too."""
         search.enter("attribute")
-        found = self._attribute_in(search, 0) if self._uncut is None else self._further(search)
+        attribution = (
+            self._attribute_in(search, 0) if self._uncut is None else self._further(search)
+        )
         inner = surroundings.first_step_with_its_nodes(search)
-        if inner and found.assessment.standing != "refuted":
+        if inner and attribution.assessment.standing != "refuted":
             within = self._attribute_in(search, inner)
-            says_nothing = found.site == found.host.nodes and _rank(within) == _rank(found)
-            found = within if _rank(within) > _rank(found) or says_nothing else found
-        if found.assessment.standing == "refuted":
-            return found
+            says_nothing = attribution.site == attribution.host.nodes and _rank(within) == _rank(
+                attribution
+            )
+            attribution = (
+                within if _rank(within) > _rank(attribution) or says_nothing else attribution
+            )
+        if attribution.assessment.standing == "refuted":
+            return attribution
         # Values show what the surroundings do, but only in the main graph.
         has_values = self._in_place is not None and search.failure.output is not None
         if (
@@ -179,11 +185,11 @@ class Hunt:
             return Attribution(
                 Assessment("refuted", reason), sound, host, site_in(host, search.best)
             )
-        if _rank(found) == 0 and any(step.phase == "bodies" for step in search.steps):
+        if _rank(attribution) == 0 and any(step.phase == "bodies" for step in search.steps):
             reason = " That is known of the If, Loop or Scan as a whole, not of what is left in it."
-            unsure = Assessment("inconclusive", found.assessment.evidence + reason)
-            return replace(found, assessment=unsure)
-        return found
+            unsure = Assessment("inconclusive", attribution.assessment.evidence + reason)
+            return replace(attribution, assessment=unsure)
+        return attribution
 
     def _further(self, search: Search) -> Attribution:
         """Cutting earlier faults out can set off new ones, so the uncut model has the last word."""
@@ -194,13 +200,13 @@ class Hunt:
             trial = self._in_place(self._uncut, [site, *others], None, search.tries)
             if reading := search.experiment(trial, lambda _: True).reading:
                 return Attribution(Assessment(**reading), 0, self._uncut, site, others)
-        found = self._attribute_in(search, 0)
-        if _rank(found) or search.failure.kind == "error":
-            return found
+        attribution = self._attribute_in(search, 0)
+        if _rank(attribution) or search.failure.kind == "error":
+            return attribution
         evidence = (
             "It could be tested only with the earlier faults' nodes cut out, and holds there."
         )
-        return replace(found, assessment=Assessment("inconclusive", evidence))
+        return replace(attribution, assessment=Assessment("inconclusive", evidence))
 
     def _attribute_in(self, search: Search, number: int) -> Attribution:
         step = search.steps[number]
@@ -226,10 +232,10 @@ class Hunt:
         return Assessment(**seen.reading)
 
 
-def _rank(found: Attribution) -> int:
-    return get_args(Standing).index(found.assessment.standing)
+def _rank(attribution: Attribution) -> int:
+    return get_args(Standing).index(attribution.assessment.standing)
 
 
-def _kinds(found: Attribution) -> list[object]:
-    topology = found.host.topology
-    return [topology.nodes[index].kind for index in topology.main_nodes(found.site)]
+def _kinds(attribution: Attribution) -> list[object]:
+    topology = attribution.host.topology
+    return [topology.nodes[index].kind for index in topology.main_nodes(attribution.site)]

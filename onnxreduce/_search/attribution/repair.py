@@ -42,8 +42,8 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
         return Assessment("refuted", "They feed no output, and the original fails without them.")
 
     def fails_without(nodes: Site) -> bool | None:
-        if (found := fails(cut := without(host, nodes))) is not False or cut is None:
-            return found
+        if (answer := fails(cut := without(host, nodes))) is not False or cut is None:
+            return answer
         # The cut made outputs of tensors that others read too, and that alone may hide a fusion.
         read = {name for index in cut.nodes for name in host.topology.nodes[index].inputs}
         shared = [name for name in cut.outputs if name in read and name not in host.outputs]

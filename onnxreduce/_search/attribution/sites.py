@@ -22,12 +22,12 @@ def site_in(host: Candidate, repro: Candidate) -> Site:
         prefixes = (origin[:length] for length in range(len(origin), 0, -1))
         if (place := next((places[each] for each in prefixes if each in places), None)) is not None:
             hosts[index] = place
-    found, dag = set(hosts.values()), topology.dag.subgraph(host.nodes)
+    site, dag = set(hosts.values()), topology.dag.subgraph(host.nodes)
     for first, second in inner.dag.subgraph(hosts).edges:
         first, second = hosts[first], hosts[second]
         if first != second and not dag.has_edge(first, second):
-            found |= nx.descendants(dag, first) & nx.ancestors(dag, second)
-    return frozenset(found)
+            site |= nx.descendants(dag, first) & nx.ancestors(dag, second)
+    return frozenset(site)
 
 
 def recurrences(host: Candidate, site: Site) -> list[Site]:
@@ -52,9 +52,9 @@ def recurrences(host: Candidate, site: Site) -> list[Site]:
         for index in sorted(alike)
         if topology.nodes[index].kind == topology.nodes[core[-1]].kind
     ]
-    found: list[Site] = []
+    sites: list[Site] = []
     both_ways = alike.to_undirected(as_view=True)
-    for anchor in itertools.takewhile(lambda _: len(found) < _MOST_SITES, anchors):
+    for anchor in itertools.takewhile(lambda _: len(sites) < _MOST_SITES, anchors):
         if anchor not in alike:
             continue
         near = nx.single_source_shortest_path_length(both_ways, anchor, reach)
@@ -62,9 +62,9 @@ def recurrences(host: Candidate, site: Site) -> list[Site]:
             nx.DiGraph(alike.subgraph(sorted(near))), pattern, same_kind
         )
         if match := next(matcher.subgraph_monomorphisms_iter(), None):
-            found.append(frozenset(match))
+            sites.append(frozenset(match))
             alike.remove_nodes_from(match)
-    return found
+    return sites
 
 
 def without(host: Candidate, nodes: Site) -> Candidate | None:

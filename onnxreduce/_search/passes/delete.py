@@ -80,7 +80,7 @@ def _sweep(search: Search, order: _Order, size: int, ways: _Ways) -> None:
                 starts.append(start)
                 yield candidate
 
-    found = search.adopt_first(deletions(0))
-    while found is not None:
+    adopted = search.adopt_first(deletions(0))
+    while adopted is not None:
         slice_to_failure(search)
-        found = search.adopt_first(deletions(starts[found]))
+        adopted = search.adopt_first(deletions(starts[adopted]))

@@ -24,9 +24,9 @@ def delete_layers(search: Search) -> None:
     kept: set[frozenset[int]] = set()
     while True:
         layers = [each for each in reversed(_layers(search)) if each not in kept]
-        if (found := search.adopt_first(map(search.best.without, layers))) is None:
+        if (adopted := search.adopt_first(map(search.best.without, layers))) is None:
             return
-        kept.update(layers[:found])
+        kept.update(layers[:adopted])
 
 
 def _layers(search: Search) -> list[frozenset[int]]:

@@ -64,7 +64,7 @@ def _oddest_first(topology: Topology, parts: dict[int, list[int]]) -> list[int]:
         return topology.nodes[index].kind, *operators
 
     patterns = {start: set(map(pattern, nodes)) for start, nodes in parts.items()}
-    tiles_with = Counter(each for found in patterns.values() for each in found)
+    tiles_with = Counter(each for own in patterns.values() for each in own)
     return sorted(parts, key=lambda start: -sum(tiles_with[e] == 1 for e in patterns[start]))
 
 

@@ -16,5 +16,5 @@ def rewrite(search: Search, kind: str) -> None:
                 offered.append(label)
                 yield Proposal(build(), controls)
 
-    while (found := search.adopt_first(proposals())) is not None:
-        refused.update(offered[:found])
+    while (adopted := search.adopt_first(proposals())) is not None:
+        refused.update(offered[:adopted])

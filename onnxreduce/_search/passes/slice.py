@@ -23,10 +23,10 @@ def drop_outputs(search: Search) -> None:
             else None
             for name in best.outputs[position:]
         )
-        found = search.adopt_first(fewer)
-        if found is None:
+        adopted = search.adopt_first(fewer)
+        if adopted is None:
             return
-        position += found
+        position += adopted
 
 
 def _has_sibling(search: Search, name: str) -> bool:
