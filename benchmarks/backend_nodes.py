@@ -93,7 +93,7 @@ def _outcomes(test, options, folder, workers):
     names = [each.name for each in test.model.graph.input]
     feeds = dict(zip(names, map(_plain, test.data_sets[0][0]), strict=False))
     try:
-        session = Session(test.model, feeds, options, folder, workers)
+        session = Session(test.model, feeds, options, workers, "check")
     except OnnxReduceError as error:
         if all(each.type.HasField("tensor_type") for each in test.model.graph.input):
             raise OurFault(f"refused: {error}") from error

@@ -11,7 +11,7 @@ from onnxreduce._check.verify import replay
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
-from onnxreduce._explain.diagnose import diagnose_session
+from onnxreduce._explain.causes import diagnose_session
 from onnxreduce._fix.fix import fix_session
 from onnxreduce._fix.workarounds import workarounds
 from onnxreduce._inputs.samples import Inputs

@@ -1,7 +1,9 @@
-"""A turn as the job's own process takes it: call `reduce` or `fix`, and record what came of it."""
+"""A job's own process: it calls `reduce` or `fix` turn by turn, and records what came of it."""
 
 import contextlib
+import functools
 import os
+import signal
 import threading
 import time
 import traceback
@@ -12,8 +14,9 @@ from pathlib import Path
 import onnxreduce
 from onnxreduce._batch.fingerprint import fingerprint
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.summary import Record, Repro, State
+from onnxreduce._batch.summary import Record, Repro
 from onnxreduce._batch.task import Task, Turn
+from onnxreduce._core.child import Parent
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.options import script_and_function
 from onnxreduce._core.results import FixResult, Progress, Result
@@ -23,6 +26,33 @@ from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
 from onnxreduce._report import wording
 from onnxreduce._session.fingerprint import programs
+
+_POLL_SECONDS = 0.2
+
+
+def main(parent: Parent) -> None:
+    stop = threading.Event()
+    # Slurm and systemd signal every process, not only the batch's own.
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    current: list[Task] = []
+    threading.Thread(target=_watch, args=(current, stop), daemon=True).start()
+    while True:
+        task, seconds = parent.receive()
+        stop.clear()
+        current[:] = [task]
+        parent.send(attempt(task, seconds, stop, functools.partial(_report, task)))
+
+
+def _report(task: Task, progress: str) -> None:
+    with contextlib.suppress(OSError):
+        task.progress_file.write_text(progress, encoding="utf-8")
+
+
+def _watch(current: list[Task], stop: threading.Event) -> None:
+    while True:
+        if any(task.is_called_off for task in current):
+            stop.set()
+        time.sleep(_POLL_SECONDS)
 
 
 class _FailureSeen(Exception):
@@ -96,7 +126,7 @@ def _record(task: Task, result: Result) -> Record:
     if task.job.options.anonymize and result.anonymization is None:
         return replace(record, state="fails")
     repros = [_repro(task, each) for each in (result, *result.further)]
-    state: State = "reduced" if result.status == "reduced" else "partial"
+    state = "reduced" if result.status == "reduced" else "partial"
     return replace(record, state=state, repros=repros)
 
 

@@ -9,6 +9,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from onnxreduce._batch.supervisor import run_once
 from onnxreduce._batch.task import Task, Turn
@@ -49,10 +50,8 @@ class Cluster:
         from distributed import as_completed
 
         # All at once, so that workers which join later find work.
-        futures = {
-            self._client.submit(run_once, task, pure=False, priority=-position): task
-            for position, task in enumerate(tasks)
-        }
+        submit = partial(self._client.submit, run_once, pure=False)
+        futures = {submit(task, priority=-position): task for position, task in enumerate(tasks)}
         for future in as_completed(futures, loop=self._client.loop):
             if future.status == "error":
                 yield Turn(futures[future].failed(f"Dask gave up on the job: {future.exception()}"))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from onnxreduce._batch.summary import Record, Summary
+from onnxreduce._batch.summary import LABELS, Record, Summary
 from onnxreduce._core import files
 from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
@@ -53,7 +53,8 @@ def stored_summary(path: Path) -> Summary | None:
     try:
         data = json.loads((path / SUMMARY).read_bytes())
         records = {each["name"]: restored(Record, each) for each in data["jobs"]}
-        return Summary(data["state"], data["started"], data["updated"], records)
+        summary = Summary(data["state"], data["started"], data["updated"], records)
+        return summary if all(each.state in LABELS for each in records.values()) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -55,9 +55,7 @@ class Local:
 
     def run(self, tasks: Sequence[Task]) -> Iterator[Turn]:
         # Threads suffice: each only waits for its job's process.
-        parallel = Parallel(
-            self.width, backend="threading", batch_size=1, return_as="generator_unordered"
-        )
+        parallel = Parallel(self.width, "threading", "generator_unordered", batch_size=1)
         yield from parallel(delayed(self._run)(task, min(self.width, len(tasks))) for task in tasks)
 
     def require_alive(self) -> None:

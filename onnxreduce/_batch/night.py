@@ -7,12 +7,13 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Protocol
 
-from onnxreduce._batch import fingerprint, folder
+from onnxreduce._batch import folder
+from onnxreduce._batch.fingerprint import environment, fingerprint
 from onnxreduce._batch.local import model_bytes
 from onnxreduce._batch.plan import Job
 from onnxreduce._batch.publish import publish
@@ -44,44 +45,17 @@ class Place(Protocol):
     def close(self) -> None: ...
 
 
-def run_batch(
-    jobs: Sequence[Job],
-    path: Path,
-    place: Place,
-    *,
-    deadline: float | None = None,
-    stop: threading.Event | None = None,
-    on_turn: Callable[[Record], None] = lambda _: None,
-) -> Summary:
-    """`deadline` is in seconds since the epoch, as other machines have to keep it too."""
-    path = path.absolute()
-    with folder.claim(path) as work:
-        night = _Night(jobs, path, work, place, deadline, stop or threading.Event(), on_turn)
-        try:
-            night.run()
-        except OSError as error:
-            raise SetupError(
-                f"The batch in {path} cannot go on: {error.strerror or error}. Once that is "
-                "fixed, the same command goes on from where it stopped."
-            ) from error
-        return night.summary
-
-
 def resumed_records(jobs: Sequence[Job], path: Path) -> dict[str, Record]:
     """For each job, what an earlier night found if that still holds, or else a blank record."""
-    stored, environment = folder.stored_summary(path), fingerprint.environment()
+    stored = folder.stored_summary(path)
     records = {}
     for job in jobs:
         options = job.options.portable()
         record = Record(name=job.name, model=str(job.model), directory=job.folder, options=options)
         old = stored.records.get(job.name) if stored else None
-        if (
-            old is not None
-            and old.state != "error"
-            # Only the job itself can ask another Python whether its runtime is still the same.
-            and options.keys().isdisjoint(PYTHON_OPTIONS)
-            and old.fingerprint == fingerprint.fingerprint(job, old.files, environment)
-        ):
+        # Only the job itself can ask another Python whether its runtime is still the same.
+        is_known = old and old.state != "error" and options.keys().isdisjoint(PYTHON_OPTIONS)
+        if old and is_known and old.fingerprint == fingerprint(job, old.files, environment()):
             record = replace(old.as_on_disk(path), options=options, progress="")
         records[job.name] = record
     return records
@@ -102,30 +76,40 @@ def _now() -> str:
     return datetime.now().astimezone().isoformat(timespec="seconds")
 
 
-class _Night:
+@dataclass
+class Night:
     """Hands out turns in rounds, and keeps the summary current while they run."""
 
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        path: Path,
-        work: Path,
-        place: Place,
-        deadline: float | None,
-        stop: threading.Event,
-        on_turn: Callable[[Record], None],
-    ) -> None:
-        self._path, self._work, self._place = path, work, place
-        self._deadline, self._stop, self._on_turn = deadline, stop, on_turn
-        self._records = resumed_records(jobs, path)
-        self._open = {job.name: job for job in jobs if not self._records[job.name].finished}
+    jobs: Sequence[Job]
+    path: Path
+    place: Place
+    deadline: float | None = None
+    """In seconds since the epoch, as other machines have to keep it too."""
+    stop: threading.Event = field(default_factory=threading.Event)
+    on_turn: Callable[[Record], None] = lambda _: None
+
+    def __post_init__(self) -> None:
+        self.path = self.path.absolute()
         self._spent: dict[str, float] = defaultdict(float)
         self._over_since: float | None = None
         self._publish_after = 0.0
         self._is_published = False
-        self.summary = Summary(state="running", started=_now(), updated="", records=self._records)
 
-    def run(self) -> None:
+    def run(self) -> Summary:
+        with folder.claim(self.path) as self._work:
+            self._records = resumed_records(self.jobs, self.path)
+            self._open = {e.name: e for e in self.jobs if not self._records[e.name].finished}
+            self.summary = Summary("running", _now(), "", self._records)
+            try:
+                self._take_turns()
+            except OSError as error:
+                raise SetupError(
+                    f"The batch in {self.path} cannot go on: {error.strerror or error}. Once that "
+                    "is fixed, the same command goes on from where it stopped."
+                ) from error
+            return self.summary
+
+    def _take_turns(self) -> None:
         (self._work / GO).touch()
         self._publish()
         try:
@@ -143,16 +127,16 @@ class _Night:
     def _round(self, jobs: list[Job], *, check_only: bool) -> None:
         """Small models go first, and the time that they do not need passes to the larger ones."""
         tasks = sorted((self._task(job, check_only) for job in jobs), key=model_bytes)
-        width = self._place.width
+        width = self.place.width
         waves = (math.ceil(left / width) for left in range(len(tasks), 0, -1))
         tasks = [replace(task, share=1 / count) for task, count in zip(tasks, waves, strict=True)]
         pending = {task.job.name: task for task in tasks}
         # The place is drained in a thread, so that this one can keep the time and the summary.
         turns: queue.Queue[Turn | Exception] = queue.Queue()
-        draining = threading.Thread(target=_drain, args=(self._place, tasks, turns), daemon=True)
+        draining = threading.Thread(target=_drain, args=(self.place, tasks, turns), daemon=True)
         draining.start()
         while pending:
-            self._place.require_alive()
+            self.place.require_alive()
             try:
                 turn = turns.get(timeout=_POLL_SECONDS)
             except queue.Empty:
@@ -160,7 +144,7 @@ class _Night:
                     return
             else:
                 if isinstance(turn, Exception):
-                    self._place.require_alive()
+                    self.place.require_alive()
                     raise turn
                 self._take(turn, pending.pop(turn.record.name))
             self._is_over()
@@ -173,11 +157,11 @@ class _Night:
             job=job,
             record=self._records[job.name],
             check_only=check_only,
-            batch=self._path,
+            batch=self.path,
             work=self._work,
-            environment=fingerprint.environment(),
+            environment=environment(),
             budget=None if limit is None else max(0.0, limit - self._spent[job.name]),
-            deadline=self._deadline,
+            deadline=self.deadline,
             share=1,
             grace=GRACE_SECONDS,
         )
@@ -190,13 +174,13 @@ class _Night:
         if not turn.wants_more or (task.budget is not None and turn.seconds >= task.budget):
             del self._open[name]
         if turn.record != task.record:
-            self._on_turn(turn.record)
+            self.on_turn(turn.record)
 
     def _is_over(self) -> bool:
-        is_late = self._deadline is not None and time.time() >= self._deadline
-        if self._stop.is_set():
+        is_late = self.deadline is not None and time.time() >= self.deadline
+        if self.stop.is_set():
             (self._work / GO).unlink(missing_ok=True)
-        if self._over_since is None and (is_late or self._stop.is_set()):
+        if self._over_since is None and (is_late or self.stop.is_set()):
             self._over_since = time.monotonic()
         return self._over_since is not None
 
@@ -231,7 +215,7 @@ class _Night:
     def _publish(self) -> None:
         started = time.monotonic()
         self.summary.updated = _now()
-        publish(self.summary, self._path)
+        publish(self.summary, self.path)
         self._is_published = True
         self._publish_after = started + (time.monotonic() - started) / _PUBLISHING_SHARE
 

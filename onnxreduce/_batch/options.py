@@ -7,10 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from onnxreduce._core.commands import python_words
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.options import PYTHON_OPTIONS, Options, script_and_function
+from onnxreduce._core.options import PYTHON_OPTIONS, Options, python_words, script_and_function
 from onnxreduce._core.settings import PATH_SETTINGS, flag_of, with_paths
 from onnxreduce._core.words import suggestion
 from onnxreduce._inputs.paths import located
@@ -57,9 +56,8 @@ def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
         changed[name] = [str(home / program) if os.path.dirname(program) else program, *arguments]
     if "data_loader_script" in changed:
         script, function = script_and_function(changed["data_loader_script"])
-        changed["data_loader_script"] = (
-            f"{_existing('data loader script', script, home)}:{function}"
-        )
+        script = _existing("data loader script", script, home)
+        changed["data_loader_script"] = f"{script}:{function}"
     return changed
 
 

@@ -42,7 +42,6 @@ def _junit(summary: Summary) -> str:
 def _story(record: Record) -> str:
     lines = [record.failure.message if record.failure else "", record.error, *record.notes]
     for each in record.repros:
-        lines.append(
-            f"Fault {each.fault}, {count(each.nodes, 'node')}: {each.directory}/bundle.zip"
-        )
+        size = count(each.nodes, "node")
+        lines.append(f"Fault {each.fault}, {size}: {each.directory}/bundle.zip")
     return "\n".join(filter(None, lines))

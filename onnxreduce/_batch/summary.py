@@ -14,19 +14,6 @@ from onnxreduce._run.folder import has_all_results
 
 FORMAT = {"format": "onnxreduce-summary", "version": 1}
 
-State = Literal[
-    "reduced",
-    "partial",
-    "fails",
-    "no-local-culprit",
-    "flaky",
-    "error",
-    "out-of-time",
-    "waiting",
-    "not-fixed",
-    "fixed",
-    "passes",
-]
 # In the order in which jobs are listed: what needs attention comes first.
 LABELS = {
     "running": "running",
@@ -68,7 +55,8 @@ class Record:
     model: str
     directory: str
     options: dict[str, Any]
-    state: State = "waiting"
+    state: str = "waiting"
+    """A key of `LABELS`."""
     finished: bool = False
     """Running the batch again would skip it."""
     failure: Failure | None = None
@@ -117,7 +105,7 @@ class Record:
 
     def reopened(self) -> Record:
         """The record as unfinished and without its repros, whose files are being replaced."""
-        state: State = "fails" if self.failure else "waiting"
+        state = "fails" if self.failure else "waiting"
         return replace(self, state=state, finished=False, repros=[])
 
     def as_on_disk(self, batch: Path) -> Record:

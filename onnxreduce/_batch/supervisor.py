@@ -93,7 +93,7 @@ class _JobProcess:
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = Child("onnxreduce._batch.child", [], variables, self._log)
+        self._child = Child("onnxreduce._batch.attempt", [], variables, self._log)
 
     def can_serve(self, variables: Mapping[str, str]) -> bool:
         family = self._child.family()

@@ -2,9 +2,9 @@
 
 import functools
 import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from packaging.version import Version
@@ -32,11 +32,7 @@ class Replays:
     """Tries a model, or the repro in a folder or a bundle, and tells `say` of each step."""
 
     def __init__(
-        self,
-        path: Path,
-        options: Mapping[str, Any],
-        stop: threading.Event,
-        say: Callable[[str], None],
+        self, path: Path, options: Mapping[str, Any], stop: Event, say: Callable[[str], None]
     ) -> None:
         """`options` are those of `check`, but `max_time` is for all releases together."""
         self._path, self._options, self._stop, self._say = path, dict(options), stop, say
@@ -142,9 +138,8 @@ class Replays:
         if any(each.repeats(self._failure) for each in result.failures):
             return Release(name, True)
         if result.fails:
-            return Release(
-                name, None, "it fails in another way", result.failures[0].message.strip()
-            )
+            detail = result.failures[0].message.strip()
+            return Release(name, None, "it fails in another way", detail)
         if self._needs_timing_cache and "timing_cache" not in self._options:
             reason = "it passes, but with other tactics, which may hide the fault"
             return Release(name, None, reason)

@@ -4,6 +4,7 @@ import importlib.util
 import tempfile
 import threading
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from onnxreduce._check.check import check_session
 from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
 from onnxreduce._core.failure import Failure, Match, match_in_any_release
-from onnxreduce._core.file_names import TIMING_CACHE
+from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.options import CHECK_RULES, Options, by_name
 from onnxreduce._core.results import CheckResult
 from onnxreduce._core.settings import (
@@ -48,7 +49,7 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
             runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
             if "calibration_cache" in stored:
-                stored["calibration_cache"] = unpack.calibration_cache(folder, source)
+                stored["calibration_cache"] = unpack.inside(folder, CALIBRATION_CACHE, source)
             stored |= _stored_reference(report, stored | options, folder, source)
             Options.from_keywords(stored | {"check": options.get("check")})
         del model
@@ -113,12 +114,13 @@ def _stored_reference(
     recorded, is_chosen = report["options"], not options.keys().isdisjoint(_REFERENCE_OPTIONS)
     if options.get("build_only") or options.get("check") or report["failure"]["output"] is None:
         return {}
+    expected = partial(unpack.inside, folder, "expected.npz", source)
     if unpack.blames_conversion(report) and not is_chosen:
         usual = {"min_cosine": None, **dict.fromkeys(_TOLERANCES)}
         is_whole = report["status"] != "reduced"
-        return {"expected": unpack.expected(folder, source), **({} if is_whole else usual)}
+        return {"expected": expected(), **({} if is_whole else usual)}
     if "reference_python" in recorded and not is_chosen:
-        return {"expected": unpack.expected(folder, source), "reference_provider": "cpu"}
+        return {"expected": expected(), "reference_provider": "cpu"}
     return {"reference": recorded["reference"]} if "reference" in recorded else {}
 
 

@@ -13,7 +13,6 @@ import typer
 
 import onnxreduce
 from onnxreduce._cli import batch, live, show
-from onnxreduce._cli.bisect import bisect
 from onnxreduce._cli.command import App
 from onnxreduce._cli.options import (
     argument,
@@ -113,7 +112,6 @@ def diagnose(
 
 
 batch.register(app)
-app.command(short_help="Find the releases in which a repro began and ceased to fail.")(bisect)
 
 
 @app.command(short_help="Run the whole job on a built-in model.")

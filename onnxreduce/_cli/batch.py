@@ -1,4 +1,4 @@
-"""The commands that work on folders of results: `batch`, `status` and `verify`."""
+"""The commands that work on folders of results: `batch`, `status`, `verify` and `bisect`."""
 
 import contextlib
 import time
@@ -19,7 +19,7 @@ from onnxreduce._cli.options import (
     with_shared_options,
 )
 from onnxreduce._cli.values import duration, mebibytes
-from onnxreduce._core.errors import InputError
+from onnxreduce._core.errors import InputError, SetupError
 
 _SPELLINGS = {"max_time": duration, "timeout": duration, "workspace": mebibytes}
 
@@ -28,6 +28,7 @@ def register(app: typer.Typer) -> None:
     app.command(short_help="Check and reduce many models, with one summary.")(batch)
     app.command(short_help="Show how far a batch is.")(status)
     app.command(short_help="Replay a repro, a bundle or a batch: is it fixed?")(verify)
+    app.command(short_help="Find the releases in which a repro began and ceased to fail.")(bisect)
 
 
 @with_fixing_options
@@ -88,9 +89,7 @@ def batch(
         place = Cluster(scheduler)
     with contextlib.closing(place), live.stop_on_signal() as stop:
         batch_show.start(len(jobs), place.describe(), deadline)
-        summary = night.run_batch(
-            jobs, output, place, deadline=deadline, stop=stop, on_turn=batch_show.turn
-        )
+        summary = night.Night(jobs, output, place, deadline, stop, batch_show.turn).run()
     batch_show.summary(summary, output)
     raise typer.Exit(summary.exit_code)
 
@@ -132,3 +131,47 @@ def verify(
     show.emit(show.document("verification", repros=[asdict(each) for each in replays]))
     batch_show.replays(replays)
     raise typer.Exit(replay.exit_code(replays))
+
+
+@with_shared_options
+def bisect(
+    options: dict[str, Any],
+    path: Path = argument("PATH", "A run's folder, a bundle.zip or a model."),
+    releases: list[str] | None = option("V...", "Try these. Default: search the index's."),
+    python: list[str] | None = option("CMD...", "Try the release that each Python has."),
+) -> None:
+    """Replay a repro on other releases of its runtime, and add the table to its reports.
+
+    Given a model and the flags of check, it replays that instead.
+
+    Releases are installed into a cache, never into your environment. Exits with 0 if one shows
+    the failure, 1 if none does, 2 on bad input or if none could be tried.
+    """
+    from onnxreduce._bisect.replays import Replays
+    from onnxreduce._core.errors import disk_errors
+    from onnxreduce._report import releases as table
+
+    def progress(text: str) -> None:
+        if not show.style.quiet:
+            show.say(text, err=True)
+
+    with live.stop_on_signal() as stop:
+        replays = Replays(path, options, stop, progress)
+        tried = replays.run(releases or (), python or ())
+    if all(each.fails is None for each in tried.rows):
+        reasons = (f"{e.version or 'A Python'} was {e.outcome}. {e.detail}" for e in tried.rows)
+        raise SetupError("\n  ".join([table.summary(tried), *reasons]))
+    show.say(table.summary(tried), bold=True)
+    for each in tried.rows:
+        show.say(f"  {each.version or '?':<14}{each.outcome}")
+    reports = None
+    if not replays.is_model:
+        with disk_errors():
+            reports = table.add_to(path, tried)
+        show.say(f"The reports in {reports} have this table.")
+        show.say(
+            "It is of the repro. To see which releases your model passes on, bisect the model."
+        )
+    content = table.data(tried, with_details=True)
+    show.emit(show.document("bisection", runtime=tried.runtime, **content, reports=reports))
+    raise typer.Exit(int(tried.first_bad is None))

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
-from onnxreduce._cli import show, spellings
+from onnxreduce._cli import show
+from onnxreduce._cli.spellings import MANY, NONE, ONE, respelled
 from onnxreduce._core.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,7 +37,7 @@ class _Subcommand(TyperCommand):
         # Known early, so that a mistake in the flags is reported as JSON too.
         show.style = show.Style(json="--json" in args)
         try:
-            return super().parse_args(ctx, spellings.respelled(args, takes))
+            return super().parse_args(ctx, respelled(args, takes))
         except Exception as error:
             # A usage error's class is Click's in some releases of Typer, and private in others.
             if not hasattr(error, "format_message"):
@@ -59,9 +60,7 @@ class _Subcommand(TyperCommand):
 
 
 def _values_of(option: TyperOption) -> int:
-    return (
-        spellings.NONE if option.is_flag else spellings.MANY if option.multiple else spellings.ONE
-    )
+    return NONE if option.is_flag else MANY if option.multiple else ONE
 
 
 class _Group(TyperGroup):

@@ -193,8 +193,7 @@ def _parameter(panel: str, flag: _Flag) -> Parameter:
     usual = bool if flag.metavar is None else list[str] if flag.metavar.endswith("...") else str
     names = (flag.spelled or flag_of(flag.name)).split()
     complete = (lambda: flag.choices) if flag.choices else None
-    declared = option(
-        flag.metavar, flag.help, *names, rich_help_panel=panel, autocompletion=complete
-    )
+    more: dict[str, Any] = {"rich_help_panel": panel, "autocompletion": complete}
+    declared = option(flag.metavar, flag.help, *names, **more)
     kind = (flag.kind or usual) | None
     return Parameter(flag.name, Parameter.KEYWORD_ONLY, default=declared, annotation=kind)

@@ -39,9 +39,7 @@ class Calibration:
                 "starts like TRT-8601-EntropyCalibration2 and has one NAME: HEX on each line."
             )
         pairs = (each.groups() for each in entries if each)
-        scales = {
-            name: struct.unpack(">f", bytes.fromhex(bits.zfill(8)))[0] for name, bits in pairs
-        }
+        scales = {name: struct.unpack(">f", bytes.fromhex(e.zfill(8)))[0] for name, e in pairs}
         if names.isdisjoint(scales):
             raise InputError(f"{path} names no tensor of this model. Calibrate this model.")
         own = {name: scale for name, scale in scales.items() if name in names}

@@ -32,11 +32,7 @@ class Child:
     """Runs `module.main(parent, *arguments)`. Whatever it prints goes to `log`."""
 
     def __init__(
-        self,
-        module: str,
-        arguments: Sequence[str],
-        variables: Mapping[str, str],
-        log: IO[bytes],
+        self, module: str, arguments: Sequence[str], variables: Mapping[str, str], log: IO[bytes]
     ) -> None:
         lifeline, self._lifeline = os.pipe()
         home = str(Path(__file__).parents[2])

@@ -7,11 +7,11 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
-from onnxreduce._core.commands import python_words
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import (
@@ -107,7 +107,8 @@ class Options(BuilderSettings):
         for name, kind in _TYPES.items():
             object.__setattr__(self, name, conform(name, getattr(self, name), kind))
         self._check_values()
-        self._check_combinations()
+        for conflict in (*self._conflicts(), *self._conflicts_of_tensorrts()):
+            raise InputError(conflict)
 
     def portable(self) -> dict[str, Any]:
         """What differs from the defaults, as JSON would hold it. Only `check` keeps its paths."""
@@ -167,72 +168,51 @@ class Options(BuilderSettings):
             except re.error as error:
                 raise InputError(f"--fail-regex {pattern!r} is not valid: {error}.") from None
 
-    def _check_combinations(self) -> None:
+    def _conflicts(self) -> Iterator[str]:
+        """What is wrong with the options that cannot go together."""
+        has_check = self.check is not None
+        compares_nothing = has_check or self.build_only
         narrowed = self.fail_regex or self.fail_code or self.ignore_fail_code
-        if narrowed and (self.check is None or callable(self.check)):
-            raise InputError(
-                "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
-            )
-        if (self.outputs or self.ignore_padding) and (self.check is not None or self.build_only):
-            raise InputError(
-                "--outputs and --ignore-padding choose what onnxreduce compares, and with "
-                "--check or --build-only it compares nothing. Leave them out."
-            )
-        if self.check is not None and self.build_only:
-            raise InputError("--check replaces the target, so it cannot go with --build-only.")
+        if narrowed and (not has_check or callable(self.check)):
+            yield "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
+        for name in ("outputs", "ignore_padding", "reference", "reference_model", "expected"):
+            if compares_nothing and getattr(self, name) != getattr(Options, name):
+                yield f"--check and --build-only compare nothing. Leave {flag_of(name)} out."
+        for name in ("build_only", "target_python"):
+            if has_check and getattr(self, name):
+                yield f"--check replaces the target, so it cannot go with {flag_of(name)}."
         if self.provider != "cpu" and self.target != ORT:
-            raise InputError("--provider needs --target onnxruntime.")
-        self._check_fixing()
-        self._check_what_is_compared()
-        self._check_tensorrts_options()
-
-    def _check_fixing(self) -> None:
+            yield "--provider needs --target onnxruntime."
         if (self.convert or self.freeze) and not self.fix:
-            raise InputError("--convert and --freeze go with onnxreduce fix, or batch --fix.")
-        if self.convert and (self.check is not None or self.build_only or self.reference_model):
-            raise InputError(
+            yield "--convert and --freeze go with onnxreduce fix, or batch --fix."
+        if self.convert and (compares_nothing or self.reference_model):
+            yield (
                 "--convert holds the target's outputs against the model's own in FP32, so it "
                 "cannot go with --check, --build-only or --reference-model."
             )
-
-    def _check_what_is_compared(self) -> None:
-        for name in ("reference", "reference_model", "expected"):
-            is_given = getattr(self, name) != getattr(Options, name)
-            if is_given and (self.check is not None or self.build_only):
-                raise InputError(
-                    f"With --check or --build-only nothing is compared. Leave {flag_of(name)} out."
-                )
-        if self.target_python and self.check is not None:
-            raise InputError("--check replaces the target, so it cannot go with --target-python.")
         if self.reference_provider != "cpu" and self.reference != ORT:
-            raise InputError("--reference-provider needs --reference onnxruntime.")
+            yield "--reference-provider needs --reference onnxruntime."
         if self.reference_model and self.expected:
-            raise InputError("Give either --reference-model or --expected, not both.")
+            yield "Give either --reference-model or --expected, not both."
 
-    def _check_tensorrts_options(self) -> None:
+    def _conflicts_of_tensorrts(self) -> Iterator[str]:
         kinds = () if self.check else Side(self.target, Settings(provider=self.provider)).kinds
         for name, default in DEFAULTS.items():
-            row = ROWS[name]
-            is_given = row.tensorrt_only and getattr(self, name) != default
-            if is_given and row.applied.keys().isdisjoint(kinds):
-                raise InputError(
+            is_given = ROWS[name].tensorrt_only and getattr(self, name) != default
+            if is_given and ROWS[name].applied.keys().isdisjoint(kinds):
+                yield (
                     f"{flag_of(name)} is one of TensorRT's options, and would not reach this "
                     "target. Leave it out, or use --target tensorrt with no --check."
                 )
         if self.calibration_cache and not self.int8:
-            raise InputError("--calibration-cache needs --int8.")
+            yield "--calibration-cache needs --int8."
         if self.dla_core is not None and not (self.fp16 or self.int8 or self.strongly_typed):
-            raise InputError("DLA has no FP32. Add --fp16 or --int8.")
+            yield "DLA has no FP32. Add --fp16 or --int8."
+        strong = "A strongly typed network takes its precisions from the model. Leave out either"
         if self.strongly_typed and (self.layer_precisions or self.layer_output_types):
-            raise InputError(
-                "A strongly typed network takes its precisions from the model. "
-                "Leave out either --strongly-typed or the layers' precisions."
-            )
-        if (self.fp16 or self.bf16 or self.int8) and self.strongly_typed:
-            raise InputError(
-                "A strongly typed network takes its precisions from the model. "
-                "Leave out either --strongly-typed or --fp16, --bf16 and --int8."
-            )
+            yield f"{strong} --strongly-typed or the layers' precisions."
+        if self.strongly_typed and (self.fp16 or self.bf16 or self.int8):
+            yield f"{strong} --strongly-typed or --fp16, --bf16 and --int8."
 
 
 _TYPES = get_type_hints(Options)
@@ -262,3 +242,25 @@ def _within(flag: str, value: float | None, low: float, high: float = math.inf) 
     if value is not None and not low <= value <= high:
         bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
         raise InputError(f"{flag} must be {bounds}, not {value!r}.")
+
+
+def command_words(command: Any, flag: str = "--check") -> tuple[str, ...]:
+    try:
+        if isinstance(command, str):
+            # Backslashes separate folders on Windows.
+            command = shlex.split(command if os.name == "posix" else command.replace("\\", "\\\\"))
+    except ValueError as error:
+        raise InputError(f"{flag} cannot be split into words: {error}.") from None
+    if not command:
+        example = "python check.py {model}" if flag == "--check" else "ssh orin python3"
+        raise InputError(f"{flag} is empty. Give a command, as in '{example}'.")
+    return tuple(map(os.fspath, command))
+
+
+def python_words(command: Any, flag: str) -> tuple[str, ...]:
+    """Of a command that starts a Python; none for our own."""
+    if command is None:
+        return ()
+    is_one_word = isinstance(command, str) and os.path.isfile(command)
+    program, *arguments = command_words([command] if is_one_word else command, flag)
+    return os.path.expanduser(program), *arguments

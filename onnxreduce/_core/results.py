@@ -83,7 +83,7 @@ class CheckResult:
         return bool(self.failures)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Experiment:
     name: str
     """A stable identifier, such as "tf32"."""

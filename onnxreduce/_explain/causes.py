@@ -1,4 +1,4 @@
-"""Run the experiments, and settle on a verdict."""
+"""Run the experiments, on a repro or on a whole model, and settle on a verdict."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,10 +7,15 @@ from pathlib import Path
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import OnnxReduceError
-from onnxreduce._core.file_names import TIMING_CACHE
+from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.results import Cause, Diagnosis
-from onnxreduce._explain.lab import Answer, Lab, Question, Setting, Workarounds
+from onnxreduce._core.trial import Sought
+from onnxreduce._explain.conversion import diagnosis_of_a_conversion
+from onnxreduce._explain.lab import Answer, Lab, OtherCause, Question, Setting, Workarounds
 from onnxreduce._graph.source import Uncarvable
+from onnxreduce._judge.verdict import Job
+from onnxreduce._session.first_check import admit_checks, first_check
+from onnxreduce._session.session import Session
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
@@ -18,17 +23,29 @@ _EXPERIMENTS = (
     "optimizer quantization fusion half_precision third_opinion regression levels drift "
     "random_inputs"
 )
-# Unless these have finished, the runtime is not blamed.
-_OTHER_CAUSES = (
-    "declared-shapes",
-    "reference-values",
-    "undefined",
-    "fp16-overflow",
-    "calibration",
-    "int8-saturation",
-    "tf32",
-    "support",
-)
+
+
+def diagnose_session(
+    session: Session, directory: Path | None, workarounds: Workarounds
+) -> Diagnosis:
+    admit_checks(session)
+    first, judge = first_check(session), session.judge
+    session.scheduler.abandon()
+    if first.harm:
+        return diagnosis_of_a_conversion(first.harm, session.samples.generated)
+    if not first.verdict.fails:
+        return Diagnosis(verdict="passes", summary=" ".join(session.notes))
+    case, sought = first.verdict.sample, Sought.leading(first.verdict.seen)
+    is_flaky, job = first.verdict.builds > len(session.cases), Job(case, {"verbose": True})
+    if not (evidence := judge.failing_evidence(job, sought, 1)):
+        is_flaky, evidence = True, judge.failing_evidence(job, sought, 4 * judge.repeats - 1)
+    if not (evidence and (failure := sought.find(evidence.observation))):
+        return Diagnosis(verdict="unknown", summary="It failed once, and then never again.")
+    if directory is not None:
+        directory.mkdir(parents=True, exist_ok=True)
+    source = session.sides.source(case)
+    lab = Lab(session, source, source, evidence, failure, session.nodes == 1, is_flaky)
+    return explain(lab, directory, workarounds)[0]
 
 
 def explain(
@@ -89,6 +106,6 @@ def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:
     """What else could be to blame and was not tested; empty if nothing."""
     if lab.failure.rounding_untested:
         return "rounding could not be tested"
-    unfinished = (each.experiment for each in answers if not each.is_finished)
-    names = [each.name for each in unfinished if each.name in _OTHER_CAUSES]
+    unfinished = (each.question for each in answers if not each.is_finished)
+    names = [each.name for each in unfinished if isinstance(each, OtherCause)]
     return f"the experiment {names[0]} did not finish" if names else ""

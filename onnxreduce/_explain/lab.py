@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Sought
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Cause, Experiment, Outcome, Workaround
+from onnxreduce._core.trial import Sought
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.criterion import Criterion, differences
@@ -29,6 +29,7 @@ class Setting:
 class Answer:
     """What came of one experiment."""
 
+    question: "Question"
     experiment: Experiment
     cause: Cause | None = None
     """Set if the experiment points to one; its evidence then leads the diagnosis."""
@@ -54,10 +55,8 @@ class Question:
         remedies: Sequence[Setting] = (),
         **data: Any,
     ) -> Answer:
-        experiment = Experiment(
-            name=self.name, question=self.text, outcome=outcome, evidence=evidence, data=data
-        )
-        return Answer(experiment, cause, remedies)
+        experiment = Experiment(self.name, self.text, outcome, evidence, data)
+        return Answer(self, experiment, cause, remedies)
 
     def tested(
         self,
@@ -73,6 +72,10 @@ class Question:
             return self.answer("confirmed", evidence, cause, remedies, **data)
         answer = self.answer("ruled-out" if verdict.fails else "untested", evidence, **data)
         return replace(answer, is_finished=not verdict.seen.unresolved)
+
+
+class OtherCause(Question):
+    """It asks after a cause that is no bug. Until it has finished, the runtime is not blamed."""
 
 
 @dataclass

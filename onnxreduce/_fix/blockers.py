@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Sought
 from onnxreduce._core.results import Blocker, Result
+from onnxreduce._core.trial import Sought
 from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Lab
 from onnxreduce._fix import cures

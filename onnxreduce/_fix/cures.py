@@ -10,9 +10,9 @@ from onnxreduce._core.minimise import minimise
 from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder
 from onnxreduce._fix.remedies import precision, remedies_for
+from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
 from onnxreduce._fix.remedies.constants import FOLD, FREEZE
 from onnxreduce._fix.remedies.declarations import INLINE
-from onnxreduce._fix.remedies.outputs import MARK_OUTPUTS
 from onnxreduce._fix.remedies.remedy import WHOLE, Draft, Remedy, setting
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case

@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.file_names import FIXED, PARTLY_FIXED
+from onnxreduce._core.files import FIXED, PARTLY_FIXED
 from onnxreduce._core.results import AppliedChange, FixResult
 from onnxreduce._fix import latency, metadata, report
 from onnxreduce._fix.loop import FixLoop

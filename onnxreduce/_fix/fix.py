@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxreduce._core.errors import InputError, Stopped
-from onnxreduce._core.observation import Observation
 from onnxreduce._core.results import FixResult
+from onnxreduce._core.trial import Observation
 from onnxreduce._fix.deliver import deliver
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import PlanBuilder

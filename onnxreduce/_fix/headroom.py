@@ -10,8 +10,8 @@ from onnxreduce._core.thresholds import HEADROOM
 from onnxreduce._fix.plan import Plan, PlanBuilder
 from onnxreduce._fix.remedies import precision, scaling
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import injected
 from onnxreduce._graph.hazards import FP16_MAX, beyond
-from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import nodes_around, widen
 from onnxreduce._judge.criterion import compare

@@ -8,7 +8,7 @@ import numpy as np
 from onnxreduce._fix.plan import Plan, PlanBuilder
 from onnxreduce._fix.remedies import precision
 from onnxreduce._fix.remedies.quantization import left_in_float
-from onnxreduce._graph import ops, protos, weights
+from onnxreduce._graph import ops, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.float_model import FloatModel
 
@@ -41,8 +41,7 @@ def cost_by_node(case: Case) -> Callable[[str], tuple[str, float]]:
     """A node's operator, and a rough measure of its time. A dynamic size counts as 1."""
     costs: dict[str, tuple[str, float]] = {}
     for node in case.model.graph.node:
-        dims = protos.dims(case.types[node.output[0]]) if node.output[0] in case.types else None
-        size = math.prod(dim for dim in dims or () if isinstance(dim, int))
+        size = math.prod(dim for dim in case.dims(node.output[0]) or () if isinstance(dim, int))
         weight = _PRODUCT_COST if node.op_type in ops.TENSOR_CORE else 1
         costs[node.name] = node.op_type, size * weight
     return lambda name: costs.get(name, ("", 0))

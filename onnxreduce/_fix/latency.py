@@ -3,8 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial, short_key
+from onnxreduce._core.trial import Observation, Trial, short_key
 from onnxreduce._fix.plan import Build
 from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides

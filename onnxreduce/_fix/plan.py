@@ -96,10 +96,8 @@ class PlanBuilder:
         (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
 
         def job(sample: Case) -> Job:
-            changed, conversion = (
-                with_values_of(sample, case),
-                plain and with_values_of(sample, plain),
-            )
+            changed = with_values_of(sample, case)
+            conversion = plain and with_values_of(sample, plain)
             return Job(changed, settings, original=sample, conversion=conversion, path=path)
 
         return list(map(job, samples))

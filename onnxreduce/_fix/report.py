@@ -2,13 +2,13 @@
 
 import json
 import shlex
+import sys
 from collections.abc import Set
 from pathlib import Path
-from typing import Any
 
 from onnxreduce._core import files
-from onnxreduce._core.file_names import FP32_NODES, TRTEXEC_FLAGS
-from onnxreduce._core.results import FixResult
+from onnxreduce._core.files import FP32_NODES, TRTEXEC_FLAGS
+from onnxreduce._core.results import Blocker, FixResult
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
@@ -31,7 +31,7 @@ def write(directory: Path, result: FixResult, original: Case, block_list: Set[st
         if flags := trtexec_settings(fp32_pins(original, block_list, Settings())):
             files.write_text(directory / TRTEXEC_FLAGS, shlex.join(flags) + "\n")
     shown = scrubbed(result, protos.all_names(original.model))
-    page = render("fix.html", result=shown, wording=wording, **_parts(shown))
+    page = render("fix.html", result=shown, wording=wording, report=sys.modules[__name__])
     files.write_text(directory / "report.html", page)
     files.write_text(directory / "report.md", _markdown(shown))
     files.write_text(directory / "report.json", record.text(shown))
@@ -61,24 +61,13 @@ def _markdown(result: FixResult) -> str:
     }
     title = f"# {headline(result)}: {text(result.model)}"
     bodies = (f"## {name}\n\n{body}" for name, body in sections.items() if body)
-    lead = text(_lead(result)), markdown.fields(figures(result))
-    return markdown.paragraphs(title, *lead, *bodies) + "\n"
+    opening = text(lead(result)), markdown.fields(figures(result))
+    return markdown.paragraphs(title, *opening, *bodies) + "\n"
 
 
-def _lead(result: FixResult) -> str:
+def lead(result: FixResult) -> str:
     sentences = summary(result)
     return " ".join([*sentences, _PRIVATE] if "anonymize" in result.options else sentences)
-
-
-def _parts(result: FixResult) -> dict[str, Any]:
-    return {
-        "headline": headline(result),
-        "summary": _lead(result),
-        "figures": figures(result),
-        "blocker_titles": BLOCKER_TITLES,
-        "blockers": blocker_rows(result),
-        "completeness": completeness(result),
-    }
 
 
 def headline(result: FixResult) -> str:
@@ -151,18 +140,15 @@ def figures(result: FixResult) -> wording.Rows:
 
 
 def blocker_rows(result: FixResult) -> list[list[str]]:
-    return [
-        [
-            each.operator or "(none found)",
-            f"{each.count:,}",
-            each.reason,
-            ", ".join(each.nodes[:_EXAMPLES]) + (", ..." if each.count > _EXAMPLES else ""),
-            each.hint
-            + "".join(f" Not tried, {reason}." for reason in each.declined)
-            + (f" Repro: faults/{each.repro.name}." if each.repro else ""),
-        ]
-        for each in result.blockers
-    ]
+    return list(map(_blocker_row, result.blockers))
+
+
+def _blocker_row(blocker: Blocker) -> list[str]:
+    examples = ", ".join(blocker.nodes[:_EXAMPLES]) + (", ..." if blocker.count > _EXAMPLES else "")
+    advice = blocker.hint + "".join(f" Not tried, {reason}." for reason in blocker.declined)
+    advice += f" Repro: faults/{blocker.repro.name}." if blocker.repro else ""
+    operator = blocker.operator or "(none found)"
+    return [operator, f"{blocker.count:,}", blocker.reason, examples, advice]
 
 
 def completeness(result: FixResult) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxreduce._core.errors import OnnxReduceError
-from onnxreduce._core.file_names import WORKAROUND
+from onnxreduce._core.files import WORKAROUND
 from onnxreduce._core.results import Workaround
 from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._fix import cures

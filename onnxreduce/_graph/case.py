@@ -100,6 +100,18 @@ class Case:
             return False
         return True
 
+    def dims(self, name: str) -> list[int | str | None] | None:
+        """The tensor's dimensions; None if even its rank is unknown."""
+        return protos.dims(self.types[name]) if name in self.types else None
+
+    def at_corner(self, corner: int) -> "Case | None":
+        """With its feeds resized to the profile's min, opt or max; None if they are that size."""
+        shapes = {name: each[corner] for name, each in self.profile.items()}
+        if all(self.feeds[name].shape == shape for name, shape in shapes.items()):
+            return None
+        resized = {name: np.resize(self.feeds[name], shape) for name, shape in shapes.items()}
+        return Case(self.model, self.feeds | resized)
+
     def element_type(self, name: str) -> int:
         """The tensor's element type, or 0 where it is unknown."""
         return protos.element_type(self.types, name)

@@ -9,7 +9,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx_graphsurgeon as gs
-from onnx import FunctionProto, GraphProto, TypeProto, ValueInfoProto, helper, numpy_helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TypeProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case, drop_unused_imports
@@ -94,6 +102,12 @@ class Editor:
         self.model.graph.input.append(protos.declare(name, value))
         self.feeds[name] = value
         return name
+
+    def set_values(self, values: Mapping[str, np.ndarray]) -> None:
+        """Give some of the main graph's inputs and weights other values."""
+        self.feeds = {name: values.get(name, value) for name, value in self.feeds.items()}
+        for tensor in (each for each in self.model.graph.initializer if each.name in values):
+            tensor.CopyFrom(numpy_helper.from_array(values[tensor.name], tensor.name))
 
     def case(self) -> Case:
         return Case(self.model, self.feeds, self.profile)
@@ -181,3 +195,28 @@ def _remove_unused_nodes(graph: GraphProto | FunctionProto) -> set[str]:
     if len(wiring.nodes) < len(messages):
         protos.assign(graph.node, map(messages.__getitem__, wiring.nodes))
     return set(wiring.tensors())
+
+
+def injected(
+    case: Case, values: Mapping[str, np.ndarray], errors: Mapping[str, np.ndarray]
+) -> Case:
+    """The model with `values` in place of some tensors, and `errors` added to others."""
+    editor, given = Editor(case), {**errors, **values}
+
+    def stand_in(scope: Scope, name: str, own: str) -> str:
+        if name not in given:
+            return own
+        fed = editor.add_input(f"{name}_given", given[name])
+        return fed if name in values else scope.add("Add", own, fed)
+
+    def inject(scope: Scope, node: NodeProto) -> list[str] | None:
+        if given.keys().isdisjoint(node.output):
+            return None
+        return [stand_in(scope, *pair) for pair in zip(node.output, scope.again(), strict=True)]
+
+    editor.rewrite(inject, nested=False)
+    # A wrong value may have a wrong shape.
+    for output in editor.model.graph.output:
+        if output.type.HasField("tensor_type"):
+            output.type.tensor_type.ClearField("shape")
+    return editor.trimmed()

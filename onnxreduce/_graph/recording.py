@@ -38,11 +38,11 @@ class Recording:
         self._lock = threading.Lock()
         self._recorded = 0
         self.has_stand_ins = False
-        self._symbols = {
-            dim: size
-            for name, value in case.feeds.items()
-            for dim, size in zip(self._dims(name) or (), getattr(value, "shape", ()), strict=False)
-        }
+        self._symbols: dict[int | str | None, int] = {}
+        for name, value in case.feeds.items():
+            self._symbols.update(
+                zip(case.dims(name) or (), getattr(value, "shape", ()), strict=False)
+            )
 
     def value(self, name: str) -> np.ndarray | None:
         """None for what is no plain tensor, or could be neither computed nor inferred."""
@@ -128,7 +128,7 @@ class Recording:
         return helper.make_tensor_value_info(name, element or TensorProto.FLOAT, None)
 
     def _stand_in(self, name: str, operands: Sequence[str]) -> np.ndarray | None:
-        element, dims = self._case.element_type(name), self._dims(name)
+        element, dims = self._case.element_type(name), self._case.dims(name)
         # A plugin with no declared output most often returns the like of its first input.
         first = next(iter(operands), "")
         like = narrowed(self._case, first, self._values.get(first, self._case.feeds.get(first)))
@@ -136,9 +136,6 @@ class Recording:
             return None
         dtype = helper.tensor_dtype_to_np_dtype(element) if element else like.dtype
         return np.ones(like.shape if dims is None else self._sizes(dims), dtype)
-
-    def _dims(self, name: str) -> list[int | str | None] | None:
-        return protos.dims(self._case.types[name]) if name in self._case.types else None
 
     def _sizes(self, dims: Sequence[int | str | None]) -> list[int]:
         return [dim if isinstance(dim, int) else self._symbols.get(dim or "", 1) for dim in dims]
@@ -148,7 +145,7 @@ class Recording:
         total = 0
         for node in (self._topology.nodes[index] for index in piece):
             for name in (*node.outputs, *(each for each in node.inputs if each in self._weights)):
-                dims = self._dims(name)
+                dims = self._case.dims(name)
                 symbols = [dim for dim in dims or () if not isinstance(dim, int)]
                 known = dims is not None and all(dim and dim in self._symbols for dim in symbols)
                 is_float = self._case.element_type(name) in (0, *ops.SIGNIFICANT_BITS)

@@ -124,7 +124,7 @@ class Source:
             return self._declared[name]
         value = self.value(name)
         dims: list[Any] = list(value.shape)
-        inferred = protos.dims(self.case.types[name]) if name in self.case.types else None
+        inferred = self.case.dims(name)
         for axis, dim in enumerate(inferred if inferred and len(inferred) == len(dims) else ()):
             if dim in self._input_symbols:
                 dims[axis] = dim
@@ -136,7 +136,7 @@ class Source:
     def declare_as_inferred(self, name: str) -> ValueInfoProto:
         """The tensor's type with only those sizes that shape inference finds in the model."""
         declared = protos.copy(self.declare(name))
-        inferred = protos.dims(self.case.types[name]) if name in self.case.types else None
+        inferred = self.case.dims(name)
         dims = () if name in self._declared else declared.type.tensor_type.shape.dim
         for axis, dim in enumerate(dims):
             if dim.HasField("dim_value") and (inferred or [])[axis : axis + 1] != [dim.dim_value]:
@@ -196,16 +196,6 @@ class Source:
 
     @cached_property
     def _corners(self) -> list[Recording]:
-        case = self.case
-        corners = []
-        for corner in range(3 if case.profile else 0):
-            shapes = {name: each[corner] for name, each in case.profile.items()}
-            resized = {
-                n: np.resize(case.feeds[n], e)
-                for n, e in shapes.items()
-                if e != case.feeds[n].shape
-            }
-            other = Case(case.model, case.feeds | resized)
-            recording = Recording(other, self.topology, self.scratch, self.record)
-            corners.append(recording if resized else self.recording)
-        return corners
+        cases = map(self.case.at_corner, range(3 if self.case.profile else 0))
+        same = self.topology, self.scratch, self.record
+        return [Recording(case, *same) if case else self.recording for case in cases]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, cast
 
@@ -27,20 +28,16 @@ def case_of(candidate: Candidate) -> Case:
     return source_of(candidate).carve(candidate)
 
 
+@dataclass
 class OnnxSpace:
     """The search's `Space`, for ONNX models."""
 
-    def __init__(
-        self, trial_of: Callable[[Case], Trial], fp32_as_fp16: bool, may_rewrite: Callable[[], bool]
-    ) -> None:
-        """`fp32_as_fp16` says that the target may compute FP32 tensors in FP16.
-
-        `may_rewrite` is false for a check that fails on any model that computes something else.
-        """
-        self._may_rewrite = may_rewrite
-        self._trial_of = trial_of
-        self._fp32_as_fp16 = fp32_as_fp16
-        self._last_rebased: dict[Candidate, Candidate] = {}
+    _trial_of: Callable[[Case], Trial]
+    _fp32_as_fp16: bool
+    """The target may compute FP32 tensors in FP16."""
+    _may_rewrite: Callable[[], bool]
+    """False for a check that fails on any model that computes something else."""
+    _last_rebased: dict[Candidate, Candidate] = field(default_factory=dict)
 
     def trial(self, candidate: Candidate) -> Trial | None:
         try:
@@ -119,7 +116,7 @@ def _validated(source: Source, case: Case) -> Case | None:
             output.CopyFrom(protos.declare(output.name, value, shape))
         elif not output.HasField("type"):
             # From a body, and the recorder cannot run it.
-            if output.name not in case.types or protos.dims(case.types[output.name]) is None:
+            if case.dims(output.name) is None:
                 return None
             output.type.CopyFrom(case.types[output.name])
     return Case(model, case.feeds, case.profile)

@@ -12,7 +12,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.file_names import WEIGHTS, WEIGHTS_IN_SCRATCH
+from onnxreduce._core.files import WEIGHTS, WEIGHTS_IN_SCRATCH
 from onnxreduce._graph import protos, provenance
 
 _INLINE_BYTES = 16 << 10

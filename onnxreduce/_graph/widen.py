@@ -119,9 +119,8 @@ def fp32_nodes(case: Case) -> list[str]:
     """The nodes that make or read an FP32 tensor, Casts and Constants apart."""
     others = {"Cast", "Constant", *ops.SHAPE_READERS}
     nodes = (node for node in case.model.graph.node if node.op_type not in others)
-    return [
-        n.name for n in nodes if TensorProto.FLOAT in map(case.element_type, (*n.input, *n.output))
-    ]
+    types = {node.name: map(case.element_type, (*node.input, *node.output)) for node in nodes}
+    return [name for name, elements in types.items() if TensorProto.FLOAT in elements]
 
 
 def nodes_around(case: Case, tensors: Collection[str]) -> list[str]:

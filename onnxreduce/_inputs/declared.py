@@ -26,7 +26,5 @@ def dtype_of(declared: ValueInfoProto) -> np.dtype:
 
 
 def allows(dims: Sequence[int | str | None] | None, shape: Sequence[int]) -> bool:
-    return dims is None or (
-        len(dims) == len(shape)
-        and all(not isinstance(d, int) or d == size for d, size in zip(dims, shape, strict=True))
-    )
+    fits = (not isinstance(d, int) or d == size for d, size in zip(dims or (), shape, strict=True))
+    return dims is None or (len(dims) == len(shape) and all(fits))

@@ -6,17 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxreduce._core import thresholds
 from onnxreduce._core.failure import Difference, Failure, Kind, Part
 from onnxreduce._core.options import Options, by_name
 from onnxreduce._core.request import Tensors
-from onnxreduce._core.thresholds import (
-    DEFAULT_ATOL_AND_RTOL,
-    FIX_MARGIN,
-    LEAST_TOLERANCE,
-    PART_SLACK,
-    PEAK_TOLERANCE_FACTOR,
-    TOLERATED_ULPS,
-)
 from onnxreduce._runners import comparison
 
 _KINDS: dict[str, Kind] = {
@@ -49,32 +42,34 @@ class Criterion:
         settings = map(by_name, (options.atol, options.rtol, options.check_error_stat))
         atol, rtol, stat = (each.get(output, each.get("")) for each in settings)
         if (atol, rtol, stat) != (None, None, None):
-            atol, rtol = (DEFAULT_ATOL_AND_RTOL if each is None else each for each in (atol, rtol))
+            atol, rtol = (
+                thresholds.DEFAULT_ATOL_AND_RTOL if each is None else each for each in (atol, rtol)
+            )
         stat, cosine = stat or "elemwise", options.min_cosine
         return replace(cls.usual(bits), atol=atol, rtol=rtol, stat=stat, min_cosine=cosine)
 
     @classmethod
     def usual(cls, bits: int) -> "Criterion":
-        rel_l2 = max(LEAST_TOLERANCE, TOLERATED_ULPS * 2.0**-bits)
-        return cls(rel_l2, PEAK_TOLERANCE_FACTOR * rel_l2)
+        rel_l2 = max(thresholds.LEAST_TOLERANCE, thresholds.TOLERATED_ULPS * 2.0**-bits)
+        return cls(rel_l2, thresholds.PEAK_TOLERANCE_FACTOR * rel_l2)
 
     @property
     def is_default(self) -> bool:
         return self.atol is None and self.min_cosine is None
 
     def within(self, part: Part | None) -> "Criterion":
-        slack = 1 if part is None or part.is_apart else PART_SLACK
+        slack = 1 if part is None or part.is_apart else thresholds.PART_SLACK
         return replace(self, rel_l2=slack * self.rel_l2, rel_max=slack * self.rel_max, part=part)
 
     def with_margin(self) -> "Criterion":
         """Tighter limits, which leave room for other inputs."""
         return replace(
             self,
-            rel_l2=FIX_MARGIN * self.rel_l2,
-            rel_max=FIX_MARGIN * self.rel_max,
-            atol=self.atol and FIX_MARGIN * self.atol,
-            rtol=self.rtol and FIX_MARGIN * self.rtol,
-            min_cosine=self.min_cosine and 1 - FIX_MARGIN * (1 - self.min_cosine),
+            rel_l2=thresholds.FIX_MARGIN * self.rel_l2,
+            rel_max=thresholds.FIX_MARGIN * self.rel_max,
+            atol=self.atol and thresholds.FIX_MARGIN * self.atol,
+            rtol=self.rtol and thresholds.FIX_MARGIN * self.rtol,
+            min_cosine=self.min_cosine and 1 - thresholds.FIX_MARGIN * (1 - self.min_cosine),
         )
 
     def to_json(self) -> dict[str, Any]:

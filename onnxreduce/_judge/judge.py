@@ -13,12 +13,11 @@ from functools import partial
 from typing import Any
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Observation, Sought
 from onnxreduce._core.request import Run
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.side import Side
 from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
-from onnxreduce._core.trial import Trial, short_key
+from onnxreduce._core.trial import Observation, Sought, Trial, short_key
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.rounding import Precision
@@ -269,9 +268,8 @@ class Judge:
         if job.conversion and not seen.failures:
             # This rounding is of our own making, so it is no excuse.
             wrong = (evidence.mismatch(name, criteria[name]) for name in seen.forgiven)
-            evidence = evidence.seeing(
-                failures=tuple(replace(e, rounding=True) for e in wrong if e)
-            )
+            failures = tuple(replace(each, rounding=True) for each in wrong if each)
+            evidence = evidence.seeing(failures=failures)
         return evidence.seeing(reading=figures)
 
 

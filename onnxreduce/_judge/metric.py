@@ -8,9 +8,9 @@ import numpy as np
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Failure, Part
-from onnxreduce._core.observation import Observation
 from onnxreduce._core.options import Options, by_name
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.trial import Observation
 from onnxreduce._core.words import quoted
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case

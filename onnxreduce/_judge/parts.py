@@ -7,14 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from onnxreduce._core import thresholds
 from onnxreduce._core.failure import Part
-from onnxreduce._core.thresholds import (
-    FEWEST_VALUES_APART,
-    PART_GAP,
-    PART_OF_SLICES,
-    PART_OF_VALUES,
-    TOLERATED_ULPS,
-)
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._runners.comparison import least_error, pieces
 
@@ -31,16 +25,16 @@ def parts(expected: np.ndarray, criterion: Criterion) -> Iterator[Part]:
     if not by_value:
         return
     # Fast exp, erf and tanh are off by a fixed amount, however small their result.
-    fixed_error = criterion.rel_l2 / TOLERATED_ULPS * 2.0 ** min(0, max(by_value))
+    fixed_error = criterion.rel_l2 / thresholds.TOLERATED_ULPS * 2.0 ** min(0, max(by_value))
     least = max(least_error(expected), fixed_error)
-    yield from _below_the_rest(by_value, None, least, *PART_OF_VALUES)
+    yield from _below_the_rest(by_value, None, least, *thresholds.PART_OF_VALUES)
     for axis, length in enumerate(expected.shape):
         if 1 < length < expected.size:
             others = tuple(each for each in range(expected.ndim) if each != axis)
             highest, lowest = expected.max(others).astype(float), expected.min(others).astype(float)
             peaks = np.maximum(highest, -lowest)
             by_slice = {size: n * expected.size // length for size, n in _octaves(peaks).items()}
-            yield from _below_the_rest(by_slice, axis, least, *PART_OF_SLICES)
+            yield from _below_the_rest(by_slice, axis, least, *thresholds.PART_OF_SLICES)
 
 
 def _octaves(values: np.ndarray) -> Counter[int]:
@@ -59,10 +53,12 @@ def _below_the_rest(
         if octave > top - step:
             continue
         count = sum(number for each, number in octaves.items() if each <= octave)
-        is_apart = above - octave >= PART_GAP
+        is_apart = above - octave >= thresholds.PART_GAP
         if 2.0**octave <= least or yielded == _MOST_PER_AXIS:
             return
         if is_apart or count >= least_share * total:
             top, yielded = octave, yielded + 1
             total = count if is_apart else total
-            yield Part(axis, 2.0**octave, least, is_apart and count >= FEWEST_VALUES_APART)
+            yield Part(
+                axis, 2.0**octave, least, is_apart and count >= thresholds.FEWEST_VALUES_APART
+            )

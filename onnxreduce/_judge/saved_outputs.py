@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Observation
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import TF32_BITS
+from onnxreduce._core.trial import Observation
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion, compare
 from onnxreduce._judge.metric import Metric

@@ -14,14 +14,13 @@ import numpy as np
 import onnx
 
 from onnxreduce._core import files
-from onnxreduce._core.commands import command_words
 from onnxreduce._core.errors import SetupError
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.options import Options, Predicate
+from onnxreduce._core.options import Options, Predicate, command_words
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
+from onnxreduce._core.trial import Observation
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.verdict import Evidence

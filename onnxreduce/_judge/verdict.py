@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.failure import Failure, Match
-from onnxreduce._core.observation import Observation, Sought
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.trial import Observation, Sought
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion, compare
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE, TWIN
+from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE, TWIN
 from onnxreduce._report import commands
 from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, ReproCommand
 from onnxreduce._report.finding import Finding

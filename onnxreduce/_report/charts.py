@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -56,12 +57,7 @@ class Chart:
     line: str = ""
 
 
-def _across(label: str, values: Sequence[float], *, log: bool = False) -> Axis:
-    return Axis(label, values, (LEFT, RIGHT), log=log)
-
-
-def _up(label: str, values: Sequence[float], *, log: bool = False) -> Axis:
-    return Axis(label, values, (BOTTOM, TOP), log=log)
+_across, _up = partial(Axis, span=(LEFT, RIGHT)), partial(Axis, span=(BOTTOM, TOP))
 
 
 def errors(expected: np.ndarray, actual: np.ndarray) -> list[Chart]:

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core.failure import BUILD_STAGES, Failure
-from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE
+from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.results import Result
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side

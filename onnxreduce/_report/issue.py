@@ -138,42 +138,32 @@ def _onnxruntime(finding: Finding, description: str, steps: str, attached: str) 
         "Architecture": machines.get(machine["architecture"].lower(), "Other / Unknown"),
         "Execution Provider": "Default CPU" if provider == "CPU" else provider,
     }
-    return [
-        "### Describe the issue",
-        description,
-        _background(finding),
-        "### To reproduce",
-        steps,
-        attached,
-        *(f"### {label}\n\n{text(value)}" for label, value in fields.items()),
-    ]
+    sections = {
+        "Describe the issue": paragraphs(description, _background(finding)),
+        "To reproduce": paragraphs(steps, attached),
+    }
+    return _headed("###", sections | {label: text(value) for label, value in fields.items()})
 
 
-def _onnxruntime_feature(
-    finding: Finding, description: str, steps: str, attached: str
-) -> list[str]:
-    return [
-        "### Describe the feature request",
-        description,
-        steps,
-        attached,
-        "### Describe scenario use case",
-        _background(finding),
-        fields(wording.environment(finding.result)),
-    ]
+def _onnxruntime_feature(finding: Finding, *parts: str) -> list[str]:
+    scenario = paragraphs(_background(finding), fields(wording.environment(finding.result)))
+    request = paragraphs(*parts)
+    return _headed(
+        "###", {"Describe the feature request": request, "Describe scenario use case": scenario}
+    )
 
 
 def _plain(finding: Finding, description: str, steps: str, attached: str) -> list[str]:
-    return [
-        "## Description",
-        description,
-        _background(finding),
-        "## Environment",
-        fields(wording.environment(finding.result)),
-        "## Steps to reproduce",
-        steps,
-        attached,
-    ]
+    sections = {
+        "Description": paragraphs(description, _background(finding)),
+        "Environment": fields(wording.environment(finding.result)),
+        "Steps to reproduce": paragraphs(steps, attached),
+    }
+    return _headed("##", sections)
+
+
+def _headed(level: str, sections: dict[str, str]) -> list[str]:
+    return [f"{level} {heading}\n\n{body}" for heading, body in sections.items()]
 
 
 def _document(result: Result, title: str, parts: list[str]) -> str:

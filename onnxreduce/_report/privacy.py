@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
-from onnxreduce._core.commands import command_words
+from onnxreduce._core.options import command_words
 from onnxreduce._core.renaming import with_texts
 from onnxreduce._core.results import FixResult, Result
 

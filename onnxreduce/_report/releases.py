@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core import files
-from onnxreduce._core.file_names import REPORTS
+from onnxreduce._core.files import REPORTS
 from onnxreduce._core.results import Releases
 from onnxreduce._report import bundle, markdown, unpack
 from onnxreduce._report.rendering import render
@@ -32,9 +32,7 @@ def summary(releases: Releases) -> str:
 
 def data(releases: Releases, *, with_details: bool = False) -> dict[str, Any]:
     """A detail is pip's or ssh's own message, which may name a host."""
-    skipped = (
-        each for each in releases.rows if each.fails is None and (each.version or with_details)
-    )
+    skipped = (e for e in releases.rows if e.fails is None and (e.version or with_details))
     return {
         "releases": [
             {"version": each.version, "fails": each.fails}

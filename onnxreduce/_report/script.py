@@ -50,10 +50,8 @@ def _for_a_check(finding: Finding) -> dict[str, Any]:
     is_command = options["check"] != "<function>"
     is_judged = is_command and finding.failure.kind != "hang"
     judge = _Call("command", "judge_command", rules) if is_judged else None
-    imports = {
-        "from pathlib import Path",
-        *(["import re", "import subprocess"] if is_command else []),
-    }
+    imports = {"import re", "import subprocess"} if is_command else set()
+    imports.add("from pathlib import Path")
     return {"options": options, "rules": rules, **_embedded([judge], imports)}
 
 

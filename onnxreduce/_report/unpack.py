@@ -13,22 +13,15 @@ import psutil
 from onnx import ModelProto
 
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.file_names import CALIBRATION_CACHE
-from onnxreduce._core.files import require_space
+from onnxreduce._core.files import CALIBRATION_CACHE, require_space
 from onnxreduce._graph import load, weights
 from onnxreduce._report import record
 
 MOST_MEMBERS = 100_000
 MOST_BYTES = 64 << 30
 MOST_REPORT_BYTES = 64 << 20
-_NEEDED = (
-    "report.json",
-    "repro.onnx",
-    "repro.onnx.data",
-    "inputs.npz",
-    "expected.npz",
-    CALIBRATION_CACHE,
-)
+_NEEDED = {"report.json", "repro.onnx", "repro.onnx.data", "inputs.npz", "expected.npz"}
+_NEEDED.add(CALIBRATION_CACHE)
 
 
 def folder_of(path: Path, temporary: Path) -> Path:
@@ -50,7 +43,7 @@ def folder_of(path: Path, temporary: Path) -> Path:
 
 
 def read_report(folder: Path, source: Path) -> dict[str, Any]:
-    path = _inside(folder, "report.json", source)
+    path = inside(folder, "report.json", source)
     if path.stat().st_size > MOST_REPORT_BYTES:
         raise InputError(f"The report.json in {source} is over {MOST_REPORT_BYTES >> 20} MiB.")
     try:
@@ -86,21 +79,13 @@ def blames_conversion(report: dict[str, Any]) -> bool:
 
 def read_repro(folder: Path, source: Path) -> ModelProto:
     """The model without its external data, once it is known that no file leads elsewhere."""
-    model = load.parse(_inside(folder, "repro.onnx", source))
+    model = load.parse(inside(folder, "repro.onnx", source))
     for location in weights.locations(model):
-        _inside(folder, PurePosixPath(*PureWindowsPath(location).parts).as_posix(), source)
-    with archive(_inside(folder, "inputs.npz", source)) as inputs:
+        inside(folder, PurePosixPath(*PureWindowsPath(location).parts).as_posix(), source)
+    with archive(inside(folder, "inputs.npz", source)) as inputs:
         if sum(each.file_size for each in inputs.infolist()) > psutil.virtual_memory().available:
             raise InputError(f"The inputs in {source} are larger than this machine's free memory.")
     return model
-
-
-def expected(folder: Path, source: Path) -> Path:
-    return _inside(folder, "expected.npz", source)
-
-
-def calibration_cache(folder: Path, source: Path) -> Path:
-    return _inside(folder, CALIBRATION_CACHE, source)
 
 
 @contextmanager
@@ -124,7 +109,8 @@ def archive(path: Path) -> Iterator[zipfile.ZipFile]:
         ) from error
 
 
-def _inside(folder: Path, name: str, source: Path) -> Path:
+def inside(folder: Path, name: str, source: Path) -> Path:
+    """The folder's file of this name. Raises if it is missing, or a link that leads out."""
     path = folder / name
     try:
         if not path.resolve().is_relative_to(folder.resolve()):

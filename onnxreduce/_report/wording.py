@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxreduce._core.file_names import TWIN
+from onnxreduce._core.files import TWIN
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.results import (
     CheckResult,
@@ -90,9 +90,8 @@ def title(result: Result) -> str:
         return f"{what} for {where}"
     # People search a tracker for an error's words.
     words = reason(failure.message).partition(". ")[0].rstrip(".")
-    because = (
-        f": {line(words)}" if failure.kind == "error" and 0 < len(words) <= _TITLE_REASON else ""
-    )
+    is_quotable = failure.kind == "error" and 0 < len(words) <= _TITLE_REASON
+    because = f": {line(words)}" if is_quotable else ""
     if result.diagnosis and result.diagnosis.verdict == "unsupported":
         return f"{runtime(result)} does not support this {where}{because}"
     gpu = result.environment["target"].get("gpu")

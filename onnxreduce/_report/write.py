@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core import files
-from onnxreduce._core.file_names import CALIBRATION_CACHE
+from onnxreduce._core.files import CALIBRATION_CACHE
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
 from onnxreduce._graph import protos, weights

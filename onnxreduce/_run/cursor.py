@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Observation, Trial
 from onnxreduce._run.scheduler import Scheduler
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from onnxreduce._core import file_names, files
+from onnxreduce._core import files
 from onnxreduce._core.errors import InputError, Stopped
 
 LOCK = ".lock"
@@ -29,7 +29,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.scratch = path / file_names.SCRATCH
+        self.scratch = path / files.SCRATCH
         self.journal, self.timings = path / "journal.jsonl", path / "timings"
         self.notes: list[str] = []
         """For the user: where files went that could not stay."""
@@ -77,7 +77,7 @@ class RunFolder:
     def clear_scratch(self) -> None:
         files.partial_path(self.path / _MARKER).unlink(missing_ok=True)
         for each in self.scratch.glob("*"):
-            if each.name != file_names.WEIGHTS or not self._checkpoint_needs_scratch():
+            if each.name != files.WEIGHTS or not self._checkpoint_needs_scratch():
                 shutil.rmtree(each, ignore_errors=True)
                 with contextlib.suppress(OSError):
                     each.unlink()
@@ -153,7 +153,7 @@ class RunFolder:
         repro = self.path / "repro.onnx"
         if not repro.is_file() or repro.stat().st_size > 256 << 20:
             return False
-        return file_names.WEIGHTS_IN_SCRATCH.encode() in repro.read_bytes()
+        return files.WEIGHTS_IN_SCRATCH.encode() in repro.read_bytes()
 
 
 @contextlib.contextmanager
@@ -240,15 +240,15 @@ def _unlisted_results(path: Path) -> Iterator[Path]:
     """Up to 0.2.0, run.json had no list. The report tells which files its command wrote."""
     for place in (path, *path.glob("faults/[0-9]*")):
         report = _read_json(place / _REPORT)
-        names = {*file_names.REPORTS}
+        names = {*files.REPORTS}
         if report.get("format") == "onnxreduce-fix":
-            names |= {*file_names.OF_A_FIX}
+            names |= {*files.OF_A_FIX}
             yield from [place / str(report["file"])] if report.get("file") else ()
         elif report.get("failure"):
-            names |= {*file_names.OF_A_REPRO} - {file_names.TIMING_CACHE}
-            names |= {file_names.TIMING_CACHE} if report.get("needs_timing_cache") else set()
+            names |= {*files.OF_A_REPRO} - {files.TIMING_CACHE}
+            names |= {files.TIMING_CACHE} if report.get("needs_timing_cache") else set()
             if "calibration_cache" not in report.get("options", ()):
-                names.remove(file_names.CALIBRATION_CACHE)
+                names.remove(files.CALIBRATION_CACHE)
             yield from (*place.glob("other/[0-9]*.onnx"), *place.glob("other/[0-9]*.npz"))
         yield from (place / name for name in sorted(names) if (place / name).is_file())
 

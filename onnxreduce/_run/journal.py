@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.conform import restored
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Observation, Trial
 
 # The version of the rules for judging. Raise it when they change what a check says: the whole
 # model is then checked again, as is whatever ended in an error, and all other answers stay.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnxreduce._core import files
 from onnxreduce._core.child import Child
-from onnxreduce._core.file_names import WEIGHTS
+from onnxreduce._core.files import WEIGHTS
 from onnxreduce._core.request import Request, Run
 from onnxreduce._hosted import messages
 from onnxreduce._hosted.pipes import take_log

@@ -6,8 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import TypeVar
 
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.observation import Observation
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Observation, Trial
 from onnxreduce._run.journal import Journal
 
 T = TypeVar("T")

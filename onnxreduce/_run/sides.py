@@ -1,7 +1,8 @@
-"""The sides of a run, and running a case on one of them."""
+"""The sides of a run as the options ask for them, and running a case on one of them."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,10 +12,20 @@ from typing import Any
 
 from onnx import TensorProto
 
+from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import BUILD_STAGES, Failure
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import Options, python_words
 from onnxreduce._core.request import Request, Run
-from onnxreduce._core.settings import ORT, TRT, TRT_PROVIDER
+from onnxreduce._core.settings import (
+    DEFAULTS,
+    ORT,
+    PATH_SETTINGS,
+    TRT,
+    TRT_PROVIDER,
+    Settings,
+    flag_of,
+    with_paths,
+)
 from onnxreduce._core.side import Side
 from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
 from onnxreduce._graph import protos
@@ -24,7 +35,7 @@ from onnxreduce._graph.rounding import Precision
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen
-from onnxreduce._run import layer_settings, roles
+from onnxreduce._run import layer_settings
 from onnxreduce._run.timings import SharedTimings
 from onnxreduce._run.workers import Workers
 
@@ -98,9 +109,9 @@ class Sides:
 
     @classmethod
     def of(cls, options: Options, workers: Workers, scratch: Scratch, threads: int) -> Sides:
-        target = roles.target_of(options, threads)
-        baseline = roles.baseline_of(options, target)
-        sides = target, target, baseline, roles.recorder_beside(baseline)
+        target = target_of(options, threads)
+        baseline = baseline_of(options, target)
+        sides = target, target, baseline, recorder_beside(baseline)
         return cls(workers, scratch, *sides, options.check is not None, TimeLimit(options))
 
     @property
@@ -223,3 +234,41 @@ def _for_reports(described: dict[str, Any]) -> dict[str, Any]:
     details = {key: value for key, value in described.items() if key != "traits"}
     lacks_tf32 = float(details.get("compute_capability", _FIRST_WITH_TF32)) < _FIRST_WITH_TF32
     return details | {"tf32": False} if lacks_tf32 else details
+
+
+def target_of(options: Options, threads: int) -> Side:
+    given = {name: getattr(options, name) for name in DEFAULTS}
+    given |= {name: with_paths(given[name], os.path.abspath) for name in PATH_SETTINGS}
+    given["plugins"] = tuple(given["plugins"])
+    for name in ("timing_cache", "calibration_cache"):
+        if given[name] and not os.path.isfile(given[name]):
+            raise InputError(f"{flag_of(name)} names {given[name]}, which is no file.")
+    python = python_words(options.target_python, "--target-python")
+    target = Side(options.target, Settings(**given, threads=threads), python)
+    if TRT_PROVIDER in target.kinds and not options.tf32:
+        # That provider has no option for it.
+        return target.having(environment=(("NVIDIA_TF32_OVERRIDE", "0"),))
+    return target
+
+
+def baseline_of(options: Options, target: Side) -> Side:
+    """The reference's runtime at its most exact, with what it needs to take the same models."""
+    own, python = target.settings, python_words(options.reference_python, "--reference-python")
+    plugins = own.plugins if options.reference == target.runtime else ()
+    settings = Settings(tf32=False, plugins=plugins, threads=own.threads)
+    if options.reference == ORT:
+        settings = replace(settings, opt_level=0, provider=options.reference_provider)
+    if options.reference == TRT:
+        package = own.tensorrt_package if python == target.python else None
+        # Q/DQ nodes do not build without INT8. With no calibration, it changes nothing else.
+        int8 = own.int8 and not own.calibration_cache
+        settings = replace(settings, tensorrt_package=package, int8=int8)
+    return Side(options.reference, settings, python, "reference")
+
+
+def recorder_beside(baseline: Side) -> Side:
+    """ONNX Runtime, since it gives every tensor of a model in less time than one build takes."""
+    if baseline.runtime == ORT:
+        return baseline
+    settings = Settings(opt_level=0, tf32=False, threads=baseline.settings.threads)
+    return Side(ORT, settings, role="reference")

@@ -2,8 +2,6 @@
 
 import re
 
-import numpy as np
-
 from onnxreduce._core.request import ShapeRange
 from onnxreduce._graph.case import Case
 from onnxreduce._run.sides import Sides
@@ -38,12 +36,8 @@ def refusal(sides: Sides, case: Case) -> str:
 
 def refused_corner(sides: Sides, case: Case) -> tuple[str, str] | None:
     """The first of min, opt and max at which the reference refuses the case, and why."""
-    for bound in ShapeRange._fields:
-        shapes = {name: getattr(each, bound) for name, each in case.profile.items()}
-        if all(case.feeds[name].shape == shape for name, shape in shapes.items()):
-            continue
-        feeds = {name: np.resize(case.feeds[name], shape) for name, shape in shapes.items()}
-        reason = refusal(sides, Case(case.model, case.feeds | feeds))
+    for corner, bound in enumerate(ShapeRange._fields):
+        reason = (resized := case.at_corner(corner)) and refusal(sides, resized)
         if reason and not _ABOUT_VALUES.search(reason.rpartition("': ")[2]):
             return bound, reason
     return None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +16,7 @@ from onnxreduce._core.failure import BUILD_STAGES
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
-from onnxreduce._run.link import Link, LinkLost
-from onnxreduce._run.links import Links
+from onnxreduce._run.link import Link, LinkLost, Links
 from onnxreduce._run.processes import Died, FarProcess, OwnProcess
 
 # Asked again while a request runs: the limit tightens once the first check has shown the pace.
@@ -103,7 +103,7 @@ class Workers:
 
     def __init__(self, folder: Path, budget: Budget, gpus: Sequence[int] = ()) -> None:
         self.budget = budget
-        self._folder = folder
+        self.folder = folder
         self._turns = itertools.count()
         self._gpus = gpus
         self.links = Links(budget)
@@ -221,9 +221,17 @@ class Workers:
         if (side.uses_gpu or side.runtime == "command") and self._gpus:
             setting = link.facts["visible_gpus"] if link else os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible_gpus(self._gpus, setting)[next(self._turns) % len(self._gpus)]
-        worker = Worker(side, self._folder, gpu, link)
+        worker = Worker(side, self.folder, gpu, link)
         self._all.add(worker)
         return worker
+
+
+@contextlib.contextmanager
+def temporary_workers(budget: Budget, gpus: Sequence[int] = ()) -> Iterator[Workers]:
+    """Workers with a scratch folder of their own, for a command that has no run folder."""
+    scratch = tempfile.TemporaryDirectory(prefix="onnxreduce-", ignore_cleanup_errors=True)
+    with scratch as folder, contextlib.closing(Workers(Path(folder), budget, gpus)) as workers:
+        yield workers
 
 
 def visible_gpus(numbers: Sequence[int], setting: str | None) -> list[str | None]:

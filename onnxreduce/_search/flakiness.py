@@ -3,7 +3,6 @@
 import math
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Sought
 from onnxreduce._core.thresholds import (
     ACCEPT_ODDS,
     ASSUMED_RATE,
@@ -11,7 +10,7 @@ from onnxreduce._core.thresholds import (
     RAREST_RATE,
     SPURIOUS_RATE,
 )
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Sought, Trial
 from onnxreduce._run.cursor import JournalCursor
 
 

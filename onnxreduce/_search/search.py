@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import BUILD_STAGES, Failure, Match
-from onnxreduce._core.observation import Observation, Sought
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Observation, Sought, Trial
 from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
 from onnxreduce._search.space import Space

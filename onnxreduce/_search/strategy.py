@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxreduce._core.results import Status
-from onnxreduce._search.guards.data import KeepsTheError, shrink_data
+from onnxreduce._search.data_guard import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
 from onnxreduce._search.passes.rewrite import rewrite
 from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import SetupError
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Observation
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.scope import Scope

@@ -54,10 +54,11 @@ def first_check(session: Session) -> FirstCheck:
         slowest = max(seen.seconds for history in histories for seen in history)
         session.sides.time_limit.pace(verdict.seen.failures[0], slowest)
     if session.sizes:
-        session.notes += session.sizes.tried(
-            verdict,
-            lambda case: Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True)))),
-        )
+
+        def judged(case: Case) -> Verdict:
+            return Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True))))
+
+        session.notes += session.sizes.tried(verdict, judged)
     if session.saved and session.purpose in ("diagnose", "shrink") and not verdict.fails:
         for case in session.cases:
             if failure := _reviewed(judge, case).failure:

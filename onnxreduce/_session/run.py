@@ -17,7 +17,7 @@ import onnx
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.file_names import OF_A_FIX, OF_A_REPRO, REPORTS
+from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.settings import DEFAULTS
@@ -43,7 +43,7 @@ class RunSession(Session):
     def __init__(
         self, model: Model, inputs: Inputs, options: Options, folder: RunFolder, workers: Workers
     ) -> None:
-        super().__init__(model, inputs, options, folder.scratch, workers, "shrink")
+        super().__init__(model, inputs, options, workers, "shrink")
         self.folder = folder
         self.on_progress: Callable[[Progress], None] | None = None
 

@@ -1,13 +1,11 @@
 """The loaded model and its samples, with the judge that checks them."""
 
 import os
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import onnx
@@ -38,7 +36,7 @@ from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._run.journal import Journal
 from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
-from onnxreduce._run.workers import Workers
+from onnxreduce._run.workers import Workers, temporary_workers
 from onnxreduce._session.check_probe import CheckProbe
 from onnxreduce._session.sizes import Sizes
 from onnxreduce._session.unsuitable_settings import require_frozen_inputs, require_two_sides
@@ -55,15 +53,9 @@ class Session:
     """What every command works with. Making one tests the options against the model."""
 
     def __init__(
-        self,
-        model: Model,
-        inputs: Inputs,
-        options: Options,
-        scratch: Path,
-        workers: Workers,
-        purpose: Purpose = "check",
+        self, model: Model, inputs: Inputs, options: Options, workers: Workers, purpose: Purpose
     ) -> None:
-        self.purpose = purpose
+        self.purpose, scratch = purpose, workers.folder
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
         sides = Sides.of(options, workers, Scratch(scratch), min(system.cores(), _MOST_THREADS))
         # The workers start while the model loads.
@@ -151,12 +143,9 @@ def open_session(
     purpose: Purpose = "check",
 ) -> Iterator[Session]:
     """A session for a command that has no run folder."""
-    with (
-        plain_errors(),
-        tempfile.TemporaryDirectory(prefix="onnxreduce-", ignore_cleanup_errors=True) as scratch,
-        closing(Workers(Path(scratch), Budget(options.max_time, stop), options.gpus)) as workers,
-    ):
-        session = Session(model, inputs, options, Path(scratch), workers, purpose)
+    budget = Budget(options.max_time, stop)
+    with plain_errors(), temporary_workers(budget, options.gpus) as workers:
+        session = Session(model, inputs, options, workers, purpose)
         with session.scheduler:
             yield session
 

@@ -8,8 +8,8 @@ from onnx import TensorProto
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Sought
 from onnxreduce._core.settings import ORT
+from onnxreduce._core.trial import Sought
 from onnxreduce._core.words import quoted
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
@@ -31,9 +31,8 @@ def require_two_sides(sides: Sides, case: Case) -> list[str]:
     own, other = sides.target_details, sides.baseline_details
     if any(own.get(key) != other.get(key) for key in ("runtime", "version", "gpu")):
         return []
-    is_built_alike = runner_settings(case, target.having(tf32=False)) == runner_settings(
-        case, baseline
-    )
+    in_fp32 = target.having(tf32=False)
+    is_built_alike = runner_settings(case, in_fp32) == runner_settings(case, baseline)
     is_alike = is_built_alike and target.python == baseline.python and own["tf32"] == other["tf32"]
     if is_alike and not case.has_halves:
         raise InputError(

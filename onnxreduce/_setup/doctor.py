@@ -1,20 +1,17 @@
 """Which runtimes and GPUs work here, and how to fix those that do not."""
 
 import importlib.util
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.commands import python_words
 from onnxreduce._core.errors import SetupError
+from onnxreduce._core.options import python_words
 from onnxreduce._core.settings import TENSORRT_PACKAGES
 from onnxreduce._core.side import TARGETS, Side
 from onnxreduce._hosted import system
-from onnxreduce._run.workers import Workers
+from onnxreduce._run.workers import Workers, temporary_workers
 
 
 @dataclass(frozen=True)
@@ -36,7 +33,7 @@ def doctor(
         "ONNX Runtime on CUDA": reference.having(provider="cuda"),
         **{name: Side(name) for name in TARGETS if name not in ("onnxruntime", "tensorrt")},
     }
-    with _workers() as workers:
+    with temporary_workers(Budget()) as workers:
         packages, gpus = _inventory(workers, target)
         if target.python:
             probes["ONNX Runtime as the target"] = replace(target, runtime="onnxruntime")
@@ -78,17 +75,8 @@ def advice(findings: Sequence[Availability]) -> str:
 
 def describe(side: Side) -> dict[str, Any]:
     """What a new worker says of its runtime. Raises `SetupError` if that cannot run."""
-    with _workers() as workers:
+    with temporary_workers(Budget()) as workers:
         return workers.describe(side)
-
-
-@contextmanager
-def _workers() -> Iterator[Workers]:
-    with (
-        tempfile.TemporaryDirectory(prefix="onnxreduce-") as folder,
-        closing(Workers(Path(folder), Budget())) as workers,
-    ):
-        yield workers
 
 
 def _probe(workers: Workers, subject: str, side: Side) -> Availability:

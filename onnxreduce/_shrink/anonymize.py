@@ -8,7 +8,7 @@ import numpy as np
 from onnx import NodeProto
 
 from onnxreduce._core import renaming
-from onnxreduce._core.file_names import CALIBRATION_CACHE, TIMING_CACHE
+from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.patterns import spelled_out
 from onnxreduce._core.results import Result
 from onnxreduce._core.words import count

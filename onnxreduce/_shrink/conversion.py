@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxreduce._core.errors import InputError, SetupError
-from onnxreduce._core.file_names import TWIN
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.files import TWIN
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import (
     AttributionEvidence,
@@ -16,6 +15,7 @@ from onnxreduce._core.results import (
     Result,
 )
 from onnxreduce._core.thresholds import TELLING_SHARE
+from onnxreduce._core.trial import Observation
 from onnxreduce._explain.conversion import diagnosis_of_a_conversion
 from onnxreduce._graph import weights
 from onnxreduce._graph.case import Case
@@ -44,15 +44,10 @@ class _Pair(NamedTuple):
 def _with_ranking(loss: Loss) -> Conversion:
     twins = loss.comparison.twins
     nodes = twins.converted.topology.nodes
-    places = (
-        ConvertedPlace(
-            tuple(nodes[each].name for each in sorted(damage.place.nodes)),
-            twins.of[damage.place.output],
-            damage.error,
-            effect,
-        )
-        for damage, effect in loss.comparison.ranking
-    )
+    places = []
+    for damage, effect in loss.comparison.ranking:
+        names = tuple(nodes[each].name for each in sorted(damage.place.nodes))
+        places.append(ConvertedPlace(names, twins.of[damage.place.output], damage.error, effect))
     return replace(loss.figures, places=tuple(places))
 
 

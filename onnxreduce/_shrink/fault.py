@@ -10,8 +10,9 @@ from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
 from onnxreduce._core.trial import short_key
 from onnxreduce._explain.lab import Lab, Setting
-from onnxreduce._graph import protos, provenance
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.provenance import position_of
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._judge.verdict import Evidence, Verdict
 from onnxreduce._search.search import Search
@@ -85,16 +86,12 @@ def with_repro(
     nodes = list(protos.all_nodes(case.model))
     # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
     operators = [] if failure.kind == "error" else sorted(n.op_type for n in nodes)
-    return replace(
-        result,
-        failure=failure,
-        fault=short_key(repr((failure.signature, operators)))[:12],
-        nodes=tuple(
-            ReproNode(n.name, n.op_type, provenance.position_of(n), exported_from.get(n.name, ""))
-            for n in nodes
-        ),
-        profile={name: [list(each) for each in shapes] for name, shapes in case.profile.items()},
+    listed = (
+        ReproNode(n.name, n.op_type, position_of(n), exported_from.get(n.name, "")) for n in nodes
     )
+    fault = short_key(repr((failure.signature, operators)))[:12]
+    profile = {name: [list(each) for each in shapes] for name, shapes in case.profile.items()}
+    return replace(result, failure=failure, fault=fault, nodes=tuple(listed), profile=profile)
 
 
 def with_attribution(result: Result, evidence: AttributionEvidence, is_confirmed: bool) -> Result:

@@ -13,10 +13,8 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from onnxreduce._core.assessment import Assessment
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure, Match
-from onnxreduce._core.observation import Observation, Sought
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import (
     CLEAR_COSINE,
@@ -26,10 +24,10 @@ from onnxreduce._core.thresholds import (
     HELD_IN_PLACE,
     NEGLIGIBLE_MOVE,
 )
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Assessment, Observation, Sought, Trial
 from onnxreduce._core.words import count
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.inject import injected
+from onnxreduce._graph.editor import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._judge.judge import Judge

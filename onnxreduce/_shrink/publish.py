@@ -8,7 +8,7 @@ from pathlib import Path
 from onnxreduce._core import files
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import OnnxReduceError
-from onnxreduce._core.file_names import TIMING_CACHE
+from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.results import OtherFailure, Result
 from onnxreduce._explain.appearance import appearance_in
 from onnxreduce._explain.causes import explain

@@ -49,9 +49,7 @@ def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
     try:
         _cut_out(faults, first)
         own = first.source
-        sources = (
-            own if each is own.case else session.sides.source(each) for each in session.cases
-        )
+        sources = (own if e is own.case else session.sides.source(e) for e in session.cases)
         if first.result.status != "partial":
             is_finished = all(_exhaust(faults, session, source) for source in sources)
     except Stopped:

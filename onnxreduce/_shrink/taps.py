@@ -10,9 +10,8 @@ from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Tensors
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.editor import with_outputs
+from onnxreduce._graph.editor import injected, with_outputs
 from onnxreduce._graph.hazards import all_finite
-from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.metric import Metric
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxreduce._core import files
-from onnxreduce._core.file_names import TIMING_CACHE
-from onnxreduce._core.observation import Observation, Sought
+from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.results import Status
 from onnxreduce._core.thresholds import (
     FAILURES_OF_A_REPRO,
     FAILURES_OF_A_STEADY_MODEL,
     LEAST_FAILING_SHARE,
 )
+from onnxreduce._core.trial import Observation, Sought
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Job, Verdict

@@ -38,9 +38,9 @@ def run(jobs, out, **settings):
     """A batch in this process: its summary, and each turn's job and state, in order."""
     turns = []
     with contextlib.closing(Local(jobs, 1, [])) as place:
-        summary = night.run_batch(
+        summary = night.Night(
             jobs, out, place, on_turn=lambda each: turns.append((each.name, each.state)), **settings
-        )
+        ).run()
     return summary, turns
 
 

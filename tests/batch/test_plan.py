@@ -182,7 +182,7 @@ def spied_turns(monkeypatch, memory, **settings):
 
     monkeypatch.setattr(Supervisor, "run", run)
     jobs = from_paths(["models/**/*.onnx"], {}, Path("out"))
-    night.run_batch(jobs, Path("out"), local.Local(jobs, **settings))
+    night.Night(jobs, Path("out"), local.Local(jobs, **settings)).run()
     return seen
 
 

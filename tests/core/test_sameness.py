@@ -6,7 +6,7 @@ import pytest
 
 from onnxreduce import Difference, Failure
 from onnxreduce._core.failure import Match
-from onnxreduce._core.observation import Observation, Sought
+from onnxreduce._core.trial import Observation, Sought
 
 
 def wrong(error, output="y", **fields):

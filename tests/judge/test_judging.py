@@ -8,11 +8,10 @@ import pytest
 
 import onnxreduce
 from onnxreduce._core.failure import Match
-from onnxreduce._core.observation import Observation, Sought
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Run
 from onnxreduce._core.thresholds import FP32_BITS, TF32_BITS
-from onnxreduce._core.trial import Size, Trial
+from onnxreduce._core.trial import Observation, Size, Sought, Trial
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors

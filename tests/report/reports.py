@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxreduce._core.observation import Observation
 from onnxreduce._core.results import HistoryStep, ReproNode, Result
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
+from onnxreduce._core.trial import Observation
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion, compare

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 
 import onnxreduce
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.file_names import OF_A_REPRO, REPORTS
+from onnxreduce._core.files import OF_A_REPRO, REPORTS
 from onnxreduce._core.results import Diagnosis, Experiment, Result, Workaround
 from onnxreduce._report import bundle, write
 from onnxreduce._report.privacy import Scrubber

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from onnxreduce._core.failure import Difference, Failure
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Observation
 from onnxreduce._run.journal import Journal
 
 DIFFERENCE = Difference(math.inf, 1, 0.5, 0.5, 0.0, 1.0)

@@ -247,7 +247,7 @@ def test_a_connection_lost_midway_costs_nothing(tmp_path, there, sshd, monkeypat
 
 
 def test_a_machine_that_stays_away_is_a_set_up_error(tmp_path, there, sshd, monkeypatch):
-    monkeypatch.setattr("onnxreduce._run.links._SECONDS_BEFORE_TRIES", (0,))
+    monkeypatch.setattr("onnxreduce._run.link._SECONDS_BEFORE_TRIES", (0,))
 
     def switch_off():
         for each in (*sessions(sshd), sshd.server):

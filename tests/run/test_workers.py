@@ -99,7 +99,7 @@ def test_a_slow_signal_handler_does_not_make_a_timed_wait_endless():
     script = """if True:
         import signal, sys, time
         from onnxreduce._core.child import Child
-        child = Child("onnxreduce._batch.child", [], {}, sys.stderr)
+        child = Child("onnxreduce._batch.attempt", [], {}, sys.stderr)
         signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.2))
         signal.setitimer(signal.ITIMER_REAL, 0.01)
         sys.exit(child.receive(0.1) is not None)"""

@@ -8,9 +8,8 @@ from functools import cached_property, partial
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.candidate import Candidate, Rewrite
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Observation
 from onnxreduce._core.topology import BodyReaders, Node, Topology
-from onnxreduce._core.trial import Size, Trial
+from onnxreduce._core.trial import Observation, Size, Trial
 from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._run.journal import Journal
 from onnxreduce._run.scheduler import Scheduler

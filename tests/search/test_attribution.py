@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Observation
 from onnxreduce._search.attribution.hunt import Hunt
 from onnxreduce._search.attribution.sites import recurrences, site_in
 from onnxreduce._search.passes.delete import unchecked_removals

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce._core.failure import Match
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Observation
 from onnxreduce._search.search import Guard, Proposal
 from tests.search.memory import failing, graph, kept, searching
 

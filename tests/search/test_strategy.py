@@ -8,7 +8,7 @@ import pytest
 
 from onnxreduce import Stopped
 from onnxreduce._core.failure import Difference, Failure
-from onnxreduce._core.observation import Observation
+from onnxreduce._core.trial import Observation
 from onnxreduce._run.journal import Journal
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Hunt

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from onnxreduce._explain.lab import Answer, Lab, Question, Setting
+from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 
-QUESTION = Question("calibration", "Does it come from the INT8 calibration?")
+QUESTION = OtherCause("calibration", "Does it come from the INT8 calibration?")
 _NO_INT8 = Setting("Build without INT8.", {"calibration_cache": None})
 _LARGEST_STEP = 127
 

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.source import Source
 
-QUESTION = Question(
+QUESTION = OtherCause(
     "declared-shapes", "Does the model declare a shape that a tensor does not have?"
 )
 

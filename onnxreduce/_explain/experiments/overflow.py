@@ -6,12 +6,12 @@ from onnx import TensorProto
 
 from onnxreduce._core.settings import WITHOUT_FP16
 from onnxreduce._core.thresholds import HEADROOM
-from onnxreduce._explain.lab import Answer, Lab, Question, Setting
+from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 from onnxreduce._graph.hazards import FP16_MAX, beyond
 from onnxreduce._graph.widen import nodes_around, widen_nodes
 from onnxreduce._run.layer_settings import LAYER_SETTINGS, fp32_pins
 
-QUESTION = Question("fp16-overflow", "Does a tensor overflow FP16?")
+QUESTION = OtherCause("fp16-overflow", "Does a tensor overflow FP16?")
 _NO_FP16 = Setting("Build without FP16.", WITHOUT_FP16)
 
 

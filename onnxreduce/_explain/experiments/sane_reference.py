@@ -3,12 +3,12 @@
 import numpy as np
 
 from onnxreduce._core.results import Cause
-from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import hazards, ops
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Evidence
 
-QUESTION = Question("reference-values", "Does the model make NaN or Inf in the reference too?")
+QUESTION = OtherCause("reference-values", "Does the model make NaN or Inf in the reference too?")
 
 
 def run(lab: Lab) -> Answer | None:

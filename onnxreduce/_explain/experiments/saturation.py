@@ -1,10 +1,10 @@
 """On x86 CPUs without VNNI, ONNX Runtime's 8-bit products saturate at 16 bits, by design."""
 
 from onnxreduce._core.settings import ORT, short_provider
-from onnxreduce._explain.lab import Answer, Lab, Question, Setting
+from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 from onnxreduce._graph import ops
 
-QUESTION = Question("int8-saturation", "Do the CPU's 8-bit kernels saturate?")
+QUESTION = OtherCause("int8-saturation", "Do the CPU's 8-bit kernels saturate?")
 _EXACT = Setting(
     'Add the session config entry "session.x64quantprecision" with the value "1".',
     {"exact_int8": True},

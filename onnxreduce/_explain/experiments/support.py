@@ -7,12 +7,14 @@ import onnx
 from onnxreduce._core import reasons
 from onnxreduce._core.settings import ORT
 from onnxreduce._core.words import quoted
-from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import protos
 from onnxreduce._judge.signature import signature
 from onnxreduce._run.validity import refusal, refused_corner
 
-QUESTION = Question("support", "Does the runtime refuse, by design, something that the model uses?")
+QUESTION = OtherCause(
+    "support", "Does the runtime refuse, by design, something that the model uses?"
+)
 _INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
 _REFUSAL = re.compile(
     r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"

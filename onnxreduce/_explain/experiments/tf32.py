@@ -7,12 +7,12 @@ from onnx import TensorProto
 
 from onnxreduce._core.results import Cause
 from onnxreduce._core.thresholds import FP32_BITS, SAME_TF32_ERROR, TF32_STANDS_OUT
-from onnxreduce._explain.lab import Answer, Lab, Question, Setting
+from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.rounding import with_rounding
 from onnxreduce._judge.verdict import Evidence
 
-QUESTION = Question("tf32", "Is TF32 rounding the cause?")
+QUESTION = OtherCause("tf32", "Is TF32 rounding the cause?")
 _FLAG = Setting(
     "Turn TF32 off: clear BuilderFlag.TF32, trtexec --noTF32, or use_tf32=0 for ONNX Runtime.",
     {"tf32": False},
@@ -65,10 +65,8 @@ def _emulate(lab: Lab) -> tuple[bool | None, str]:
     """Whether rounding to TF32, and not the model's other rounding, gives an error of this size."""
     sides = lab.sides
     precisions = (sides.precision, replace(sides.precision, tensor_core_bits=FP32_BITS))
-    with_tf32, without = (
-        lab.error_of(sides.run(with_rounding(lab.case, each), sides.baseline).outputs)
-        for each in precisions
-    )
+    runs = (sides.run(with_rounding(lab.case, each), sides.baseline) for each in precisions)
+    with_tf32, without = (lab.error_of(each.outputs) for each in runs)
     seen = lab.error_of(lab.evidence.actual)
     if with_tf32 is None or without is None or seen is None:
         return None, "TF32 could not be emulated in the reference."

@@ -1,9 +1,9 @@
 """Results that ONNX leaves to the runtime, so that a difference is no bug."""
 
-from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import hazards
 
-QUESTION = Question("undefined", "Does the model rely on something that ONNX leaves undefined?")
+QUESTION = OtherCause("undefined", "Does the model rely on something that ONNX leaves undefined?")
 
 
 def run(lab: Lab) -> Answer | None:

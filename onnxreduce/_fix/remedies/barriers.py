@@ -1,16 +1,18 @@
-"""Nodes that change no value, and that a runtime does not remove, so that no fusion crosses them.
+"""What no fusion crosses: a network output, or nodes that change no value and are not removed.
 
 An Identity, a Mul by 1 and a Reshape there and back are all optimised away.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto, TensorProto, helper
 
-from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
-from onnxreduce._graph import ops
+from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy, at_nodes
+from onnxreduce._graph import ops, protos
+from onnxreduce._graph.editor import with_outputs
 from onnxreduce._graph.scope import Scope
 
 _SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
@@ -54,3 +56,25 @@ def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
 
 NEG = _barrier("neg-barrier", "two Neg nodes", _negated)
 MAX = _barrier("max-barrier", "a Max with -Inf", _maximum)
+
+
+def _marked(draft: Draft, places: Collection[str]) -> Applied:
+    case, graph, declared, marked = draft.case, draft.case.model.graph, [], []
+    inner = {name for node in graph.node for name in protos.reads(node)}
+    inner -= {*protos.names(graph.output), *ops.fixed_tensors(graph)}
+    for node in (each for each in graph.node if each.name in places):
+        for name in (each for each in node.output if each in inner and case.element_type(each)):
+            dims = protos.dims(case.types[name])
+            dims = dims and [dim if isinstance(dim, int) else None for dim in dims]
+            declared.append(helper.make_tensor_value_info(name, case.element_type(name), dims))
+            marked.append(node.name)
+    return replace(draft, case=with_outputs(case, declared)), list(dict.fromkeys(marked))
+
+
+MARK_OUTPUTS = Remedy(
+    "extra-outputs",
+    "Mark the result of {} as a network output, for which your application needs a buffer.",
+    _marked,
+    "result",
+    is_last_resort=True,
+)

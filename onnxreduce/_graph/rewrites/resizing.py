@@ -69,9 +69,7 @@ class _Resizer:
 
     def finish(self) -> Case:
         case, graph = self._source.case, self.model.graph
-        self._editor.feeds = {name: self._arrays.get(name, e) for name, e in case.feeds.items()}
-        for name in self._arrays.keys() & self._weights.keys():
-            self._weights[name].CopyFrom(numpy_helper.from_array(self._arrays[name], name))
+        self._editor.set_values(self._arrays)
         for each in graph.input:
             dims = each.type.tensor_type.shape.dim
             for dim, size in zip(dims, self._new(each.name), strict=False):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from onnx import numpy_helper
 
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case, Edits
@@ -25,9 +24,8 @@ def edits(source: Source) -> Edits:
     settings = {name for node in nodes for name in node.input[1:]}
     floats = {name for name in case.types if case.element_type(name) in ops.SIGNIFICANT_BITS}
     data = floats - settings
-    weights = [
-        each.name for each in case.model.graph.initializer if each.dims and each.name in data
-    ]
+    tensors = case.model.graph.initializer
+    weights = [each.name for each in tensors if each.dims and each.name in data]
     inputs = [name for name in case.feeds if name in data]
     plan: list[tuple[list[str], _Simplifier]] = [
         (weights, np.ones_like),
@@ -57,8 +55,5 @@ def _simplified(source: Source, names: Sequence[str], simplify: _Simplifier) -> 
     if not changed:
         return None
     editor = Editor(source.case)
-    editor.feeds |= changed
-    for tensor in editor.model.graph.initializer:
-        if tensor.name in changed:
-            tensor.CopyFrom(numpy_helper.from_array(changed[tensor.name], tensor.name))
+    editor.set_values(changed)
     return editor.trimmed()

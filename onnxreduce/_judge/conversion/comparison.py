@@ -21,9 +21,9 @@ from onnxreduce._core.thresholds import (
 )
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import injected
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.hazards import all_finite
-from onnxreduce._graph.inject import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import widen_nodes
 from onnxreduce._judge.conversion.ranking import Damage, ranked, relative_error, with_errors

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import get_args
 
-from onnxreduce._core.assessment import Assessment, Standing
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.observation import Sought
 from onnxreduce._core.results import Status
-from onnxreduce._core.trial import Trial
+from onnxreduce._core.trial import Assessment, Sought, Standing, Trial
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution import surroundings
 from onnxreduce._search.attribution.repair import by_repair
@@ -124,11 +123,8 @@ class Hunt:
         is_repeat = any(_kinds(each) == kinds for each in self._rejected)
         self._rejected.append(attribution)
         suspect = replace(attribution.host, nodes=attribution.site)
-        earlier = (
-            number
-            for number, step in enumerate(search.steps)
-            if step.phase == _LEFT_OUT and suspect.origins <= step.candidate.origins
-        )
+        returns = ((at, step) for at, step in enumerate(search.steps) if step.phase == _LEFT_OUT)
+        earlier = (at for at, step in returns if suspect.origins <= step.candidate.origins)
         search.rewind(max([attribution.step, *earlier]) + 1)
         search.enter(_LEFT_OUT)
         base = search.best
@@ -141,50 +137,40 @@ class Hunt:
                 yield site.union(*recurrences(base, site))
             yield site
             if attribution.assessment.standing == "refuted" and len(site) > 1:
-                yield from (
-                    frozenset([each]) for each in base.topology.main_nodes(site)[:_MOST_SINGLES]
-                )
+                singles = base.topology.main_nodes(site)[:_MOST_SINGLES]
+                yield from (frozenset([each]) for each in singles)
 
-        cuts = (
-            cut
-            for nodes in choices()
-            for cut in dict.fromkeys([without(base, nodes), base.without(nodes)])
-        )
-        return search.adopt_first(cuts) is not None
+        cuts = (dict.fromkeys([without(base, nodes), base.without(nodes)]) for nodes in choices())
+        return search.adopt_first(chain.from_iterable(cuts)) is not None
 
     def _set_aside(self, search: Search, attribution: Attribution) -> None:
         search.set_aside(repr(sorted(search.best.origins)))
-        if (
-            note := _NOTES[attribution.assessment.standing].format(attribution.assessment.evidence)
-        ) not in self.notes:
+        note = _NOTES[attribution.assessment.standing].format(attribution.assessment.evidence)
+        if note not in self.notes:
             self.notes.append(note)
 
     def _attribute(self, search: Search) -> Attribution:
         """In the original; and nodes from a body or a function, among that one's own nodes too."""
         search.enter("attribute")
-        attribution = (
-            self._attribute_in(search, 0) if self._uncut is None else self._further(search)
-        )
+        is_further = self._uncut is not None
+        attribution = self._further(search) if is_further else self._attribute_in(search, 0)
         inner = surroundings.first_step_with_its_nodes(search)
         if inner and attribution.assessment.standing != "refuted":
             within = self._attribute_in(search, inner)
-            says_nothing = attribution.site == attribution.host.nodes and _rank(within) == _rank(
-                attribution
-            )
-            attribution = (
-                within if _rank(within) > _rank(attribution) or says_nothing else attribution
-            )
+            says_nothing = attribution.site == attribution.host.nodes
+            if _rank(within) > _rank(attribution) or (
+                says_nothing and _rank(within) == _rank(attribution)
+            ):
+                attribution = within
         if attribution.assessment.standing == "refuted":
             return attribution
         # Values show what the surroundings do, but only in the main graph.
         has_values = self._in_place is not None and search.failure.output is not None
-        if (
-            sound := surroundings.step_before_a_guilty_cut(search, bodies_only=has_values)
-        ) is not None:
+        sound = surroundings.step_before_a_guilty_cut(search, bodies_only=has_values)
+        if sound is not None:
             host, reason = search.steps[sound].candidate, surroundings.EVIDENCE
-            return Attribution(
-                Assessment("refuted", reason), sound, host, site_in(host, search.best)
-            )
+            site = site_in(host, search.best)
+            return Attribution(Assessment("refuted", reason), sound, host, site)
         if _rank(attribution) == 0 and any(step.phase == "bodies" for step in search.steps):
             reason = " That is known of the If, Loop or Scan as a whole, not of what is left in it."
             unsure = Assessment("inconclusive", attribution.assessment.evidence + reason)
@@ -203,10 +189,8 @@ class Hunt:
         attribution = self._attribute_in(search, 0)
         if _rank(attribution) or search.failure.kind == "error":
             return attribution
-        evidence = (
-            "It could be tested only with the earlier faults' nodes cut out, and holds there."
-        )
-        return replace(attribution, assessment=Assessment("inconclusive", evidence))
+        reason = "It could be tested only with the earlier faults' nodes cut out, and holds there."
+        return replace(attribution, assessment=Assessment("inconclusive", reason))
 
     def _attribute_in(self, search: Search, number: int) -> Attribution:
         step = search.steps[number]
@@ -218,17 +202,15 @@ class Hunt:
     def _assess(self, search: Search, step: Step, site: Site, others: list[Site]) -> Assessment:
         host, has_output = step.candidate, step.failure.output is not None
         if site == host.nodes:
-            return Assessment(
-                "confirmed", "There is no other node to blame.", 1.0 if has_output else None
-            )
+            share = 1.0 if has_output else None
+            return Assessment("confirmed", "There is no other node to blame.", share)
         if self._in_place is None or not has_output:
             return by_repair(search, step, site, others)
         trial = self._in_place(host, [site, *others], step.sought, search.tries)
         seen = search.experiment(trial, lambda _: True)
         if seen.unresolved:
-            return Assessment(
-                "inconclusive", "A run that the test in the original needs did not finish."
-            )
+            reason = "A run that the test in the original needs did not finish."
+            return Assessment("inconclusive", reason)
         return Assessment(**seen.reading)
 
 

@@ -6,9 +6,9 @@ The repro's nodes are cut out of the original, with the reference's values in th
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxreduce._core.assessment import Assessment
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import STAGES, Match
+from onnxreduce._core.trial import Assessment
 from onnxreduce._core.words import count
 from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.passes.probe import named_in
@@ -55,9 +55,8 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
     if still_fails is None:
         return Assessment("inconclusive", "The original could not be checked without these nodes.")
     if not still_fails:
-        return Assessment(
-            "confirmed", "With these nodes cut out of the original, its failure is gone."
-        )
+        evidence = "With these nodes cut out of the original, its failure is gone."
+        return Assessment("confirmed", evidence)
     rest = frozenset[int]().union(*others)
     if not others or fails_without(site | rest) is not False:
         return Assessment(
@@ -66,9 +65,8 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
             "they may be none.",
         )
     if (suffices := fails_without(rest)) is None:
-        return Assessment(
-            "inconclusive", "The original could not be checked with these nodes only."
-        )
+        evidence = "The original could not be checked with these nodes only."
+        return Assessment("inconclusive", evidence)
     if not suffices:
         return Assessment("refuted", "The original fails only through the same pattern elsewhere.")
     return Assessment(

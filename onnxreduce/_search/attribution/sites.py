@@ -37,9 +37,8 @@ def recurrences(host: Candidate, site: Site) -> list[Site]:
     below = nx.bfs_layers(topology.dag.subgraph(site), topology.main_nodes(site))
     core = topology.in_order([index for layer in below for index in layer] or site)
     kinds = {topology.nodes[index].kind for index in core}
-    alike = nx.DiGraph(
-        topology.dag.subgraph(i for i in host.nodes if topology.nodes[i].kind in kinds)
-    )
+    of_those_kinds = (index for index in host.nodes if topology.nodes[index].kind in kinds)
+    alike = nx.DiGraph(topology.dag.subgraph(of_those_kinds))
     nx.set_node_attributes(alike, {index: topology.nodes[index].kind for index in alike}, "kind")
     pattern = nx.DiGraph(alike.subgraph(core))
     if not 0 < len(core) <= _LARGEST_PATTERN or () in kinds or not nx.is_weakly_connected(pattern):
@@ -47,20 +46,16 @@ def recurrences(host: Candidate, site: Site) -> list[Site]:
     reach = nx.eccentricity(pattern.to_undirected(), core[-1])
     alike.remove_nodes_from(site)
     same_kind = nx.isomorphism.categorical_node_match("kind", None)
-    anchors = [
-        index
-        for index in sorted(alike)
-        if topology.nodes[index].kind == topology.nodes[core[-1]].kind
-    ]
+    last_kind = topology.nodes[core[-1]].kind
+    anchors = [index for index in sorted(alike) if topology.nodes[index].kind == last_kind]
     sites: list[Site] = []
     both_ways = alike.to_undirected(as_view=True)
     for anchor in itertools.takewhile(lambda _: len(sites) < _MOST_SITES, anchors):
         if anchor not in alike:
             continue
         near = nx.single_source_shortest_path_length(both_ways, anchor, reach)
-        matcher = nx.isomorphism.DiGraphMatcher(
-            nx.DiGraph(alike.subgraph(sorted(near))), pattern, same_kind
-        )
+        region = nx.DiGraph(alike.subgraph(sorted(near)))
+        matcher = nx.isomorphism.DiGraphMatcher(region, pattern, same_kind)
         if match := next(matcher.subgraph_monomorphisms_iter(), None):
             sites.append(frozenset(match))
             alike.remove_nodes_from(match)

@@ -4,8 +4,6 @@ A tensor with a second reader, or one that is an output, blocks many fusions. Cu
 away can set off a faulty fusion that the model never meets.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import replace
 from itertools import pairwise
@@ -22,9 +20,8 @@ def step_before_a_guilty_cut(search: Search, *, bodies_only: bool) -> int | None
     """None, unless the best stops failing once its tensors have their readers back."""
     search.enter("surroundings")
     with search.patiently():
-        if (not bodies_only and _needs_a_cut_in_the_graph(search)) or _needs_a_cut_in_a_body(
-            search
-        ):
+        is_in_the_graph = not bodies_only and _needs_a_cut_in_the_graph(search)
+        if is_in_the_graph or _needs_a_cut_in_a_body(search):
             return min([first_step_with_its_nodes(search), *_cuts_in_bodies(search)])
     return None
 
@@ -65,11 +62,8 @@ def _needs_a_cut_in_the_graph(search: Search) -> bool:
     outputs = tuple(name for name in best.outputs if topology.producer.get(name) in nodes)
     bare = Candidate(uncut.source, frozenset(nodes), outputs)
     around = uncut.keeping(topology.with_support(nodes | readers, uncut.nodes)) or uncut
-    around = replace(
-        around,
-        nodes=around.nodes | bare.nodes,
-        outputs=tuple(dict.fromkeys((*outputs, *around.outputs))),
-    )
+    all_outputs = tuple(dict.fromkeys((*outputs, *around.outputs)))
+    around = replace(around, nodes=around.nodes | bare.nodes, outputs=all_outputs)
     # If even the bare nodes pass, the failure hangs on something else, and this tells nothing.
     return bool(outputs) and search.spares(around, outputs) and not search.spares(bare, outputs)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.failure import Match
-from onnxreduce._core.observation import Sought
+from onnxreduce._core.trial import Sought
 from onnxreduce._search.search import Guard, Proposal, Search
 
 _Passes = Callable[[Search], bool]

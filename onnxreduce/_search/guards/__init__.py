@@ -1,1 +1,0 @@
-"""Shrinking can set off a fault that the user's model never meets. Guards keep it out."""
