@@ -8,7 +8,7 @@ import pytest
 from benchmarks.networks import fixture
 from tests.helpers import ROOT, cli, ort_faults
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 TAKES_A_TARGET = ("reduce", "fix", "check", "diagnose", "batch")
 # The models fail, so these commands say so.
 EXITS_WITH_1 = ("check", "diagnose", "verify", "batch", "status")

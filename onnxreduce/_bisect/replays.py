@@ -13,7 +13,6 @@ import onnxreduce
 from onnxreduce._bisect import search
 from onnxreduce._bisect.environments import Environments
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, SetupError, Stopped, disk_errors
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.results import Release, Releases
@@ -77,7 +76,7 @@ class Replays:
         with unpack.undamaged(path):
             if unpack.blames_conversion(report):
                 raise InputError("This repro is of a conversion's damage, which no release fixes.")
-            failure = restored(Failure, report["failure"])
+            failure = Failure.from_json(report["failure"])
             if self._options.get("build_only") and failure.stage not in BUILD_STAGES:
                 raise InputError(
                     "This failure shows only when the model runs. Leave --build-only out."

@@ -11,7 +11,6 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxreduce._check.check import check_session
-from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
 from onnxreduce._core.failure import Failure, Match, match_in_any_release
 from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
@@ -45,7 +44,7 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
         report = unpack.read_report(folder, source)
         model = unpack.read_repro(folder, source)
         with unpack.undamaged(source):
-            failure = restored(Failure, report["failure"])
+            failure = Failure.from_json(report["failure"])
             runtime = wording.runtime_and_gpu(report["environment"]["target"])
             stored = _stored_options(report, model, options)
             if "calibration_cache" in stored:

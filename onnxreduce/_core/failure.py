@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from enum import IntEnum, auto
-from typing import Literal
+from typing import Any, Literal, cast
 
+from onnxreduce._core.conform import restored
 from onnxreduce._core.thresholds import APPROXIMATION_ERROR, KEPT_SHARE
 
 Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
@@ -96,6 +97,10 @@ class Failure:
     def repeats(self, first: Failure) -> bool:
         """Whether this is the same failure as `first`, even in another release's words."""
         return match_in_any_release(self, first) is Match.SAME
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> Failure:
+        return cast(Failure, restored(cls, data))
 
 
 def match(failure: Failure, first: Failure) -> Match:

@@ -186,23 +186,16 @@ class Releases:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _OfARun:
+class Result:
+    """What `reduce` found: the repro, its evidence and its diagnosis."""
+
+    status: Status
     directory: Path
     model: str
     original_nodes: int
     environment: dict[str, Any]
     options: dict[str, Any]
     """The options that differ from their defaults, as plain data with no local paths."""
-    checks: int = 0
-    seconds: float = 0.0
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result(_OfARun):
-    """What `reduce` found: the repro, its evidence and its diagnosis."""
-
-    status: Status
     original_failure: Failure | None = None
     failure: Failure | None = None
     appearance: str = ""
@@ -226,14 +219,17 @@ class Result(_OfARun):
     """Without the timing.cache beside it, the repro does not fail in every build."""
     failed_builds: int = 0
     builds: int = 0
+    checks: int = 0
     resumed_checks: int = 0
     work: float = 0.0
     """The nodes of all candidates that the search built, in whole models."""
+    seconds: float = 0.0
     seconds_to_repro: float = 0.0
     """Until the repro was verified; the rest went to the diagnosis."""
     history: tuple[HistoryStep, ...] = ()
     other_failures: tuple[OtherFailure, ...] = ()
     diagnosis: Diagnosis | None = None
+    notes: tuple[str, ...] = ()
     unfinished: tuple[str, ...] = ()
     """What a stop cut short: "search", "anonymize", "further-faults" or "diagnosis"."""
     anonymization: dict[str, Any] | None = None
@@ -289,10 +285,15 @@ class HeldBack:
 
 
 @dataclass(frozen=True, kw_only=True)
-class FixResult(_OfARun):
+class FixResult:
     """What `fix` changed, and whether the model now passes."""
 
     status: Literal["fixed", "passes", "not-fixed"]
+    directory: Path
+    model: str
+    original_nodes: int
+    environment: dict[str, Any]
+    options: dict[str, Any]
     file: Path | None = None
     """fixed.onnx, or if it is not fixed, the best so far."""
     changes: tuple[AppliedChange, ...] = ()
@@ -315,6 +316,9 @@ class FixResult(_OfARun):
     """With the nodes of the `blockers` cut out, the rest passes."""
     faults: tuple[Result, ...] = ()
     """The repros that were made on the way."""
+    checks: int = 0
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
     is_cut_short: bool = False
 
     @property

@@ -51,6 +51,7 @@ class Judge:
     """A check of the user's own takes the place of the target, the reference and the metric."""
     variant: str = ""
     """Tells its jobs in the journal from those of the run's own target."""
+    _attempts: dict[str, Iterator[int]] = field(default_factory=dict)
     _kept: dict[str, Evidence] = field(default_factory=dict)
     _timings: dict[str, bytes] = field(default_factory=dict)
 
@@ -154,7 +155,9 @@ class Judge:
             key += f"-{short_key(repr((settings, job.read and job.read.__qualname__)))}"
 
         def run() -> Observation:
-            evidence = self.examine(job, self.scheduler.journal.count(key))
+            # Repeats that run side by side need a number each, or they would share an engine.
+            numbers = itertools.count(self.scheduler.journal.count(key))
+            evidence = self.examine(job, next(self._attempts.setdefault(key, numbers)))
             if job.read is None:
                 return evidence.observation
             # Through JSON, so that it is the same whether it is new or comes from the journal.

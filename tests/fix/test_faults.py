@@ -83,6 +83,39 @@ def test_a_place_that_no_sample_depends_on_keeps_its_change(second, tmp_path):
 
 
 @ort_faults
+def test_a_change_inside_a_function_is_in_the_file(tmp_path):
+    net = parsed(
+        f"""g (float[3,3] a, float[3,3] past, float[3] v) => (float[3] y) {{
+            {WRONG_PRODUCT.format("p")}  q = local.Pool(past, v)  y = Add(p, q)
+        }}
+        <domain: "local", opset_import: ["" : 17]>
+        Pool (a, v) => (r) {{ {WRONG_PRODUCT.format("r")} }}""",
+        past=np.zeros((3, 3)),
+    )
+    result = fix(net, tmp_path, **ORT)
+    model = shipped(result, net)
+    assert_right_when_optimized(model, net, {**net.inputs, "past": net.inputs["a"]})
+    listed = {name for each in result.changes for name in each.nodes}
+    assert len(listed) == 2 and listed <= {node.name for node in model.graph.node}
+
+
+def test_a_remedy_that_does_not_apply_says_why(tmp_path):
+    net = parsed(
+        """g (float[1,1,4,4] x, float[1,2,2,2] grid) => (float[1,1,2,2] y) {
+            n = Neg(x)  y = GridSample<mode = "nearest">(n, grid)
+        }"""
+    )
+
+    def refuses(model, _):
+        return any(node.op_type == "GridSample" for node in model.graph.node)
+
+    (blocker,) = fix(net, tmp_path, check=refuses, repeats=1).blockers
+    (reason,) = blocker.declined
+    assert reason.startswith("gathers: it is for the linear mode")
+    assert reason in (tmp_path / "out" / "report.md").read_text()
+
+
+@ort_faults
 def test_dynamic_shapes_metadata_and_unused_inputs_stay(tmp_path):
     net = parsed(
         f"""g (float[n,m] a, float[n] v, float[1] unused) => (float[m] y) {{
