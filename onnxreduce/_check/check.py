@@ -17,8 +17,6 @@ def check_session(session: Session) -> CheckResult:
     if session.purpose == "replay" and session.saved:
         # They are a repro's expected.npz, and the run that wrote it has weighed rounding.
         failures = tuple(replace(each, rounding_untested=False) for each in failures)
-    elif evidence.remark:
-        session.note(evidence.remark)
     parts = {each.output: each.part for each in evidence.observation.failures}
     criteria = {name: each.within(parts.get(name)) for name, each in evidence.criteria.items()}
     measured = differences(evidence.expected, evidence.actual, criteria)

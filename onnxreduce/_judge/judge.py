@@ -119,13 +119,19 @@ class Judge:
         with self.sides.workers.fresh():
             return _concluded(runs(), until)
 
-    def failing_evidence(self, job: Job, sought: Sought, tries: int) -> Evidence | None:
-        """The outputs and the log of a run that shows the failure, if one of so many does."""
-        runs = (self.examine(job) for _ in range(tries))
-        return next((each for each in runs if sought.find(each.observation)), None)
+    def failing_evidence(self, job: Job, sought: Sought | None, tries: int) -> Evidence | None:
+        """The outputs and the log of a run that shows the failure, or with no `sought` any.
+
+        A run that is kept from the model's first check saves a build.
+        """
+        kept = [] if job.settings else [self.kept_evidence(job.case)]
+        for run in itertools.chain(kept, (self.examine(job) for _ in range(tries))):
+            if run and Verdict(job.sample, run.observation, sought).failure:
+                return run
+        return None
 
     def kept_evidence(self, case: Case) -> Evidence | None:
-        """That of a whole model's latest run, unless the journal stood in for it."""
+        """That of a whole model's latest failing run, or else of its latest, if there was one."""
         return self._kept.get(case.key + self.variant)
 
     def evidence_of_whole(self, case: Case) -> Evidence:
@@ -180,6 +186,8 @@ class Judge:
         if evidence.observation.unresolved.startswith("memory"):
             with workers.alone():
                 evidence = self._run(job, settings)
+        if job.is_reviewed:
+            evidence = self.reference.review(job, evidence)
         if job.is_whole:
             return self._keep(job.case, evidence, settings.get("engine", ""))
         return evidence if job.original is None else self._as_a_change(job, evidence)
@@ -250,9 +258,16 @@ class Judge:
         known = self.kept_evidence(case)
         if evidence.observation.failures or not (known and known.observation.failures):
             if not self.reference.identity:  # Any other reference looks at every sample.
-                self._kept.clear()
+                self._forget_all_but_the_first_failure()
             self._kept[case.key + self.variant] = evidence
         return evidence
+
+    def _forget_all_but_the_first_failure(self) -> None:
+        """Outputs can be large, but each further fault is attributed to the original's."""
+        kept = self._kept.copy()
+        first = next((key for key, each in kept.items() if each.observation.failures), None)
+        for key in kept.keys() - {first}:
+            self._kept.pop(key, None)
 
     def _as_a_change(self, job: Job, evidence: Evidence) -> Evidence:
         """A changed model also gets figures: its error, and whether it has a margin."""

@@ -26,6 +26,8 @@ class Job:
     """Those that differ from the run's own."""
     is_whole: bool = False
     """It is built as the user would build it, and not from the search's timing cache."""
+    is_reviewed: bool = False
+    """For a whole model: saved outputs have the last word on each run, and not the baseline."""
     is_experiment: bool = False
     read: Reader | None = None
     original: Case | None = None

@@ -74,15 +74,16 @@ def first_check(session: Session) -> FirstCheck:
 def first_failure(session: Session, cases: Sequence[Case]) -> Verdict:
     """The verdict on the first case that fails. Passes are repeated, as builds differ."""
     judge, cursor = session.judge, session.cursor
+    is_reviewed = session.saved is not None and session.purpose in ("check", "replay")
     runs = itertools.product(range(judge.repeats), cases)
     for builds, (attempt, case) in enumerate(runs, 1):
         ahead = judge.repeats - attempt if attempt and not judge.reuses_engine else 1
-        seen = cursor.observe_again(judge.trial(Job(case, is_whole=True)), ahead)
-        verdict = Verdict(case, seen, evidence=judge.kept_evidence(case))
-        if session.saved and session.purpose in ("check", "replay"):
-            verdict = _reviewed(judge, case)
+        trial = judge.trial(Job(case, is_whole=True, is_reviewed=is_reviewed))
+        seen = cursor.observe_again(trial, ahead)
+        verdict = Verdict(case, seen, evidence=judge.kept_evidence(case), builds=builds)
         require_verdict(session, verdict)
-        verdict = replace(verdict, builds=builds)
+        if session.purpose == "check" and verdict.evidence and verdict.evidence.remark:
+            session.note(verdict.evidence.remark)
         if counts(session, verdict):
             if verdict.evidence:
                 # The search starts from the tactics that fail.

@@ -19,6 +19,7 @@ from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.space import case_of
 from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.verdict import Verdict
 from onnxreduce._report import write
 from onnxreduce._run.layer_settings import LAYER_SETTINGS
 from onnxreduce._shrink.fault import Fault
@@ -48,8 +49,9 @@ def why_not_to_share(result: Result) -> str:
     return ""
 
 
-def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge]:
-    """Rename the repro if it still fails then. Returns the result, the repro and its judge."""
+def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge, Verdict]:
+    """Rename the repro if it still fails then. Also returns its judge, and the run that failed."""
+    assert fault.verified is not None
     own, original = case_of(fault.search.best), fault.source.case.model
     case, new_names = renamed(own)
     judge = fault.session.judge.renamed(new_names)
@@ -59,8 +61,8 @@ def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge]:
     if not verdict.failure:
         write.repro(fault.draft, own, fault.source.scratch.folder)
         result = _anonymized(result, fault.source.derived(own), None, old_names)
-        return result, own, fault.session.judge
-    fault.evidence, now = verdict.evidence, fault.describe(result.status, case)
+        return result, own, fault.session.judge, fault.verified
+    now = fault.describe(result.status, case)
     result = replace(
         result,
         failure=verdict.failure,
@@ -68,7 +70,8 @@ def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge]:
         profile=now.profile,
         repro_bytes=write.repro_bytes(fault.draft),
     )
-    return _anonymized(result, fault.source.derived(case), new_names, old_names), case, judge
+    result = _anonymized(result, fault.source.derived(case), new_names, old_names)
+    return result, case, judge, verdict
 
 
 def _anonymized(

@@ -14,7 +14,7 @@ from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.provenance import position_of
 from onnxreduce._graph.space import case_of, source_of
-from onnxreduce._judge.verdict import Evidence, Verdict
+from onnxreduce._judge.verdict import Verdict
 from onnxreduce._search.search import Search
 from onnxreduce._session.run import RunSession
 
@@ -32,8 +32,8 @@ class Fault:
         space, repeats = session.space(self.source), session.judge.repeats
         self.search = Search(session.cursor, space, start, first.seen, repeats)
         self.result = self.describe("running")
-        self.evidence: Evidence | None = None
-        """From verifying the written files."""
+        self.verified: Verdict | None = None
+        """The run in which the written repro failed, under the user's own names."""
         self.needless: dict[str, Any] = {}
         """The default of each of the user's settings that the repro fails without."""
         self.has_a_culprit = False
@@ -60,12 +60,12 @@ class Fault:
 
     def lab(self) -> Lab:
         """For experiments on the verified repro."""
-        result, rebase = self.result, self.search.space.rebase
-        assert self.evidence and result.failure
+        result, verified, rebase = self.result, self.verified, self.search.space.rebase
+        assert verified and verified.evidence and verified.failure
         repro, original = (source_of(rebase(each)) for each in (self.search.best, self.start))
         is_minimal = result.status == "reduced" or len(result.nodes) == 1
         is_flaky = result.failed_builds < result.builds
-        seen = self.evidence, result.failure
+        seen = verified.evidence, verified.failure
         return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
 
     def use_own_timings(self) -> None:

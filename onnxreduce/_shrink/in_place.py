@@ -31,7 +31,7 @@ from onnxreduce._graph.editor import injected
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._judge.judge import Judge
-from onnxreduce._judge.verdict import Evidence, Job, Verdict
+from onnxreduce._judge.verdict import Evidence, Job
 from onnxreduce._shrink.effects import RealError, size
 from onnxreduce._shrink.taps import Local, NoEvidence, Taps
 
@@ -53,8 +53,6 @@ class InPlace:
     """Makes the trials that attribute a wrong output."""
 
     judge: Judge
-    first: Verdict
-    """The check that the search started from, whose evidence saves a build."""
 
     def __call__(
         self, host: Candidate, sites: Sequence[frozenset[int]], sought: Sought | None, tries: int
@@ -69,7 +67,7 @@ class InPlace:
 
         def run() -> Observation:
             try:
-                seen = self._failing_evidence(source.case, sought, 4 * tries)
+                seen = self.judge.failing_evidence(Job(source.case), sought, 4 * tries)
                 if seen is None or not seen.actual:
                     raise NoEvidence("the original gave no wrong output")
                 test = _Test(Taps(self.judge.metric, source), seen, sought, tries)
@@ -79,13 +77,6 @@ class InPlace:
 
         digest = hashlib.sha256(repr(question).encode()).hexdigest()
         return Trial(f"{case.key}-{digest[:16]}", case.size, run, True)
-
-    def _failing_evidence(self, case: Case, sought: Sought | None, tries: int) -> Evidence | None:
-        kept = self.first.evidence if case.key == self.first.sample.key else None
-        if sought is None:
-            return kept or self.judge.kept_evidence(case) or self.judge.examine(Job(case))
-        is_enough = kept and sought.find(kept.observation)
-        return kept if is_enough else self.judge.failing_evidence(Job(case), sought, tries)
 
 
 class _Test:

@@ -31,7 +31,7 @@ def publish(
 ) -> Result:
     """Put the fault's files into its directory, and return its final result."""
     session, draft, judge = fault.session, fault.draft, fault.session.judge
-    if fault.evidence is None:
+    if (verified := fault.verified) is None:
         write.summary(draft := session.folder.new_draft(), fault.result)
         return session.publish(draft, fault.result)
     fault.use_own_timings()
@@ -44,14 +44,15 @@ def publish(
         write.summary(draft, result, withheld=reason)
         return session.publish(draft, result)
     else:
-        result, case, judge = anonymize(fault, result)
+        result, case, judge, verified = anonymize(fault, result)
+    assert verified.evidence is not None
     finding = Finding(
         replace(result, seconds=round(session.scheduler.budget.elapsed, 2)),
         draft,
         case,
         session.folder.scratch,
         None if session.options.anonymize else fault.source.case,
-        fault.evidence,
+        verified.evidence,
         None if judge.check else judge.sides.target.having(**fault.needless),
         judge.sides.baseline,
         judge.sides.traits,

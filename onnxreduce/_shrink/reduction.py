@@ -41,7 +41,7 @@ class _Reduction:
     def __init__(self, fault: Fault) -> None:
         self._fault, self._session, self._search = fault, fault.session, fault.search
         judge, whole = fault.session.judge, fault.source.whole
-        in_place = None if judge.check else InPlace(judge, fault.first)
+        in_place = None if judge.check else InPlace(judge)
         uncut, options = None if fault.start == whole else whole, fault.session.options
         self._hunt = Hunt(in_place, keep_values=options.keep_values, uncut=uncut)
         self._status: Status = "partial"
@@ -123,7 +123,7 @@ class _Reduction:
             result = _attributed(result, attribution)
             is_refuted = self._hunt.is_stuck or attribution.assessment.standing == "refuted"
             fault.has_a_culprit = not is_refuted
-        fault.evidence = verdict.evidence
+        fault.verified = verdict
         fault.result = replace(
             result,
             unfinished=tuple(self._unfinished),

@@ -11,6 +11,7 @@ from polygraphy.comparator import IterationResult, RunResults
 
 import onnxreduce
 from benchmarks.networks import fixture
+from tests.fix.helpers import run
 from tests.helpers import cli, operators, ort_faults, parsed
 
 NET = parsed("g (float[2,4] x) => (float[2,4] y) { a = Exp(x) [act] b = Tanh(a) y = Neg(b) }")
@@ -90,6 +91,20 @@ def test_if_the_reference_agrees_the_targets_fault_is_reduced(tmp_path):
 def test_tf32_in_the_framework_is_no_bad_export_unless_the_limit_is_firm(tmp_path):
     expected = saved(tmp_path, y=RIGHT * 1.001)
     assert not check(expected).fails and check(expected, atol=1e-5).fails
+
+
+@ort_faults
+def test_a_reference_that_differs_on_an_early_sample_is_named(tmp_path):
+    """The saved outputs are the target's own. On zeros, the reference agrees with them."""
+    net = fixture("transpose_matvec")
+    zeros = {name: 0 * value for name, value in net.inputs.items()}
+    files = [tmp_path / "first.npz", tmp_path / "second.npz"]
+    for file, feeds in zip(files, (net.inputs, zeros), strict=True):
+        (y,) = run(net.model, feeds, optimized=True)
+        np.savez(file, y=y)
+    result = onnxreduce.check(net.model, [net.inputs, zeros], expected=files, target="onnxruntime")
+    assert not result.fails
+    assert any("differs from --expected on sample 1" in each for each in result.notes)
 
 
 def test_they_stand_in_for_a_reference_that_cannot_run_the_model(tmp_path):

@@ -8,6 +8,7 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import FIXTURES, fixture, spliced
+from onnxreduce._fix import cures
 from tests.fix.helpers import (
     ORT,
     assert_right_when_optimized,
@@ -30,6 +31,15 @@ def test_a_fault_inside_a_large_network(name, tmp_path):
     assert all(each.startswith("fault/") for each in change.nodes)
     assert result.minimal and not (change.is_last_resort or result.settings)
     assert result.error_after < 1e-4 and result.fixed_ms > 0
+
+
+@ort_faults
+def test_cures_are_tried_under_the_users_names_when_repros_are_anonymous(tmp_path, monkeypatch):
+    labs, rewrites = [], cures.rewrites
+    monkeypatch.setattr(cures, "rewrites", lambda lab: labs.append(lab) or rewrites(lab))
+    result = fix(fixture("transpose_matvec"), tmp_path, anonymize=True, **ORT)
+    assert result.status == "fixed" and result.faults[0].failure.output != "y"
+    assert [(lab.failure.output, list(lab.evidence.actual)) for lab in labs] == [("y", ["y"])]
 
 
 @ort_faults

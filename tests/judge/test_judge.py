@@ -102,3 +102,28 @@ def test_saved_outputs_are_a_reference_that_can_overrule_the_baseline(tmp_path):
 
     change = [Job(sample("Relu"), original=SAMPLE)]
     assert judge_of(tmp_path, WRONG, reference=saved).ask(change).passes
+
+
+def test_saved_outputs_see_each_build_by_itself(tmp_path):
+    """The last build is the one that only the saved outputs can tell from the baseline's."""
+
+    def saved(metric):
+        return SavedOutputs(metric, {SAMPLE: {"y": -RIGHT}})
+
+    judge = judge_of(tmp_path, WRONG, WRONG, gives(RIGHT), reference=saved)
+    verdict = judge.ask([Job(SAMPLE, is_whole=True, is_reviewed=True)], tries=3)
+    assert (verdict.answer, verdict.builds) == (False, 3)
+
+
+def test_the_originals_failing_run_outlasts_later_whole_models(tmp_path):
+    judge = judge_of(tmp_path, WRONG, WRONG, gives(RIGHT))
+    for case in (SAMPLE, sample("Neg"), sample("Exp")):
+        judge.ask([Job(case, is_whole=True)])
+    assert judge.failing_evidence(JOBS[0], None, 4).observation.failures
+    assert judge.sides.workers.builds == 3 and judge.kept_evidence(sample("Neg")) is None
+
+
+@pytest.mark.parametrize(("tries", "is_found"), [(2, False), (3, True)])
+def test_a_run_that_passes_is_no_evidence_of_a_failure(tmp_path, tries, is_found):
+    judge = judge_of(tmp_path, gives(RIGHT), gives(RIGHT), WRONG)
+    assert (judge.failing_evidence(JOBS[0], None, tries) is not None) is is_found

@@ -200,6 +200,16 @@ def test_a_further_fault_of_one_tactic_is_found(classic, tmp_path):
     assert [each.nodes[0].op_type for each in (result, *result.further)] == ["Abs", "Sin"]
 
 
+def test_every_build_is_held_against_the_saved_outputs(classic, tmp_path):
+    """Only the second build of Sin gives the cosine that was saved."""
+    classic("10", ODDS="1000")
+    net = chain("Sin")
+    np.savez(tmp_path / "saved.npz", t1=np.cos(net.inputs["t0"]))
+    assert not onnxreduce.check(net.model, net.inputs, repeats=1).fails
+    result = onnxreduce.check(net.model, net.inputs, expected=tmp_path / "saved.npz", jobs=1)
+    assert result.fails and result.attempts == 2
+
+
 def test_a_repro_that_needs_a_cache_is_not_anonymous(classic, tmp_path):
     classic("10", ODDS="1000")
     result = reduce(chain("Exp", "Sin"), tmp_path, anonymize=True, diagnose=False)
