@@ -20,6 +20,10 @@ class Stopped(OnnxReduceError):
     """Time ran out, or the user asked to stop, before there was a result."""
 
 
+class StoppedBehind(Stopped):
+    """The run had not caught up with an earlier one in its folder. The message is a sentence."""
+
+
 @contextmanager
 def disk_errors() -> Iterator[None]:
     try:
@@ -40,5 +44,7 @@ def plain_errors() -> Iterator[None]:
     try:
         with disk_errors():
             yield
+    except StoppedBehind as error:
+        raise Stopped(str(error)) from None
     except Stopped as reason:
         raise Stopped(f"Stopped ({reason}) before there was a result. Give it more time.") from None

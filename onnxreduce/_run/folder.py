@@ -17,7 +17,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from onnxreduce._core import files
-from onnxreduce._core.errors import InputError, Stopped
+from onnxreduce._core.errors import InputError, StoppedBehind
 
 LOCK = ".lock"
 _FORMAT = {"format": "onnxreduce-run", "version": 1}
@@ -68,7 +68,10 @@ class RunFolder:
         """
         if self._merit_at(place) > _merit(_read_json(draft / _REPORT)):
             if stop_reason:
-                raise Stopped(f"{stop_reason}; the better results in {place} are the last run's")
+                raise StoppedBehind(
+                    f"Stopped ({stop_reason}) before it was as far as the last run, whose results "
+                    f"stay in {place}. The same command goes on from here."
+                )
             self._set_aside(self._results_at(place), "The last run had other results, which")
         self._replace(place, draft)
         if place != self.path:

@@ -186,7 +186,7 @@ def test_a_stopped_run_goes_on_and_a_finished_one_repeats_no_check(tmp_path):
     assert shipped(fix(net, tmp_path, **ORT), net) == model and journal.read_text() == lines
 
     stop.clear()
-    with pytest.raises(onnxreduce.Stopped, match="are the last run's"):
+    with pytest.raises(onnxreduce.Stopped, match="last run, whose results stay in"):
         fix(net, tmp_path, stop=stop, progress=progress, **ORT)
     with pytest.raises(onnxreduce.InputError):
         fix(net, tmp_path, freeze=["typo"], **ORT)
