@@ -54,11 +54,11 @@ class Build(NamedTuple):
 
 
 class PlanBuilder:
-    """Carries out plans on one model, and has the judge check the results."""
+    """Carries out plans on one model, and makes jobs of the results for the judge."""
 
     def __init__(self, case: Case, judge: Judge, lowering: Lowering | None = None) -> None:
         """With a `lowering`, every result is converted to FP16 or BF16."""
-        self.judge, self._lowering, self._own = judge, lowering, judge.sides.target.settings
+        self._lowering, self._own = lowering, judge.sides.target.settings
         self.converts = lowering is not None
         self.pins_layers = judge.sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
         """The builder chooses precisions, and has to be told where not to."""

@@ -40,6 +40,8 @@ SIGNIFICANT_BITS = {
     int(TensorProto.BFLOAT16): 8,
 }
 HALF_TYPES = frozenset({int(TensorProto.FLOAT16), int(TensorProto.BFLOAT16)})
+# Runtimes have no Neg for the other types.
+NEGATABLE_TYPES = frozenset({*SIGNIFICANT_BITS, int(TensorProto.INT32), int(TensorProto.INT64)})
 _LAST_PORTABLE_TYPE = TensorProto.BFLOAT16
 
 

@@ -46,7 +46,7 @@ class SavedOutputs(Reference):
         for case in self._values:
             run = self.sides.run_baseline(case)
             if not run.problem and (difference := self._difference(case, run.outputs)):
-                on_target = self.review(Job(case), examine(Job(case))).observation
+                on_target = examine(Job(case, is_reviewed=True)).observation
                 raise InputError(f"{self._blame(case, difference, on_target)} Nothing was reduced.")
 
     def _outputs(self, case: Case) -> Tensors:

@@ -34,7 +34,7 @@ class RunFolder:
         self.notes: list[str] = []
         """For the user: where files went that could not stay."""
         self._marker = {**_FORMAT, "fingerprint": None, **read_marker(path / _MARKER, _FORMAT)}
-        self._digests = _listed_files(path, self._marker)
+        self._digests = _result_digests(path, self._marker)
         self._own_faults: set[str] = set()
 
     def expect(self, *, anonymous: bool) -> None:
@@ -188,7 +188,7 @@ def claim(path: Path) -> Iterator[RunFolder]:
 
 def has_all_results(path: Path) -> bool:
     """Whether a run has finished here, and none of the files that it wrote is gone."""
-    names = _listed_files(path, read_marker(path / _MARKER, _FORMAT))
+    names = _result_names(path, read_marker(path / _MARKER, _FORMAT))
     return "report.md" in names and all((path / name).exists() for name in names)
 
 
@@ -226,17 +226,21 @@ def read_marker(file: Path, form: dict[str, Any]) -> dict[str, Any]:
     return marker
 
 
-def _listed_files(path: Path, marker: dict[str, Any]) -> dict[str, str]:
-    """The results that earlier runs wrote, each with its digest."""
-    if not isinstance(listed := marker.get("files"), dict):
+def _result_names(path: Path, marker: dict[str, Any]) -> list[str]:
+    """The results that earlier runs wrote."""
+    if not isinstance(names := marker.get("files"), dict):
         unlisted = _unlisted_results(path) if marker else ()
-        listed = {
-            each.relative_to(path).as_posix(): files.digest(each) if each.is_file() else ""
-            for each in unlisted
-        }
+        names = [each.relative_to(path).as_posix() for each in unlisted]
     # The folder may be a stranger's, whose list must not reach outside it.
-    inside = (n for n in listed if (path / n).resolve().parent.is_relative_to(path.resolve()))
-    return {name: str(listed[name]) for name in inside}
+    return [n for n in names if (path / n).resolve().parent.is_relative_to(path.resolve())]
+
+
+def _result_digests(path: Path, marker: dict[str, Any]) -> dict[str, str]:
+    """Each result with its digest, for which a folder with no list has to be read whole."""
+    names = _result_names(path, marker)
+    if isinstance(listed := marker.get("files"), dict):
+        return {name: str(listed[name]) for name in names}
+    return {name: files.digest(path / name) if (path / name).is_file() else "" for name in names}
 
 
 def _unlisted_results(path: Path) -> Iterator[Path]:

@@ -26,7 +26,9 @@ class Fault:
         self, session: RunSession, first: Verdict, start: Candidate, directory: Path
     ) -> None:
         """`first` is the check in which `start` failed."""
-        self.session, self.first, self.start, self.directory = session, first, start, directory
+        self.session, self.start, self.directory = session, start, directory
+        self.failure = first.seen.failures[0]
+        """As the whole model shows it."""
         self.source = source_of(start)
         self.draft = session.folder.new_draft()
         space, repeats = session.space(self.source), session.judge.repeats
@@ -40,11 +42,6 @@ class Fault:
         """False if it is mere rounding, or if every smaller model was refuted."""
         self.helpful_settings: list[Setting] | None = None
         """Set once it is diagnosed."""
-
-    @property
-    def failure(self) -> Failure:
-        """As the whole model shows it."""
-        return self.first.seen.failures[0]
 
     def describe(self, status: Status, repro: Case | None = None) -> Result:
         """The result as it stands, for the search's best unless another repro is given."""

@@ -42,7 +42,7 @@ class Faults:
             return None
         case, judge = source.carve(rest), session.judge
         history = session.cursor.history(judge.trial(Job(case)))
-        known = (Verdict(case, seen, evidence=judge.kept_evidence(case)) for seen in history)
+        known = (Verdict(case, seen) for seen in history)
         verdict = next((each for each in known if counts(session, each)), None)
         verdict = verdict or first_failure(session, [case])
         return (verdict, rest) if verdict.fails else None

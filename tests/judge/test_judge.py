@@ -14,6 +14,10 @@ JOBS = [Job(SAMPLE)]
 WRONG = gives(-RIGHT)
 
 
+def saved(metric):
+    return SavedOutputs(metric, {SAMPLE: {"y": -RIGHT}})
+
+
 @pytest.mark.parametrize(
     ("target", "baseline", "answer", "why"),
     [
@@ -97,19 +101,12 @@ def test_a_changed_model_is_told_its_error_and_its_margin(tmp_path, offset, has_
 
 
 def test_saved_outputs_are_a_reference_that_can_overrule_the_baseline(tmp_path):
-    def saved(metric):
-        return SavedOutputs(metric, {SAMPLE: {"y": -RIGHT}})
-
     change = [Job(sample("Relu"), original=SAMPLE)]
     assert judge_of(tmp_path, WRONG, reference=saved).ask(change).passes
 
 
 def test_saved_outputs_see_each_build_by_itself(tmp_path):
     """The last build is the one that only the saved outputs can tell from the baseline's."""
-
-    def saved(metric):
-        return SavedOutputs(metric, {SAMPLE: {"y": -RIGHT}})
-
     judge = judge_of(tmp_path, WRONG, WRONG, gives(RIGHT), reference=saved)
     verdict = judge.ask([Job(SAMPLE, is_whole=True, is_reviewed=True)], tries=3)
     assert (verdict.answer, verdict.builds) == (False, 3)

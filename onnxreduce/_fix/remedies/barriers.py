@@ -15,7 +15,6 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.editor import with_outputs
 from onnxreduce._graph.scope import Scope
 
-_SIGNED = {*ops.SIGNIFICANT_BITS, TensorProto.INT32, TensorProto.INT64}
 _Barrier = Callable[[Scope, str, str], str | None]
 
 
@@ -36,7 +35,7 @@ def negated_twice(scope: Scope, tensor: str, op: str = "Neg") -> str:
 def opposite(scope: Scope, name: str) -> str:
     """The operator that negates this tensor, if there is one."""
     element = scope.element(name)
-    return "Not" if element == TensorProto.BOOL else "Neg" if element in _SIGNED else ""
+    return "Not" if element == TensorProto.BOOL else "Neg" if element in ops.NEGATABLE_TYPES else ""
 
 
 def _negated(scope: Scope, name: str, result: str) -> str | None:
@@ -64,7 +63,7 @@ def _marked(draft: Draft, places: Collection[str]) -> Applied:
     inner -= {*protos.names(graph.output), *ops.fixed_tensors(graph)}
     for node in (each for each in graph.node if each.name in places):
         for name in (each for each in node.output if each in inner and case.element_type(each)):
-            dims = protos.dims(case.types[name])
+            dims = case.dims(name)
             dims = dims and [dim if isinstance(dim, int) else None for dim in dims]
             declared.append(helper.make_tensor_value_info(name, case.element_type(name), dims))
             marked.append(node.name)

@@ -60,8 +60,7 @@ def spaced(case: Case, place: Place, values: Source, name: str, earlier: str) ->
     if np.array_equal(skipped, kept):
         return None
     editor, element = Editor(case), values.case.element_type(name)
-    # Runtimes have no Neg for the other types.
-    has_neg = element in (0, TensorProto.INT32, TensorProto.INT64, *ops.SIGNIFICANT_BITS)
+    has_neg = not element or element in ops.NEGATABLE_TYPES
     with (scope := editor.scope(editor.graph_at(place))).inserting(values.topology.producer[name]):
         signed = earlier if has_neg else scope.add("Cast", earlier, to=TensorProto.FLOAT)
         spacer = scope.add("Neg", scope.add("Neg", signed))
