@@ -124,6 +124,8 @@ class FaultGroup:
 
     @property
     def operators(self) -> str:
+        if self.best.failure.rounding and not self.best.minimal:
+            return "Rounding, with no node to blame"
         shown, rest = self.best.operators[:8], self.best.operators[8:]
         return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 
@@ -152,7 +154,9 @@ class Summary:
         groups: dict[str, list[Repro]] = {}
         for repro in (each for record in self.records.values() for each in record.repros):
             groups.setdefault(repro.fault, []).append(repro)
-        faults = [FaultGroup(min(e, key=_merit), sorted(r.job for r in e)) for e in groups.values()]
+        faults = [
+            FaultGroup(min(e, key=_merit), sorted({r.job for r in e})) for e in groups.values()
+        ]
         return sorted(faults, key=lambda each: (not each.best.minimal, -len(each.jobs), each.jobs))
 
     @property

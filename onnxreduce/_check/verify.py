@@ -90,6 +90,8 @@ def _stored_options(
         layers = layer_settings.layer_names(Case(model, {}))
         stored[name] = layer_settings.within(stored[name], layers) or None
     inputs, outputs = protos.names(model.graph.input), protos.names(model.graph.output)
+    for name in stored.keys() & {"min_values", "max_values"}:
+        stored[name] = {each: stored[name][each] for each in stored[name] if each in inputs} or None
     if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
         stored["outputs"] = chosen
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:

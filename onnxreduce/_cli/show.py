@@ -201,6 +201,8 @@ def _next_step(result: Result) -> str:
     is_no_bug = result.blames_conversion or result.status == "no-local-culprit"
     if verdict in ("precision-loss", "model-problem") or is_no_bug:
         return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
+    if verdict == "reference-bug":
+        return "Open report.html there. The target is right: report this to ONNX Runtime instead."
     post = "post report.md and attach bundle.zip"
     if verdict == "unsupported":
         return f"Open report.html there. This is no bug; to ask for the feature, {post}."

@@ -41,9 +41,19 @@ def types_by_layer(flag: str, items: list[str]) -> dict[str, str]:
     return types
 
 
+def integers_by_name(flag: str, items: list[str]) -> dict[str, list[int]]:
+    by_name = words_by_name(flag, words(flag, items))
+    for name, word in by_name.items():
+        if not (name and re.fullmatch(r"\[?-?\d+(?:(?:x|, *)-?\d+)*\]?", word)):
+            raise InputError(f"{flag} takes NAME:2 or NAME:[1,64], not {items}.")
+    return {name: list(map(int, re.findall(r"-?\d+", word))) for name, word in by_name.items()}
+
+
 FOR_SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "workspace": mebibytes,
     "tactic_sources": words,
+    "min_values": integers_by_name,
+    "max_values": integers_by_name,
     "layer_precisions": types_by_layer,
     "layer_output_types": types_by_layer,
 }

@@ -88,6 +88,11 @@ class Candidate:
         nodes = frozenset(self.topology.ancestors([producer], self.nodes))
         return replace(self, nodes=nodes, outputs=(output,))
 
+    def with_outputs(self, outputs: Iterable[str]) -> Candidate:
+        """With only these of its outputs, and without the nodes that only the others need."""
+        fewer = replace(self, outputs=tuple(outputs))
+        return self if fewer == self else replace(fewer, nodes=fewer.feeding_outputs)
+
     def _without_orphans(self, nodes: Iterable[int]) -> set[int]:
         """A node cannot outlive the producer of an input that no value can stand in for."""
         topology = self.topology

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 from onnxreduce._core.conform import restored
 from onnxreduce._core.thresholds import APPROXIMATION_ERROR, KEPT_SHARE
 
-Kind = Literal["values", "nonfinite", "shape", "error", "crash", "hang", "check"]
+Kind = Literal["values", "nonfinite", "shape", "unwritten", "error", "crash", "hang", "check"]
 BUILD_STAGES = ("parse", "build")
 STAGES = (*BUILD_STAGES, "load", "run")
 # Where in a runtime's source an error was raised, which changes from release to release.

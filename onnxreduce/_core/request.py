@@ -42,6 +42,8 @@ class Run:
     message: str = ""
     log: str = ""
     seconds: float = 0.0
+    stand_in: str = ""
+    """What gave the outputs, if the side lacks a kernel for the model as it is."""
 
     @property
     def is_unresolved(self) -> bool:

@@ -10,7 +10,13 @@ from onnxreduce._core.failure import Difference, Failure
 
 Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
 Cause = Literal[
-    "runtime-bug", "precision-loss", "unsupported", "model-problem", "unknown", "passes"
+    "runtime-bug",
+    "precision-loss",
+    "unsupported",
+    "model-problem",
+    "reference-bug",
+    "unknown",
+    "passes",
 ]
 Outcome = Literal["confirmed", "ruled-out", "untested"]
 
@@ -19,6 +25,7 @@ _HEADLINES = {
     "precision-loss": "Expected precision loss",
     "unsupported": "Unsupported by the runtime",
     "model-problem": "A problem in the model",
+    "reference-bug": "The reference is wrong",
     "unknown": "Cause not established",
     "passes": "The model does not fail",
 }
@@ -200,15 +207,18 @@ class Result:
     failure: Failure | None = None
     appearance: str = ""
     """What the repro's wrong values look like, where a pattern fits them."""
+    stand_in: str = ""
+    """What gave the repro's right outputs, if the reference lacks a kernel for it."""
     verified: bool = False
     """The written files showed the failure in fresh processes."""
     minimal: bool = False
     """No single node can be removed without losing the failure, and each removal was checked."""
     attribution: Literal["confirmed", "inconclusive"] | None = None
-    """Whether the repro was shown to cause the original's failure; None if there is no culprit."""
+    """Whether the repro was shown to cause the original's failure. None if there is no culprit,
+    or if every node of the model is needed."""
     attribution_evidence: AttributionEvidence | None = None
     fault: str = ""
-    """Equal for repros of the same fault."""
+    """Equal for repros of the same fault, in any model and any run."""
     nodes: tuple[ReproNode, ...] = ()
     repro_bytes: int = 0
     profile: dict[str, list[list[int]]] = field(default_factory=dict)

@@ -113,6 +113,16 @@ def _by_layer(key: str, trtexec: str, **row: Any) -> Any:
     )
 
 
+def _bound_of_values(bound: str) -> Any:
+    return _tensorrt_setting(
+        None,
+        applied={TRT: lambda values: {f"{bound}_values": dict(values)}},
+        help=f"The profile's {bound} for an axis or size as input. Default: the samples'.",
+        metavar="NAME:VALUES...",
+        label=f"{bound} values {{}}",
+    )
+
+
 def _passed_as(key: str, *runtimes: str) -> dict[str, Callable[[Any], dict[str, Any]]]:
     """For `Row.applied`: these runtimes' runners get the value as it is, under this key."""
     return dict.fromkeys(runtimes, lambda value: {key: value})
@@ -230,6 +240,8 @@ class BuilderSettings:
     layer_output_types: Mapping[str, str] | None = _by_layer(
         "layer_output_types", "--layerOutputTypes", help="The type of those layers' outputs."
     )
+    min_values: Mapping[str, Sequence[int]] | None = _bound_of_values("min")
+    max_values: Mapping[str, Sequence[int]] | None = _bound_of_values("max")
     calibration_cache: str | os.PathLike[str] | None = _tensorrt_setting(
         None,
         # The runner gets `calibration`, which is the part of it that suits the model.

@@ -66,3 +66,8 @@ class Side:
                 for key, each in apply[kind](value).items():
                     settings[key] = settings.get(key, {}) | each if isinstance(each, dict) else each
         return settings
+
+
+EVALUATOR = Side("onnx-reference", role="reference")
+# What stands in for ONNX Runtime where it lacks a kernel.
+IN_FP32, ON_THE_EVALUATOR = "ONNX Runtime with FP64 computed in FP32", "onnx.reference"

@@ -8,7 +8,9 @@ repro.py embeds.
 # The significant bits of a computation. FP32 and FP64 sums lose a few to their order, and a GPU's
 # fast exp, erf and tanh lose more.
 FP64_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS, BF16_BITS = 51, 22, 14, 11, 8
-# Ties are rare, so steps are probed more coarsely: a flip that the target shows must show there.
+# The noise of a probe is this many bits coarser than the target's rounding.
+COARSER_BITS = 2
+# Ties are rare, so a model with steps gets more noise: a flip on the target must show there too.
 STEP_BITS = 18
 # A DFT's error is a share of its largest result. The reference's is about 2**-17 at 400 points.
 BITS_LOST_IN_A_TRANSFORM = 4
@@ -28,8 +30,16 @@ PART_GAP, FEWEST_VALUES_APART = 8, 4
 # A part with no gap often comes from cancellation, and may be this many times as noisy.
 PART_SLACK = 10
 
-# Rounding explains an error up to this many times that of a probe, in a whole output and in a part.
+# Rounding explains up to this many times a value's largest move in a probe; more in a part.
 ROUNDING_MARGIN, PART_ROUNDING_MARGIN = 2, 4
+# A group of probes reaches this many times as far as they lie apart.
+GRAINS_IN_A_GROUP = 8
+# On a pole, a value may be off by this many times its own size.
+POLE = 256
+# An error of this many times a probe's is not worth another probe.
+FAR_BEYOND_NOISE = 16
+# A node is ill-conditioned if its result moves this many times as far as its operands.
+AMPLIFICATION = 16
 # A probe has flipped the same value if it is nearer to the target's by this factor.
 SAME_FLIP = 0.1
 # With default tolerances, an error this small that rounding explains is no failure at all.
@@ -68,10 +78,8 @@ LOST_PART, LEAST_LOST_PART = 0.7, 1 / 8
 # A place is confirmed if it gives this share of the loss alone, or takes it along when put right.
 TELLING_SHARE = 0.25
 
-# Experiments: errors within these factors are alike, with extra outputs and with emulated TF32.
-SAME_DRIFT, SAME_TF32_ERROR = 2, 4
-# TF32 is the cause only if it makes this many times the error of the model's other rounding.
-TF32_STANDS_OUT = 2
+# Experiments: with extra outputs, an error within this factor is the same.
+SAME_DRIFT = 2
 # A tie at a Quantize can fall either way, but no more than this share of the values lies on one.
 MOST_TIES = 0.1
 

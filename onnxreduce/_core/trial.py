@@ -32,6 +32,10 @@ class Observation:
     """The build was stopped on purpose, having got past where the sought error comes."""
     fused: Sequence[Sequence[str]] = ()
     """For a whole model that fails: the names of the nodes in each layer that has several."""
+    stand_in: str = ""
+    """What gave the right outputs, if the reference lacks a kernel for this model."""
+    pinned: Sequence[str] = ()
+    """The inputs for whose present values alone the engine was built."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 

@@ -19,9 +19,9 @@ from onnxreduce._session.session import Session
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
-    "declared_shapes sane_reference undefined overflow calibration saturation tf32 edge support "
-    "optimizer quantization fusion half_precision third_opinion regression levels drift "
-    "random_inputs"
+    "unwritten declared_shapes sane_reference undefined overflow calibration saturation edge tf32 "
+    "support optimizer quantization fusion half_precision third_opinion regression levels drift "
+    "core random_inputs"
 )
 
 
@@ -90,7 +90,8 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
         causes = [each for each in causes if each.cause != "runtime-bug"]
     if causes and causes[0].cause is not None:
         verdict = causes[0].cause
-        summary = " ".join([e.experiment.evidence for e in causes if e.cause == verdict][:2])
+        findings = [e.finding or e.experiment.evidence for e in causes if e.cause == verdict]
+        summary = " ".join(findings[:2])
         if verdict == "runtime-bug" and (doubt := _not_ruled_out(lab, answers)):
             return "unknown", f"{summary} But {doubt}, so it may be no bug."
         return verdict, summary

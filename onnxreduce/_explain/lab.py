@@ -10,8 +10,10 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Cause, Experiment, Outcome, Workaround
 from onnxreduce._core.trial import Sought
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.rounding import Precision
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.criterion import Criterion, differences
+from onnxreduce._judge.rounding import Suspect, probe
 from onnxreduce._judge.verdict import Evidence, Job, Reader, Verdict
 from onnxreduce._run.sides import Sides
 from onnxreduce._session.session import Session
@@ -39,7 +41,9 @@ class Answer:
     """One with which every build fails, where others pass."""
     is_finished: bool = True
     is_decisive: bool = False
-    """Its cause stands whatever the others found, as they took the reference for right."""
+    """Its cause stands whatever the others found."""
+    finding: str = ""
+    """What the diagnosis says of it, if that is less than all of its evidence."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,13 @@ class Question:
     ) -> Answer:
         experiment = Experiment(self.name, self.text, outcome, evidence, data)
         return Answer(self, experiment, cause, remedies)
+
+    def found(
+        self, finding: str, steps: Sequence[str], cause: Cause, remedies: Sequence[Setting] = ()
+    ) -> Answer:
+        """A cause, and the steps that led to it, which only the table of experiments shows."""
+        answer = self.answer("confirmed", " ".join([finding, *steps]), cause, remedies)
+        return replace(answer, finding=finding)
 
     def tested(
         self,
@@ -135,6 +146,13 @@ class Lab:
         """The same for one build, with what `read` makes of its evidence."""
         verdict = self.session.judge.ask([self.job(case, read, **settings)], 1, self.sought)
         return verdict, verdict.seen.reading
+
+    def is_rounding(self, precision: Precision | None = None, pairs: int = 0) -> bool:
+        """Whether rounding explains a mismatch: in another precision, or with more probes."""
+        name, seen = self.failure.output or "", self.evidence
+        suspect = Suspect(self.failure, seen.expected[name], seen.actual[name], self.criterion)
+        probe(self.case, [suspect], self.sides, precision, pairs)
+        return suspect.is_explained
 
     def error_of(
         self, outputs: Tensors, against: Tensors | None = None, name: str | None = None

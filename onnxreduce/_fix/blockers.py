@@ -31,6 +31,7 @@ _BY_MESSAGE = {
 _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
     "unsupported": "Export the model without this, write a plugin, or try a newer release.",
+    "reference-bug": "The target is right here. Choose another --reference.",
     "model-problem": "Correct the model, or its exporter.",
     "precision-loss": "Loosen the tolerance. If this model is in FP16, --convert its FP32 form.",
 }

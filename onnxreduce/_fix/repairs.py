@@ -127,7 +127,7 @@ class Repairs:
 
     def cures(self, fault: Fault, plan: Plan) -> Iterator[list[Plan]]:
         """Plans with what makes the repro pass: rewrites, then settings, then extra outputs."""
-        lab, first = fault.lab(), self.faults.distinct[fault.result.fault]
+        lab, first = fault.lab(), self.faults.distinct[fault.likeness]
         diagnosis, why = first.result.diagnosis, blockers.reason(fault.failure)
         if diagnosis and diagnosis.verdict != "unknown" and lab.is_mismatch:
             why = f"Its repro fails ({lab.failure.signature}). {diagnosis.summary}"
@@ -153,7 +153,7 @@ class Repairs:
         """Put it into the table, and cut out all of its sites. False if it has none."""
         if not fault.has_a_culprit:
             return False
-        lab, first = fault.lab(), self.faults.distinct[fault.result.fault].result
+        lab, first = fault.lab(), self.faults.distinct[fault.likeness].result
         sites = self.faults.cut_out(fault, everywhere=True)
         row = blockers.blocker(fault.failure, lab, fault.source, sites, first)
         known = self.blockers.setdefault(key := f"{row.operator} {lab.failure.signature}", row)

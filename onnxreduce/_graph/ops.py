@@ -28,6 +28,22 @@ EXACT = SHAPE_READERS | _names(
     "GatherElements Expand Tile Pad Where Relu Neg Abs Dropout DepthToSpace SpaceToDepth Constant "
     "ConstantOfShape Range IsNaN IsInf If Loop Scan"
 )
+# These compute, but their results are whole numbers or some of their operands.
+NEVER_ROUNDING = (DISCONTINUOUS - QUANTIZERS - {"Mod", "Shrink"}) | _names(
+    "Min Max Clip ReduceMin ReduceMax MaxPool GlobalMaxPool Trilu Compress OneHot"
+)
+EXACT_ON_ROUND_NUMBERS = _names(
+    "Add Sub Mul Sum Cast CastLike CumSum ReduceSum ReduceProd MatMul Gemm Einsum Conv Mod "
+    "ConvTranspose LeakyRelu PRelu Shrink DequantizeLinear ScatterND ScatterElements"
+)
+# Their approximations are off by a fixed amount, however small the result.
+APPROXIMATED = _names(
+    "Sigmoid Tanh Erf Gelu Sin Cos Tan Log Softplus Elu Selu Celu Mish Acos Asinh Acosh Atanh Sinh"
+)
+# A tiny result is denormal in one runtime, and zero in another.
+UNDERFLOWING = _names("Exp Softmax Pow")
+# Their error is a share of their largest result, even where the right result is zero.
+TRANSFORMS = _names("DFT STFT")
 RANDOM = _names(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial"
 )
@@ -56,6 +72,10 @@ def is_discontinuous(node: NodeProto) -> bool:
     if node.op_type == "Cast":
         return protos.attribute(node, "to") not in SIGNIFICANT_BITS
     return node.op_type in DISCONTINUOUS or (node.op_type == "MaxPool" and len(node.output) > 1)
+
+
+def has_steps(model: ModelProto) -> bool:
+    return any(map(is_discontinuous, protos.all_nodes(model)))
 
 
 def has_qdq(model: ModelProto) -> bool:

@@ -157,7 +157,7 @@ class Recording:
 def _mapped(outputs: dict[str, Any], path: Path) -> dict[str, Any]:
     stored = {name: each for name, each in outputs.items() if isinstance(each, Stored)}
     if not stored:
-        path.unlink()
+        path.unlink(missing_ok=True)
         return outputs
     data = files.map_and_remove(path)
     views = {name: np.ndarray(e.shape, e.dtype, data, e.offset) for name, e in stored.items()}

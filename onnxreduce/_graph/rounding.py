@@ -1,19 +1,22 @@
-"""A model that rounds on purpose, to show how far rounding alone can move its outputs.
+"""A model with noise wherever a target rounds, to show how far that alone can move its outputs.
 
-Each operand is rounded to fewer bits by Veltkamp's splitting. That leaves exact values
-(masks, counts) exact and never overflows, so an FP16 overflow is not mistaken for rounding.
+The noise is seeded, and can be mirrored: of two mirrored runs, one crosses any threshold that a
+value lies on. What every runtime computes exactly (masks, counts, moved values) stays exact, and
+nothing overflows, so that an FP16 overflow is not mistaken for rounding.
 """
 
 import functools
 import math
+import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import NodeProto, TensorProto, TypeProto
+from onnx import NodeProto, TensorProto
 
 from onnxreduce._core.thresholds import (
     BITS_LOST_IN_A_TRANSFORM,
+    COARSER_BITS,
     FP32_BITS,
     FP64_BITS,
     STEP_BITS,
@@ -26,12 +29,12 @@ from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.widen import widen
 
-_LARGEST_ROUNDED_WEIGHT = 1 << 20
+_LARGEST_NOISY_WEIGHT = 1 << 20
 _LARGE = 150
-# Adding this in FP32 rounds a small value to a multiple of 2**-24, as FP16 does below 2**-14.
-_SUBNORMAL = 0.75
-# Their error is a share of their largest result, even where the right result is zero.
-_TRANSFORMS = frozenset(["DFT", "STFT"])
+_BITS_OF_A_ROUND_NUMBER = 12
+# Adding the second in FP32 rounds a small value to a multiple of the first, as FP16 does.
+_FP16_STEP, _SUBNORMAL = 2.0**-24, 0.75
+_MASK_SIZE, _NEARLY_DENORMAL = 1e30, 2.0**-120
 _CALIBRATED = (TensorProto.FLOAT, TensorProto.FLOAT16)
 
 
@@ -53,79 +56,188 @@ class Precision:
         return min(self.bits, self.tensor_core_bits, *declared)
 
 
-def with_rounding(case: Case, precision: Precision, coarser: int = 0) -> Case:
-    """The case in FP32, rounded as the target would round it, less `coarser` further bits."""
+@dataclass(frozen=True)
+class Noise:
+    seed: int = 0
+    is_mirrored: bool = False
+    coarser: int = COARSER_BITS
+    """By how many bits it exceeds the target's rounding."""
+    is_gentle: bool = False
+    """It spares constants and all round numbers, for a model that makes indices of them."""
+
+
+def with_noise(case: Case, precision: Precision, noise: Noise) -> Case:
+    """The case with FP16 and BF16 as FP32. Its tensors keep their names."""
     case = without_functions(case)
     editor = Editor(widen(case), typed_like=case)
-    outputs = set(protos.names(case.model.graph.output))
-    # In a large network, FP32's rounding at its products is noise enough, and far cheaper.
-    every = list(protos.all_nodes(editor.model))
-    is_sparse = len(every) > _LARGE and any(node.op_type in ops.TENSOR_CORE for node in every)
+    editor.rewrite(_NoisyNodes(case, precision, noise))
+    return Case(editor.model, editor.feeds)
 
-    @functools.cache
-    def constant(scope: Scope, value: float, is_double: bool = False) -> str:
-        return scope.constant(np.array(value, np.float64 if is_double else np.float32))
 
-    @functools.cache
-    def rounded(scope: Scope, name: str, bits: int) -> str:
-        add, is_double = scope.add, scope.element(name) == TensorProto.DOUBLE
-        is_half = scope.element(name) == TensorProto.FLOAT16 or precision.bits == TF32_BITS
-        if is_half and not is_double and name not in scope.fixed:
-            offset = constant(scope, _SUBNORMAL)
-            name = add("Sub", add("Add", name, offset), offset)
-        factor = 2.0 ** ((53 if is_double else 24) - bits + coarser) + 1
-        scaled = add("Mul", name, constant(scope, factor, is_double))
-        high = add("Sub", scaled, add("Sub", scaled, name))
-        # Splitting turns infinities and huge mask values into NaN.
-        return add("Where", add("IsNaN", high), name, high) if scope.opset >= 9 else high
+class _NoisyNodes:
+    """A rule. Noise goes on a node's results, and on those operands that lack as much."""
 
-    def int8_scale(scope: Scope, name: str) -> float | None:
-        scale = precision.int8_scales.get(name, 0)
-        is_held = scale > 0 and name not in scope.fixed and scope.element(name) in _CALIBRATED
-        return scale if is_held else None
+    def __init__(self, case: Case, precision: Precision, noise: Noise) -> None:
+        self._precision, self._noise = precision, noise
+        self._dice = random.Random(noise.seed)
+        self._outputs = set(protos.names(case.model.graph.output))
+        self._bits_left: dict[str, int] = {}
+        """By tensor, the precision that the noise in it stands for."""
+        self._has_steps = ops.has_steps(case.model)
+        # In a large network, FP32's rounding at its products is noise enough, and far cheaper.
+        every = [node for node in protos.all_nodes(case.model) if node.op_type not in ops.EXACT]
+        has_products = any(node.op_type in ops.TENSOR_CORE for node in every)
+        self._is_sparse = len(every) > _LARGE and has_products
+        self._settings = functools.cache(_settings)
+        self._operand = functools.cache(self._noisy_operand)
 
-    @functools.cache
-    def quantized(scope: Scope, name: str, scale: float) -> str:
-        """Without Round and Clip, whose forms depend on the opset."""
-        add, step = scope.add, constant(scope, scale)
-        steps = add("Floor", add("Add", add("Div", name, step), constant(scope, 0.5)))
-        steps = add("Max", add("Min", steps, constant(scope, 127)), constant(scope, -128))
-        return add("Mul", steps, step)
-
-    def blurred(scope: Scope, sharp: str, is_double: bool) -> str:
-        add, bits = scope.add, (FP64_BITS if is_double else FP32_BITS) - BITS_LOST_IN_A_TRANSFORM
-        share = constant(scope, 2.0 ** (coarser - bits), is_double)
-        error = add("Mul", add("ReduceMax", add("Abs", sharp)), share)
-        # With an infinite result, this is NaN, and the result stays as it is.
-        result = add("Sub", add("Add", sharp, add("Add", error, error)), error)
-        return add("Where", add("IsNaN", result), sharp, result)
-
-    def operand(scope: Scope, node: NodeProto, position: int, name: str) -> str:
-        if scale := int8_scale(scope, name):
-            return quantized(scope, name, scale)
-        bits = _operand_bits(scope.element(name), node, precision)
-        if not position and _has_only_its_weights_quantized(scope, node):
-            bits = min(bits, precision.weight_only_bits)
-        is_product = not position and node.op_type in ops.TENSOR_CORE
-        if not bits or (is_sparse and bits >= FP32_BITS and not is_product):
-            return name
-        is_rounded = name not in scope.fixed or _is_small_weight(scope.types[name], node)
-        return rounded(scope, name, bits) if is_rounded else name
-
-    def round_node(scope: Scope, node: NodeProto) -> list[str] | None:
-        operands = [operand(scope, node, *each) for each in enumerate(node.input)]
-        transformed = scope.element(node.input[0]) if node.op_type in _TRANSFORMS else 0
-        scales = [int8_scale(scope, name) if name in outputs else None for name in node.output]
-        if operands == list(node.input) and not (transformed or any(scales)):
+    def __call__(self, scope: Scope, node: NodeProto) -> list[str] | None:
+        operands = [self._as_read(scope, node, *each) for each in enumerate(node.input)]
+        bits = [self._result_bits(scope, node, name) for name in node.output]
+        scales = [name in self._outputs and self._int8_scale(scope, name) for name in node.output]
+        inherited = min((self._bits_left.get(name, 99) for name in node.input), default=99)
+        self._bits_left.update(zip(node.output, (each or inherited for each in bits), strict=True))
+        if operands == list(node.input) and not (any(bits) or any(scales)):
             return None
         results = scope.again(*operands)
-        if transformed:
-            results[0] = blurred(scope, results[0], transformed == TensorProto.DOUBLE)
-        pairs = zip(results, scales, strict=True)
-        return [quantized(scope, result, scale) if scale else result for result, scale in pairs]
+        for position, name in enumerate(node.output):
+            if bits[position]:
+                results[position] = self._result(
+                    scope, node, name, results[position], bits[position]
+                )
+            if scales[position]:
+                results[position] = self._quantized(scope, results[position], scales[position])
+        return results
 
-    editor.rewrite(round_node)
-    return Case(editor.model, editor.feeds)
+    def _as_read(self, scope: Scope, node: NodeProto, position: int, name: str) -> str:
+        if self._int8_scale(scope, name):
+            return self._operand(scope, name, 0)
+        bits = self._bits(scope.element(name))
+        if node.op_type in ops.TENSOR_CORE and bits <= FP32_BITS:
+            bits = min(bits, self._precision.tensor_core_bits)
+        if not position and _has_only_its_weights_quantized(scope, node):
+            bits = min(bits, self._precision.weight_only_bits)
+        if not position and node.op_type in ops.QUANTIZERS:
+            bits = min(bits, STEP_BITS)
+        # Such a node has no rounding of its own, but the builder may narrow what it reads.
+        only_reads = node.op_type in ops.NEVER_ROUNDING and bits >= FP32_BITS
+        is_spared = only_reads or node.op_type in ops.EXACT or self._is_left_out(node, bits)
+        if name in scope.fixed:
+            is_spared |= node.op_type not in ops.TENSOR_CORE or not _is_small(scope, name)
+        if not bits or is_spared or bits >= self._bits_left.get(name, 99):
+            return name
+        return self._operand(scope, name, bits)
+
+    def _result_bits(self, scope: Scope, node: NodeProto, name: str) -> int:
+        """0 for a result that stays as it is."""
+        bits = self._bits(scope.element(name))
+        if node.op_type in ops.EXACT | ops.NEVER_ROUNDING or self._is_left_out(node, bits):
+            return 0
+        if name in scope.fixed:
+            is_data = name not in self._settings(scope) and node.op_type not in {"Cast", *ops.QDQ}
+            if self._noise.is_gentle or not (is_data and _is_small(scope, name)):
+                return 0
+        if not self._has_steps:
+            return bits
+        return bits - (FP32_BITS - STEP_BITS) if bits >= FP32_BITS else bits
+
+    def _is_left_out(self, node: NodeProto, bits: int) -> bool:
+        return self._is_sparse and bits >= FP32_BITS and node.op_type not in ops.TENSOR_CORE
+
+    def _bits(self, element: int) -> int:
+        if element == TensorProto.DOUBLE and self._precision.has_fp64:
+            return FP64_BITS
+        return min(ops.SIGNIFICANT_BITS.get(element, 0), self._precision.bits)
+
+    def _int8_scale(self, scope: Scope, name: str) -> float:
+        scale = self._precision.int8_scales.get(name, 0)
+        is_held = scale > 0 and name not in scope.fixed and scope.element(name) in _CALIBRATED
+        return scale if is_held else 0
+
+    def _noisy_operand(self, scope: Scope, name: str, bits: int) -> str:
+        if scale := self._int8_scale(scope, name):
+            return self._quantized(scope, name, scale)
+        return self._moved(scope, name, name, bits, spares_round_numbers=True)
+
+    def _result(self, scope: Scope, node: NodeProto, name: str, result: str, bits: int) -> str:
+        add, floor = scope.add, ""
+        full = FP64_BITS if bits > FP32_BITS else FP32_BITS
+        if node.op_type in ops.TRANSFORMS:
+            share = self._share(full - BITS_LOST_IN_A_TRANSFORM)
+            floor = add("Mul", add("ReduceMax", add("Abs", result)), _number(scope, name, share))
+        elif node.op_type in ops.APPROXIMATED and not self._noise.is_gentle:
+            size = add("Min", add("Abs", node.input[0]), _number(scope, name, 1))
+            floor = add("Mul", size, _number(scope, name, self._share(full)))
+        elif node.op_type in ops.UNDERFLOWING and not self._noise.is_gentle:
+            floor = scope.constant(_number(scope, name, _NEARLY_DENORMAL))
+        is_exact = self._noise.is_gentle or node.op_type in ops.EXACT_ON_ROUND_NUMBERS
+        return self._moved(scope, name, result, bits, floor, spares_round_numbers=is_exact)
+
+    def _moved(
+        self,
+        scope: Scope,
+        like: str,
+        name: str,
+        bits: int,
+        floor: str = "",
+        *,
+        spares_round_numbers: bool,
+    ) -> str:
+        """The tensor with noise in proportion to its values, and of `floor` beside that."""
+        add, element = scope.add, scope.element(like)
+        number = functools.partial(_number, scope, like)
+        is_half = element == TensorProto.FLOAT16 or self._precision.bits == TF32_BITS
+        underflows = is_half and element != TensorProto.DOUBLE and like not in scope.fixed
+        size = add("Mul", add("Abs", name), number(self._share(bits)))
+        size = add("Add", size, floor) if floor else size
+        size = add("Add", size, number(_FP16_STEP)) if underflows else size
+        moved = self._dithered(scope, name, size)
+        if scope.opset >= 9 and spares_round_numbers:
+            tail = add("Sub", name, _rounded(scope, like, name, min(bits, _BITS_OF_A_ROUND_NUMBER)))
+            moved = add("Where", add("Greater", add("Abs", tail), number(0)), moved, name)
+        elif scope.opset >= 9:
+            moved = add("Where", add("Less", size, number(_MASK_SIZE)), moved, name)
+        if underflows:
+            return add("Sub", add("Add", moved, number(_SUBNORMAL)), number(_SUBNORMAL))
+        return moved
+
+    def _quantized(self, scope: Scope, name: str, scale: float) -> str:
+        add, step = scope.add, np.float32(scale)
+        clipped = add("Max", add("Min", name, 127 * step), -128 * step)
+        return self._dithered(scope, clipped, add("Min", add("Abs", name), step))
+
+    def _dithered(self, scope: Scope, name: str, size: str) -> str:
+        seed = float(self._dice.randrange(1 << 24))
+        draws = scope.add("RandomUniformLike", name, low=-1.0, high=1.0, seed=seed)
+        way = "Sub" if self._noise.is_mirrored else "Add"
+        return scope.add(way, name, scope.add("Mul", size, draws))
+
+    def _share(self, bits: int) -> float:
+        return 2.0 ** (self._noise.coarser - bits)
+
+
+def _number(scope: Scope, like: str, value: float) -> np.ndarray:
+    return np.array(value, np.float64 if scope.element(like) == TensorProto.DOUBLE else np.float32)
+
+
+def _rounded(scope: Scope, like: str, name: str, bits: int) -> str:
+    """By Veltkamp's splitting. An infinity or a huge mask value becomes NaN."""
+    add, full = scope.add, 53 if scope.element(like) == TensorProto.DOUBLE else 24
+    scaled = add("Mul", name, _number(scope, like, 2.0 ** (full - bits) + 1))
+    return add("Sub", scaled, add("Sub", scaled, name))
+
+
+def _settings(scope: Scope) -> set[str]:
+    """The constants that become sizes, indices or scales, and so are no data."""
+    found: set[str] = set()
+    for node in reversed(scope.graph.node):
+        takes_scales = node.op_type in {"Resize", "Upsample", *ops.QDQ}
+        makes_one = node.op_type == "Range" or not found.isdisjoint(node.output)
+        for position, name in enumerate(node.input):
+            is_integer = scope.element(name) not in ops.SIGNIFICANT_BITS
+            if name in scope.fixed and (makes_one or is_integer or (position and takes_scales)):
+                found.add(name)
+    return found
 
 
 def _has_only_its_weights_quantized(scope: Scope, node: NodeProto) -> bool:
@@ -135,20 +247,6 @@ def _has_only_its_weights_quantized(scope: Scope, node: NodeProto) -> bool:
     return data is None and weight is not None and node.input[1] in scope.fixed
 
 
-def _operand_bits(element: int, node: NodeProto, precision: Precision) -> int:
-    """0 for an operand that stays as it is."""
-    if node.op_type in ops.EXACT or element not in ops.SIGNIFICANT_BITS:
-        return 0
-    if element == TensorProto.DOUBLE and precision.has_fp64:
-        return FP64_BITS - (FP32_BITS - STEP_BITS if ops.is_discontinuous(node) else 0)
-    bits = min(ops.SIGNIFICANT_BITS[element], precision.bits)
-    if node.op_type in ops.TENSOR_CORE:
-        return min(bits, precision.tensor_core_bits)
-    return min(bits, STEP_BITS) if ops.is_discontinuous(node) else bits
-
-
-def _is_small_weight(kind: TypeProto, node: NodeProto) -> bool:
-    if node.op_type not in ops.TENSOR_CORE:
-        return False
-    sizes = [dim for dim in protos.dims(kind) or () if isinstance(dim, int)]
-    return math.prod(sizes) <= _LARGEST_ROUNDED_WEIGHT
+def _is_small(scope: Scope, name: str) -> bool:
+    sizes = [dim for dim in scope.dims(name) or () if isinstance(dim, int)]
+    return math.prod(sizes) <= _LARGEST_NOISY_WEIGHT

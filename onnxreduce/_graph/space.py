@@ -16,7 +16,7 @@ from onnxreduce._core.trial import Trial
 from onnxreduce._graph import protos, readers
 from onnxreduce._graph.case import Case, Edit
 from onnxreduce._graph.hazards import all_finite, hazards
-from onnxreduce._graph.rewrites import CONTROLS, REWRITES
+from onnxreduce._graph.rewrites import CONTROLS, REWRITES, STEPS_BETWEEN
 from onnxreduce._graph.source import Source, Uncarvable
 
 
@@ -70,6 +70,9 @@ class OnnxSpace:
             return None if met and not met <= known_hazards() else edited
 
         def controls(label: Any) -> list[Candidate | None]:
+            if kind in STEPS_BETWEEN:
+                edits = STEPS_BETWEEN[kind](source, *label)
+                return list(filter(None, map(build, edits)))
             control = CONTROLS[kind](source, *label) if kind in CONTROLS else None
             return [] if control is None else [_as_candidate(source, control)]
 

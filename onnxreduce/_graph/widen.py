@@ -68,7 +68,7 @@ def widen(case: Case, narrow: Set[int] = ops.HALF_TYPES, wide: int = TensorProto
 def narrowed(case: Case, name: str, value: Any) -> Any:
     """A value from `widen(case)`, back in the type that the tensor has in `case`."""
     element = case.element_type(name)
-    if element not in ops.HALF_TYPES or not isinstance(value, np.ndarray):
+    if element not in (*ops.HALF_TYPES, TensorProto.DOUBLE) or not isinstance(value, np.ndarray):
         return value
     with np.errstate(over="ignore"):
         return value.astype(helper.tensor_dtype_to_np_dtype(element), copy=False)

@@ -17,6 +17,8 @@ def encode(message: Any) -> bytes:
     def plain(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "OSU":
             return {"strings": value.astype(str).reshape(-1).tolist(), "shape": value.shape}
+        if isinstance(value, np.ma.MaskedArray):
+            return {"masked": [plain(value.data), plain(np.ma.getmaskarray(value))]}
         if isinstance(value, np.ndarray):
             blobs.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
             return {"bytes": value.nbytes, "type": value.dtype.name, "shape": value.shape}
@@ -41,6 +43,8 @@ def decode(data: bytes | bytearray) -> Any:
         nonlocal rest
         if "items" in entry:
             return dict(entry["items"])
+        if "masked" in entry:
+            return np.ma.masked_array(*entry["masked"])
         if "strings" in entry:
             return np.array(entry["strings"], object).reshape(entry["shape"])
         blob, rest = rest[: entry["bytes"]], rest[entry["bytes"] :]

@@ -16,6 +16,7 @@ _KINDS: dict[str, Kind] = {
     "wrong values": "values",
     "NaN or Inf appears": "nonfinite",
     "NaN or Inf is lost": "nonfinite",
+    "never written": "unwritten",
 }
 
 
@@ -108,4 +109,5 @@ def differences(
         if isinstance(value := expected[name], np.ndarray)
         and value.dtype != object
         and getattr(actual.get(name), "shape", None) == value.shape
+        and not np.ma.is_masked(actual[name])
     }

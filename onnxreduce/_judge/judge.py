@@ -230,6 +230,8 @@ class Judge:
             seconds=target.seconds,
             is_cut_short=bool(side.settings.stop_after),
             fused=_fused(job.case, layers) if layers else (),
+            stand_in=baseline.stand_in,
+            pinned=target.details.get("pinned", ()),
         )
 
     def _stoppage(self, target: Run, baseline: Run) -> Observation:

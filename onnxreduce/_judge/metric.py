@@ -22,7 +22,7 @@ from onnxreduce._judge.parts import parts
 from onnxreduce._judge.verdict import Evidence
 from onnxreduce._run.sides import Sides
 
-_ORDER = ("shape", "nonfinite", "values")
+_ORDER = ("unwritten", "shape", "nonfinite", "values")
 
 
 @dataclass(frozen=True)

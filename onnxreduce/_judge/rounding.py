@@ -1,4 +1,4 @@
-"""Whether rounding explains a wrong output: the baseline runs again, with rounding put in."""
+"""Whether rounding explains a wrong output: the baseline runs again, with noise put in."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,43 +9,36 @@ import numpy as np
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.side import Side
-from onnxreduce._core.thresholds import (
-    HARMLESS_ROUNDING,
-    PART_ROUNDING_MARGIN,
-    ROUNDING_MARGIN,
-    SAME_FLIP,
-)
+from onnxreduce._core.thresholds import FAR_BEYOND_NOISE, HARMLESS_ROUNDING
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.edges import edge_nodes, pushed_both_ways
 from onnxreduce._graph.hazards import FP16_MAX
-from onnxreduce._graph.rounding import Precision, with_rounding
+from onnxreduce._graph.rounding import Noise, Precision, with_noise
 from onnxreduce._graph.widen import widen
+from onnxreduce._judge import reach
 from onnxreduce._judge.criterion import Criterion, compare, measure
 from onnxreduce._run.sides import Sides
 
-# Rounding is emulated up to two bits coarser than the target's. Few values make one probe
-# unreliable, so parts, and models of this size, get three.
-_FEW_NODES = 40
-_PIECE = 1 << 16
+# Pairs of probes, for a model with few nodes and values, and for another.
+_MOST_PAIRS, _MOST_LARGE_PAIRS = 4, 2
+_FEW_NODES, _FEW_VALUES = 300, 1 << 20
 
 
 class Suspect:
-    """A mismatch in an output or a part of it, and how much of it rounding has explained so far."""
+    """A mismatch in an output or a part of it, and what the probes have given for that output."""
 
     def __init__(self, failure: Failure, expected: Any, actual: Any, criterion: Criterion) -> None:
         self.failure = failure
+        self.is_explained = False
+        self.is_within_sight = False
+        """A probe has moved the output nearly far enough, so more of them may explain it."""
         self._expected, self._actual, self._criterion = expected, actual, criterion
-        self._rest: Failure | None = failure
-        """The mismatch without the values that a probe gave too."""
-        self._is_copied = False
-        self._is_probed = False
+        self._pairs: list[tuple[Any, Any]] = []
         self._is_residue = False
-        self._shapes = [np.shape(each) for each in arrays_in(expected)[:1]]
-        self._noise = np.zeros(2)
         lost = _lost_to_overflow(expected, actual) if failure.kind == "nonfinite" else None
         if lost is not None:
-            self._actual, self._is_copied = np.where(lost, expected, actual), True
-            self._rest = compare(failure.output or "", expected, self._actual, criterion)
+            self._actual = np.where(lost, expected, actual)
+            self.is_explained = self.is_right_in({self._name: self._actual})
 
     @property
     def can_be_rounding(self) -> bool:
@@ -53,65 +46,37 @@ class Suspect:
         return self.failure.difference is not None or (self.failure.kind == "shape" and is_tensor)
 
     @property
-    def is_explained(self) -> bool:
-        rest = self._rest
-        if rest is None or rest.kind != "values" or rest.difference is None:
-            return rest is None
-        own = np.array([rest.difference.rel_l2, rest.difference.rel_max])
-        noise = self._noise * (PART_ROUNDING_MARGIN if rest.part else ROUNDING_MARGIN)
-        # A part that rounding moves by its own size says nothing.
-        return bool((own <= noise).all() or (rest.part and noise[0] >= 1))
+    def size(self) -> int:
+        return sum(each.size for each in arrays_in(self._expected))
 
     def is_right_in(self, outputs: Tensors) -> bool:
-        name = self.failure.output or ""
-        return compare(name, self._expected, outputs.get(name), self._criterion) is None
+        return compare(self._name, self._expected, outputs.get(self._name), self._criterion) is None
 
-    def learn_noise(self, probed: Any, bits: int) -> None:
-        """From this output of a run with random rounding."""
-        self._is_probed = True
-        for values, noisy in zip(arrays_in(self._expected), arrays_in(probed), strict=False):
-            if noisy.shape != values.shape:
-                self._noise = np.maximum(self._noise, np.inf if self._is_exact else 0)
-            elif values.dtype != object:
-                moved = measure(values, noisy, self._criterion)
-                # The last node rounds too.
-                floor = 0 if self._is_exact else 2.0 ** (2 - bits)
-                noise = np.maximum([moved.rel_l2, moved.rel_max], floor)
-                self._noise = np.maximum(self._noise, noise)
-        if self.failure.kind != "values":
-            self.excuse(probed)
+    def learn(self, first: Tensors, second: Tensors, bits: int) -> None:
+        """From the outputs of two probes with mirrored noise."""
+        if self._name not in first or self._name not in second:
+            return
+        self._pairs.append((first[self._name], second[self._name]))
+        self.is_within_sight |= any(map(self._comes_close, self._pairs[-1]))
+        if self.failure.kind == "shape":
+            self.is_explained = self._has_a_shape_within_reach()
+        else:
+            tensors = range(len(arrays_in(self._expected)))
+            self.is_explained = all(self._is_reached(each, 2.0 ** (2 - bits)) for each in tensors)
 
-    def learn_if_residue(self, probed: Any) -> None:
-        """From a run with FP32's rounding: a part that this swamps is what is left of zeros."""
-        pairs = zip(arrays_in(self._expected), arrays_in(probed), strict=False)
+    def learn_if_residue(self, outputs: Tensors) -> None:
+        """From a run with FP32's noise: a part that this swamps is what is left of zeros."""
+        pairs = zip(arrays_in(self._expected), arrays_in(outputs.get(self._name)), strict=False)
         alike = (pair for pair in pairs if pair[0].shape == pair[1].shape)
         self._is_residue = any(measure(*pair, self._criterion).rel_l2 >= 1 for pair in alike)
-
-    def excuse(self, probed: Any) -> None:
-        """Drop what this output of a probe shows too: the same shape, NaN or flipped value."""
-        expected, actual = self._expected, self._actual
-        if not all(isinstance(each, np.ndarray) for each in (expected, actual, probed)):
-            return
-        if self.failure.kind == "shape":
-            if probed.ndim == expected.ndim:
-                self._shapes.append(probed.shape)
-            low, high = np.min(self._shapes, axis=0), np.max(self._shapes, axis=0)
-            has_its_rank = actual.ndim == expected.ndim
-            if has_its_rank and np.all((low <= actual.shape) & (actual.shape <= high)):
-                self._rest = None
-        elif probed.shape == expected.shape:
-            if not self._is_copied:
-                self._actual, self._is_copied = np.array(actual, order="C"), True
-            _settle(self._actual.reshape(-1), expected.reshape(-1), probed.reshape(-1))
-            self._rest = compare(self.failure.output or "", expected, self._actual, self._criterion)
 
     def weighed(self) -> Failure | None:
         """The failure with what is known of rounding; None if that makes it harmless."""
         failure, own = self.failure, self.failure.difference
         if failure.kind == "values" and own is None:
             return replace(failure, rounding_untested=True)  # Strings may spell out numbers.
-        if not (self.can_be_rounding and self.is_explained):
-            return replace(failure, rounding_untested=self.can_be_rounding and not self._is_probed)
+        if not self.is_explained:
+            return replace(failure, rounding_untested=self.can_be_rounding and not self._pairs)
         if failure.kind == "values" and own and self._criterion.is_default:
             is_small = (own.wrong_share if self._is_exact else own.rel_l2) < HARMLESS_ROUNDING
             if is_small or self._is_residue or (failure.part and not failure.part.is_apart):
@@ -119,44 +84,90 @@ class Suspect:
         return replace(failure, rounding=True)
 
     @property
+    def _name(self) -> str:
+        return self.failure.output or ""
+
+    @property
     def _is_exact(self) -> bool:
         return all(each.dtype.kind in "iub" for each in arrays_in(self._expected))
 
+    def _comes_close(self, probed: Any) -> bool:
+        own = self.failure.difference
+        moved = compare(self._name, self._expected, probed, Criterion(0, 0, part=self.failure.part))
+        if moved is None or moved.kind != "values" or not (moved.difference and own):
+            return moved is not None and moved.kind != "values"
+        is_close = FAR_BEYOND_NOISE * moved.difference.rel_l2 >= own.rel_l2
+        return self.failure.kind == "values" and is_close
 
-def probe(case: Case, suspects: Sequence[Suspect], sides: Sides) -> None:
-    """Run probes, one at a time for their memory, until all is explained or none is left."""
+    def _is_reached(self, number: int, ulp: float) -> bool:
+        """For one of the output's tensors."""
+        expected, actual = (arrays_in(each)[number] for each in (self._expected, self._actual))
+        if expected.dtype == object or expected.shape != actual.shape:
+            return np.array_equal(expected, actual)
+        probes = [arrays_in(each)[number : number + 1] for pair in self._pairs for each in pair]
+        is_alike = [bool(each) and each[0].shape == expected.shape for each in probes]
+        if self._is_exact and not all(is_alike):
+            return True  # A list of indices has other members, which shifts the rest.
+        alike = [each[0] if ok else expected for each, ok in zip(probes, is_alike, strict=True)]
+        pairs = list(zip(alike[::2], alike[1::2], strict=True))
+        return reach.explains(expected, actual, pairs, self._criterion, ulp)
 
-    def open_suspects() -> Iterator[Suspect]:
-        return (each for each in suspects if each.can_be_rounding and not each.is_explained)
+    def _has_a_shape_within_reach(self) -> bool:
+        seen = (self._expected, *(each for pair in self._pairs for each in pair))
+        own = self._actual.shape
+        shapes = np.array([each.shape for each in seen if np.ndim(each) == len(own)])
+        is_within = len(shapes) and np.all((shapes.min(0) <= own) & (own <= shapes.max(0)))
+        return bool(is_within) and len(own) == self._expected.ndim
 
-    if not suspects:
+
+def probe(
+    case: Case,
+    suspects: Sequence[Suspect],
+    sides: Sides,
+    precision: Precision | None = None,
+    pairs: int = 0,
+) -> None:
+    """Run probes until all is explained, or more are of no use. `pairs` insists on so many."""
+
+    def open_suspects() -> list[Suspect]:
+        return [each for each in suspects if each.can_be_rounding and not each.is_explained]
+
+    if not open_suspects():
         return
-    bits, side = sides.precision.lowest(case), _quickest_like_baseline(case, suspects, sides)
-    for coarser in (2, 1, 0):
-        is_worth_it = coarser == 2 or case.size.nodes <= _FEW_NODES
-        if not any(is_worth_it or each.failure.part for each in open_suspects()):
+    precision, side = precision or sides.precision, _quickest_like_baseline(case, suspects, sides)
+    is_small = case.size.nodes <= _FEW_NODES and all(each.size <= _FEW_VALUES for each in suspects)
+    most = pairs or (_MOST_PAIRS if is_small else _MOST_LARGE_PAIRS)
+    # A tie gives no sign of itself until it flips.
+    insists = bool(pairs) or ops.has_steps(case.model)
+    for first, second in _probes(case, precision, sides, side, most):
+        for each in open_suspects():
+            each.learn(first, second, precision.lowest(case))
+        if not any(insists or each.is_within_sight for each in open_suspects()):
             break
-        outputs = sides.run(with_rounding(case, sides.precision, coarser), side).outputs
-        for each in suspects:
-            if each.can_be_rounding and (name := each.failure.output) in outputs:
-                each.learn_noise(outputs[name], bits)
-        del outputs
     parts = [each for each in suspects if each.failure.part and each.is_explained]
     if any(each.weighed() for each in parts):
-        outputs = sides.run(with_rounding(widen(case), Precision(), 2), side).outputs
+        outputs = sides.run_anyhow(with_noise(widen(case), Precision(), Noise()), side).outputs
         for each in parts:
-            each.learn_if_residue(outputs.get(each.failure.output or ""))
-        del outputs
-    kinds = {each.failure.kind for each in open_suspects()}
-    names = edge_nodes(case, domains=kinds != {"values"}) if kinds else {}
-    for pushed in pushed_both_ways(case, sides.precision, names):
-        outputs = sides.run(pushed, side).outputs
-        for each in suspects:
-            if each.can_be_rounding and not each.is_explained:
-                each.excuse(outputs.get(each.failure.output or ""))
-        del outputs
-        if not any(open_suspects()):
-            break
+            each.learn_if_residue(outputs)
+
+
+def _probes(
+    case: Case, precision: Precision, sides: Sides, side: Side, pairs: int
+) -> Iterator[tuple[Tensors, Tensors]]:
+    """The outputs of ever more pairs of runs with mirrored noise."""
+    noise = Noise()
+    while noise.seed < pairs:
+        noisy = (with_noise(case, precision, replace(noise, is_mirrored=e)) for e in (False, True))
+        first, second = (sides.run_anyhow(each, side) for each in noisy)
+        if first.stand_in and precision.has_fp64:
+            precision = replace(precision, has_fp64=False)
+        elif not (first.problem or second.problem):
+            yield first.outputs, second.outputs
+            noise = replace(noise, seed=noise.seed + 1)
+        elif noise.is_gentle:
+            return
+        else:
+            noise = replace(noise, is_gentle=True)
 
 
 def _quickest_like_baseline(case: Case, suspects: Sequence[Suspect], sides: Sides) -> Side:
@@ -179,19 +190,6 @@ def _lost_to_overflow(expected: Any, actual: Any) -> np.ndarray | None:
     lost = (expected != actual) & ~(np.isfinite(expected) & np.isfinite(actual))
     is_near_the_limit = ((sizes > 2**15) & (sizes < FP16_MAX)).any()
     return lost if is_near_the_limit and lost.sum() <= np.isinf(sizes).sum() else None
-
-
-@np.errstate(all="ignore")
-def _settle(actual: np.ndarray, expected: np.ndarray, probed: np.ndarray) -> None:
-    """Put the expected value wherever the actual one is much nearer to the probe's."""
-    for start in range(0, actual.size, _PIECE):
-        piece = slice(start, start + _PIECE)
-        got, want, seen = (e[piece].real.astype(np.float64) for e in (actual, expected, probed))
-        is_near = np.abs(got - seen) <= SAME_FLIP * np.abs(got - want)
-        is_near = np.where(np.isfinite(want), is_near, np.isfinite(seen))
-        is_alike = (got == seen) | (np.isnan(got) & np.isnan(seen))
-        is_settled = np.where(np.isfinite(got), is_near, is_alike)
-        np.copyto(actual[piece], expected[piece], "unsafe", is_settled)
 
 
 def arrays_in(value: Any) -> list[np.ndarray]:

@@ -30,7 +30,7 @@ _FROM_FOLDER = {
     f"{TWIN}.data": "its weights",
     "passing.onnx": "a nearby model that passes",
     "passing.npz": "the inputs of that model",
-    TIMING_CACHE: "the timing cache with which it fails; the script and the commands load it",
+    TIMING_CACHE: "the timing cache of a build that failed, which the script loads",
     CALIBRATION_CACHE: "the INT8 scales of its tensors",
 }
 

@@ -119,7 +119,9 @@ def _polygraphy(tool: str, finding: Finding, side: Side) -> ReproCommand:
             flags += ["--load-outputs", EXPECTED_JSON]
             reads.append(EXPECTED_JSON)
         flags += _comparison(finding, finding.limits)
-        if finding.limits.padding:
+        if finding.failure.kind == "unwritten":
+            remark = "It shows whatever the buffer held, which may happen to be right."
+        elif finding.limits.padding:
             remark += " It compares padded positions too, so test a fix with repro.py."
         elif any(np.isnan(each).any() for each in finding.evidence.expected.values()):
             remark += " It rejects even an expected NaN, so test a fix with repro.py."
@@ -159,7 +161,7 @@ def _tensorrt_flags(finding: Finding, side: Side) -> Iterator[str]:
     if types := side.settings.layer_precisions:
         side = side.having(layer_precisions=spelled_out(types, layer_names(finding.case)))
     yield from _polygraphy_settings(side.having(strongly_typed=finding.target["strongly_typed"]))
-    if ranges := _ranges(finding.case):
+    if ranges := _ranges(finding.case, side):
         for index, bound in enumerate(ShapeRange._fields):
             yield f"--trt-{bound}-shapes"
             for name, shapes in ranges.items():
@@ -221,7 +223,7 @@ def _trtexec(tool: str, finding: Finding, side: Side) -> ReproCommand:
         flags = ("--dynamicPlugins" if _is_dynamic_plugin(finding, e) else flag for e in values)
         words += [f"{own}={each}" for own, each in zip(flags, values, strict=True)] or [flag]
     words += _input_formats(finding)
-    if ranges := _ranges(case):
+    if ranges := _ranges(case, side):
         bounds = [f"--{bound}Shapes" for bound in ShapeRange._fields]
         for index, flag in enumerate([*bounds, "--shapes"] if finding.needs_a_run else bounds):
             dims = {n: "x".join(map(str, each[index])) or "scalar" for n, each in ranges.items()}
@@ -266,9 +268,10 @@ def _input_formats(finding: Finding) -> list[str]:
     return [f"--inputIOFormats={','.join(f'{known[each]}:chw' for each in types)}"]
 
 
-def _ranges(case: Case) -> dict[str, tuple[Shape, ...]]:
+def _ranges(case: Case, side: Side) -> dict[str, tuple[Shape, ...]]:
     """Min, opt, max and actual shape of each dynamic input; for a shape input, its values."""
-    shape_tensors: set[str] = set()
+    lows, highs = side.settings.min_values or {}, side.settings.max_values or {}
+    shape_tensors = {*lows, *highs}
     for node in reversed(case.model.graph.node):
         if node.op_type not in ops.SHAPE_READERS and not shape_tensors.isdisjoint(node.output):
             shape_tensors.update(node.input)
@@ -278,7 +281,8 @@ def _ranges(case: Case) -> dict[str, tuple[Shape, ...]]:
     for name, value in case.feeds.items():
         dims = protos.dims(case.types[name])
         if name in shape_tensors and value.dtype.kind in "iu" and value.ndim <= 1:
-            ranges[name] = (tuple(value.reshape(-1).tolist()),) * 4
+            own = tuple(value.reshape(-1).tolist())
+            ranges[name] = tuple(lows.get(name, own)), own, tuple(highs.get(name, own)), own
         elif dims is None or not all(isinstance(each, int) for each in dims):
             ranges[name] = (*case.profile.get(name, (value.shape,) * 3), value.shape)
     return ranges

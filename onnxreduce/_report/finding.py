@@ -15,7 +15,7 @@ from onnxreduce._core.results import Result
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
 from onnxreduce._core.thresholds import HARMLESS_ROUNDING, KEPT_SHARE
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.verdict import Evidence
@@ -87,6 +87,12 @@ class Finding:
         return self.failure.stage not in BUILD_STAGES
 
     @property
+    def spare_timings(self) -> bytes:
+        """The tactics of the repro's own failing build, for when a new one picks others."""
+        is_wanted = not (self.result.needs_timing_cache or "anonymize" in self.result.options)
+        return self.evidence.details.get("timings", b"") if is_wanted and self.is_mismatch else b""
+
+    @property
     def has_bfloat16(self) -> bool:
         return TensorProto.BFLOAT16 in self.case.element_types
 
@@ -96,7 +102,9 @@ class Finding:
 
         On the CPU, that has no BF16 kernels.
         """
-        is_plain = self.baseline.runtime == ORT and not self.baseline.python
+        is_plain = self.baseline.runtime == ORT and not (
+            self.baseline.python or self.result.stand_in
+        )
         return is_plain and not self.result.blames_conversion and not self.has_bfloat16
 
     @cached_property
@@ -146,8 +154,7 @@ class Finding:
         search forgave such an error, if small and far below the failure's, and so must a replay.
         """
         criterion, seen = self.criterion, self.failure.difference
-        nodes = protos.all_nodes(self.case.model)
-        if criterion is None or seen is None or not any(map(ops.is_discontinuous, nodes)):
+        if criterion is None or seen is None or not ops.has_steps(self.case.model):
             return criterion
         return replace(
             criterion,

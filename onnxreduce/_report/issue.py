@@ -53,7 +53,7 @@ def _form(finding: Finding) -> tuple[str, _Layout]:
         # TensorRT-RTX has a form for bugs alone.
         layouts = {TRT: _plain if finding.is_rtx else _tensorrt, ORT: _onnxruntime_feature}
         return "[Feature Request] ", layouts[runtime]
-    if result.blames_conversion or verdict in ("precision-loss", "model-problem"):
+    if result.blames_conversion or verdict in ("precision-loss", "model-problem", "reference-bug"):
         return "", _plain
     prefix = "[BUG] " if finding.is_rtx and verdict == "runtime-bug" else ""
     return prefix, layouts.get(runtime, _plain)

@@ -42,9 +42,12 @@ def text(result: Result | FixResult, criterion: Criterion | None = None) -> str:
     return strict_json(data(result, criterion)) + "\n"
 
 
-def tries(failed_builds: int, builds: int) -> int:
-    """How many builds must pass before the failure counts as gone."""
-    if not 0 < failed_builds < builds:
+def tries(failed_builds: int, builds: int, *, times_tactics: bool = False) -> int:
+    """How many builds must pass before the failure counts as gone.
+
+    Where tactics are timed, a few failures in a row do not show that the next build fails too.
+    """
+    if not (0 < failed_builds < builds or (failed_builds and times_tactics)):
         return 1
     needed = math.log(MISS_CHANCE) / math.log1p(-failed_builds / (builds + 1))
     return min(_MOST_TRIES, math.ceil(needed))

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxreduce._core.failure import Failure, lasting_text
+from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.side import Side
 from onnxreduce._graph.case import Case
 from onnxreduce._report import record, wording
@@ -30,11 +31,13 @@ def script(finding: Finding) -> str:
     result, side = finding.result, finding.side
     timeout = float(result.options.get("timeout", FIRST_TIMEOUT))
     values = _for_a_check(finding) if side is None else _for_a_side(finding, side)
+    times_tactics = finding.needs_a_run and bool(finding.traits.get("times_tactics"))
     return render(
         "check.py" if side is None else "repro.py",
         title=_as_comment(wording.title(result)),
         failure=finding.failure,
-        builds=record.tries(result.failed_builds, result.builds),
+        builds=record.tries(result.failed_builds, result.builds, times_tactics=times_tactics),
+        spare_cache=TIMING_CACHE if finding.spare_timings else "",
         timeout=min(timeout, 1e6) + _STARTUP_SECONDS,
         **values,
     )
@@ -66,6 +69,7 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         comparison = _Call("comparison", function, limits)
         baseline = _baseline(finding, side) if finding.has_usual_reference else None
     imports = {"import numpy as np", "import os", *([] if comparison else ["import subprocess"])}
+    pinned = target._replace(argument={**target.argument, "timing_cache": TIMING_CACHE})
     return {
         "variables": finding.variables,
         "target": target,
@@ -75,7 +79,9 @@ def _for_a_side(finding: Finding, side: Side) -> dict[str, Any]:
         "criterion": finding.limits,
         "phrase": _phrase(failure),
         "has_halves": case.has_halves,
-        **_embedded([target, baseline, comparison], imports),
+        **_embedded(
+            [target, pinned if finding.spare_timings else None, baseline, comparison], imports
+        ),
     }
 
 

@@ -44,10 +44,13 @@ def rows(finding: Finding) -> list[tuple[str, str, str, str]]:
         return []
     expected, actual = (each.reshape(-1) for each in finding.outputs)
     shape = finding.outputs[0].shape
+    lost = np.ma.getmaskarray(finding.evidence.actual[finding.failure.output or ""]).reshape(-1)
 
     def row(at: int) -> tuple[str, str, str, str]:
         index = ", ".join(map(str, np.unravel_index(at, shape))) or "scalar"
         want, got = expected[at], actual[at]
+        if lost[at]:
+            return index, str(want), "not written", ""
         error = "" if str(want) == str(got) else f"{abs(float(got) - float(want)):.2g}"
         return index, str(want), str(got), error
 

@@ -78,6 +78,7 @@ def title(result: Result) -> str:
         "values": "Wrong values",
         "nonfinite": failure.signature,
         "shape": "Wrong output shape",
+        "unwritten": "An output is never written",
         "check": "A check fails",
     }.get(failure.kind, f"{failure.stage} {failure.kind}".strip().capitalize())
     operators = [line(each, 30) for each in dict.fromkeys(n.op_type for n in result.nodes)]
@@ -115,6 +116,9 @@ def symptom(finding: Finding) -> str:
     if failure.output is None:
         verb = {"error": "reports an error", "crash": "crashes", "hang": "hangs"}[failure.kind]
         return f"{runtime(result)} {verb} in the {failure.stage} stage:"
+    if failure.kind == "unwritten":
+        output = line(finding.legend[failure.output])
+        return f"{runtime(result)} never writes the output '{output}': {failure.message}."
     rounding = " Rounding in the precisions in use explains that." if failure.rounding else ""
     subject = "it " if failure.message.startswith(("has ", "should ")) else ""
     return (
@@ -127,6 +131,8 @@ def symptom(finding: Finding) -> str:
 def reference(result: Result | FixResult) -> str:
     if isinstance(result, Result) and result.blames_conversion:
         return "the float model"
+    if isinstance(result, Result) and result.stand_in:
+        return result.stand_in
     forms = {ORT: "unoptimised {}", TRT: "{} in FP32"}
     form = forms.get(result.options.get("reference", ORT), "{}")
     return form.format(runtime(result, "reference"))
@@ -144,7 +150,7 @@ def extent(result: Result) -> str:
     elif result.minimal:
         state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
     elif result.status == "reduced":
-        state = f"The repro has {size}. Not every removal could be checked."
+        state = f"The repro has {size}. Not every node is known to be needed."
     else:
         state = f"The repro has {size}. The reduction was cut short, so a smaller one may exist."
     state += f" It failed in {result.failed_builds} of {count(result.builds, 'build')}."
@@ -228,6 +234,8 @@ def on_the_reference(finding: Finding) -> str:
     evidence = finding.evidence
     if evidence.observation.reference_error:
         return f"No: {runtime(finding.result, 'reference')} cannot run it either."
+    if evidence.observation.stand_in:
+        return f"ONNX Runtime lacks a kernel for it. It runs on {reference(finding.result)}."
     if evidence.expected and finding.baseline.runtime != ORT:
         return f"It runs on {reference(finding.result)}, which is the reference here."
     if evidence.expected:

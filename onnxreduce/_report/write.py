@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._core import files
-from onnxreduce._core.files import CALIBRATION_CACHE
+from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.results import Result
 from onnxreduce._graph import protos, weights
@@ -64,6 +64,8 @@ def reports(finding: Finding) -> Result:
     for name, values in (("expected.npz", evidence.expected), ("actual.npz", evidence.actual)):
         if arrays := {k: v for k, v in values.items() if isinstance(v, np.ndarray)}:
             files.write_npz(draft / name, arrays)
+    if finding.spare_timings:
+        files.write_bytes(draft / TIMING_CACHE, finding.spare_timings)
     if finding.side and (calibration := finding.side.settings.calibration):
         files.write_text(draft / CALIBRATION_CACHE, calibration.text)
     opened = zipfile.ZipFile(draft / "bundle.zip", "w") if _has_room(finding) else nullcontext()

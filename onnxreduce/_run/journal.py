@@ -11,9 +11,10 @@ from onnxreduce._core.conform import restored
 from onnxreduce._core.trial import Observation, Trial
 
 # The version of the rules for judging. Raise it when they change what a check says: the whole
-# model is then checked again, as is whatever ended in an error, and all other answers stay.
-_RULES = 3
-_OPTIONAL = ("forgiven", "void", "is_cut_short", "fused")
+# model is then checked again, as is whatever ended in an error. The other answers stay, unless a
+# model that is checked again now gets another verdict.
+_RULES = 4
+_OPTIONAL = ("forgiven", "void", "is_cut_short", "fused", "stand_in", "pinned")
 
 
 class Journal:
@@ -22,7 +23,7 @@ class Journal:
     def __init__(self, path: Path | None = None) -> None:
         self._path = path
         self._entries: dict[str, list[Observation]] = {}
-        self._outdated: set[str] = set()
+        self._outdated: dict[str, Observation] = {}
         self._lock = threading.Lock()
         self.checks = 0
         self.nodes_built = 0
@@ -64,10 +65,12 @@ class Journal:
         if entry.get("rules", 1) < _RULES:
             if any(each.kind == "error" for each in observation.failures):
                 return
-            self._outdated.add(key)
-        elif key in self._outdated:
-            self._outdated.remove(key)
+            self._outdated.setdefault(key, observation)
+        elif earlier := self._outdated.pop(key, None):
             self._entries.pop(key, None)
+            if _failure_of(earlier) != _failure_of(observation):
+                while self._outdated:
+                    self._entries.pop(self._outdated.popitem()[0], None)
         self._entries.setdefault(key, []).append(observation)
 
     def _read(self, path: Path) -> None:
@@ -81,3 +84,7 @@ class Journal:
                 self._remember(entry, restored(Observation, entry["observation"]))
             except (ValueError, KeyError, TypeError):
                 continue  # A damaged line costs only its own check.
+
+
+def _failure_of(observation: Observation) -> list[tuple[str, bool]]:
+    return [(each.signature, each.rounding) for each in observation.failures[:1]]

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from onnxreduce._core.calibration import Calibration
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.patterns import matching, spelled_out
@@ -14,6 +16,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 
 LAYER_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_layers]
+_VALUE_BOUNDS = ("min_values", "max_values")
 
 
 def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
@@ -28,6 +31,13 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
                     f"{flag_of(setting)} names {pattern!r}, but no node or weight is called that."
                     + suggestion(pattern, sorted(layers))
                     + " Layers that the parser numbers cannot be followed through cuts."
+                )
+    for setting in _VALUE_BOUNDS:
+        for name, values in (getattr(settings, setting) or {}).items():
+            if np.size(case.feeds.get(name, ())) != len(values):
+                raise InputError(
+                    f"{flag_of(setting)} gives {name!r} {list(values)}, but the model has no input "
+                    "of that name and length."
                 )
     if settings.int8 and ops.has_qdq(case.model) == bool(settings.calibration_cache):
         raise InputError(
@@ -49,6 +59,11 @@ def suited_to(case: Case, side: Side) -> Side:
     for setting in LAYER_SETTINGS:
         if types := getattr(settings, setting):
             side = side.having(**{setting: within(types, layer_names(case)) or None})
+    for setting in _VALUE_BOUNDS:
+        if bounds := getattr(settings, setting):
+            side = side.having(
+                **{setting: {n: bounds[n] for n in bounds if n in case.feeds} or None}
+            )
     if settings.calibration:
         calibration = settings.calibration.within(protos.all_names(case.model))
         if calibration.scales and settings.calibration_cache:
@@ -65,6 +80,11 @@ def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
             pins = spelled_out(types, new_names.keys())
             pins = {new_names[old]: each for old, each in pins.items()}
             side = side.having(**{setting: pins or None})
+    for setting in _VALUE_BOUNDS:
+        if bounds := getattr(side.settings, setting):
+            side = side.having(
+                **{setting: {new_names[n]: bounds[n] for n in bounds if n in new_names}}
+            )
     if calibration := side.settings.calibration:
         scales = {new_names[old]: s for old, s in calibration.scales.items() if old in new_names}
         side = side.having(calibration=replace(calibration, scales=scales, inner={}))

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core.errors import InputError
@@ -26,7 +27,7 @@ from onnxreduce._core.settings import (
     flag_of,
     with_paths,
 )
-from onnxreduce._core.side import Side
+from onnxreduce._core.side import EVALUATOR, IN_FP32, ON_THE_EVALUATOR, Side
 from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
@@ -47,6 +48,7 @@ _LEAST_CHECK_TIMEOUT = 900.0
 _TIMEOUT_FACTOR = 10
 # Ampere's compute capability.
 _FIRST_WITH_TF32 = 8.0
+_NO_KERNEL = "Could not find an implementation for"
 
 
 def runner_settings(case: Case, side: Side) -> dict[str, Any]:
@@ -199,14 +201,33 @@ class Sides:
         outputs = {name: narrowed(case, name, value) for name, value in run.outputs.items()}
         return replace(run, outputs=outputs)
 
+    def run_anyhow(self, case: Case, side: Side, store: Path | None = None) -> Run:
+        """The same, but if ONNX Runtime lacks a kernel: in FP32, or else on ONNX's evaluator."""
+        run = self.run_or_widen(case, side, store)
+        if side.runtime != ORT or run.problem != "error" or _NO_KERNEL not in run.message:
+            return run
+        ways = []
+        if TensorProto.DOUBLE in case.element_types:
+            ways.append((IN_FP32, widen(case, {TensorProto.DOUBLE}, TensorProto.FLOAT), side))
+        if self.given.runtime != EVALUATOR.runtime:  # It cannot vouch for itself.
+            ways.append((ON_THE_EVALUATOR, case, EVALUATOR))
+        for stand_in, changed, runner in ways:
+            if not (other := self.run_or_widen(changed, runner)).problem:
+                outputs = {name: narrowed(case, name, each) for name, each in other.outputs.items()}
+                return replace(other, outputs=outputs, stand_in=stand_in)
+        return run
+
     def run_baseline(self, case: Case) -> Run:
-        return self.run_or_widen(case, self.baseline)
+        run = self.run_anyhow(case, self.baseline)
+        if any(map(np.ma.is_masked, run.outputs.values())):
+            return Run(problem="error", stage="run", message="It never writes one of the outputs.")
+        return run
 
     def record(self, case: Case, store: Path | None = None, *, insist: bool = True) -> Run:
         """With `insist`, the baseline is asked for what the recorder cannot run: a plugin, say."""
         run = self.run_or_widen(case, self.recorder, store)
-        if run.problem == "error" and insist and self.baseline != self.recorder:
-            return self.run_or_widen(case, self.baseline, store)
+        if run.problem == "error" and insist:
+            return self.run_anyhow(case, self.baseline, store)
         return run
 
     def source(self, case: Case) -> Source:

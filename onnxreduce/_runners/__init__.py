@@ -6,6 +6,7 @@ top-level name that another has, bar `describe` and `explain`. A runner called N
 - `describe(settings, log)`: import the runtime, prove that it works or raise `OSError`, and return
   its `runtime` name, its `version`, and `tf32` if that is in effect. `log()` is what was printed.
 - `build_NAME` and `run_NAME(model, feeds, settings, stage)`; the second returns outputs by name.
+  An output of which some values were never written is a masked array.
   `model` is a path, and `settings` holds what the rows of `_core/settings.py` apply to the runtime.
 - Optionally `inspect_NAME`, which returns details too; `explain(message, log)`, with which a worker
   may replace an error's message by a line of the log; and `handover()`, which adds details to any

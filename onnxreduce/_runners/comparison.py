@@ -34,10 +34,13 @@ def compare_outputs(expected: Any, actual: Any, limits: Any) -> Any:
 def compare_numbers(expected: Any, actual: Any, limits: Any) -> Any:
     if actual is None:
         return "missing output", "the target has no value for it", None
-    actual = np.asarray(actual)
+    mask, actual = np.ma.getmask(actual), np.asarray(actual)
     if expected.shape != actual.shape:
         message = f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
         return "wrong shape", message, None
+    if unwritten := (mask & limits.get("unpadded", True)).sum():
+        message = f"{unwritten} of {expected.size} values keep what the buffer held before the run"
+        return "never written", message, None
     figures, wrong = measure(expected, actual, limits)
     appeared = lost = 0
     for want, got in pieces(expected, actual, limits):

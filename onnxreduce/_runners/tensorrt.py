@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 SEE_LOG = " Any detail is in the log."
+# Output buffers start out full of one of these bytes, so that what is never written shows.
+FILLS = 0x5A, 0xA5
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
@@ -90,7 +92,12 @@ def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
             shapes = settings.get("profile", {}).get(tensor.name, [value.shape] * 3)
             profile.set_shape(tensor.name, *shapes)  # min, opt, max
         if tensor.is_shape_tensor and value.dtype.kind in "iub":
-            profile.set_shape_input(tensor.name, *[value.astype(int).reshape(-1).tolist()] * 3)
+            low = high = own = value.astype(int).reshape(-1).tolist()
+            if "min_values" in settings:
+                low = list(map(min, own, settings["min_values"].get(tensor.name, own)))
+            if "max_values" in settings:
+                high = list(map(max, own, settings["max_values"].get(tensor.name, own)))
+            profile.set_shape_input(tensor.name, low, own, high)
     config.add_optimization_profile(profile)
     return config
 
@@ -160,6 +167,7 @@ def load_engine(plan: Any, settings: Any, stage: Any) -> Any:
 
 
 def run_engine(engine: Any, feeds: Any, settings: Any, stage: Any) -> Any:
+    """An output is a masked array if the engine leaves any of its values unwritten."""
     trt, cu = load_tensorrt(settings), cuda_driver()
     with stage("load"):
         arguments = []
@@ -170,14 +178,32 @@ def run_engine(engine: Any, feeds: Any, settings: Any, stage: Any) -> Any:
             arguments[0].dynamic_shapes_kernel_specialization_strategy = eager
         context = engine.create_execution_context(*arguments)
         require(context, "The engine could not be loaded.")
-    with stage("run"):
-        buffers, stream = device_buffers(trt, cu), checked(cu.cuStreamCreate(0))
-    try:
-        return execute(trt, engine, context, buffers, int(stream), feeds, settings)
-    finally:
-        for address in buffers.allocated:
-            cu.cuMemFree(address)
-        cu.cuStreamDestroy(stream)
+    runs = []
+    for fill in FILLS:
+        with stage("run"):
+            buffers, stream = device_buffers(trt, cu, fill), checked(cu.cuStreamCreate(0))
+        try:
+            runs.append(execute(trt, engine, context, buffers, int(stream), feeds, settings))
+        finally:
+            for address in buffers.allocated:
+                cu.cuMemFree(address)
+            cu.cuStreamDestroy(stream)
+        if not any(holds(array, fill).any() for array in runs[-1].values()):
+            break
+    outputs = {}
+    for name, array in runs[0].items():
+        # A real result can look like one fill, but not like both.
+        last = runs[-1][name]
+        lost = holds(array, FILLS[0]) & (last.shape == array.shape and holds(last, FILLS[1]))
+        if "narrow_types" in settings:
+            if array.dtype == np.uint16:  # BF16 comes back as float32.
+                array = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        outputs[name] = np.ma.masked_array(array, lost) if lost.any() else array
+    return outputs
+
+
+def holds(array: Any, fill: int) -> Any:
+    return array.view(f"u{array.itemsize}") == int.from_bytes([fill] * array.itemsize, "big")
 
 
 def execute(
@@ -204,7 +230,8 @@ def execute(
             context.set_output_allocator(name, buffers)
             continue
         else:
-            array = np.zeros(tuple(context.get_tensor_shape(name)), dtype)
+            array = np.empty(tuple(context.get_tensor_shape(name)), dtype)
+            array.reshape(-1).view(np.uint8).fill(buffers.fill)
         arrays[name], address = array, array.ctypes.data
         if engine.get_tensor_location(name) != trt.TensorLocation.HOST:
             address = buffers.reallocate_output(name, 0, array.nbytes)
@@ -220,18 +247,16 @@ def execute(
         array = arrays[name]
         if name in buffers.addresses and array.nbytes:
             checked(cu.cuMemcpyDtoH(array.ctypes.data, buffers.addresses[name], array.nbytes))
-        if "narrow_types" in settings:
-            if array.dtype == np.uint16:  # BF16 comes back as float32.
-                arrays[name] = np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return {name: arrays[name] for name in outputs}
 
 
-def device_buffers(trt: Any, cu: Any) -> Any:
+def device_buffers(trt: Any, cu: Any, fill: int) -> Any:
     class Buffers(trt.IOutputAllocator):
-        """Zeroed device memory, by tensor. TensorRT calls back where a size depends on the data."""
+        """Filled device memory, by tensor. TensorRT calls back where a size depends on the data."""
 
         def __init__(self) -> None:
             trt.IOutputAllocator.__init__(self)
+            self.fill = fill
             self.allocated: list[int] = []
             self.addresses: dict[str, int] = {}
             self.shapes: dict[str, Any] = {}
@@ -240,7 +265,7 @@ def device_buffers(trt: Any, cu: Any) -> Any:
             size = max(size, 1)  # An empty tensor needs an address too.
             address = self.addresses[name] = int(checked(cu.cuMemAlloc(size)))
             self.allocated.append(address)
-            checked(cu.cuMemsetD8(address, 0, size))
+            checked(cu.cuMemsetD8(address, fill, size))
             return address
 
         reallocate_output_async = reallocate_output

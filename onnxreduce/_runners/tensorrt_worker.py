@@ -26,6 +26,7 @@ class _Kept:
     Read back from those, one would lack 8.5's Myelin part."""
     in_use: tuple[bool, Any] | None = None
     layer_names: Any = None
+    pinned: Any = None
 
 
 class _TimedEngine:
@@ -100,12 +101,13 @@ def timer_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 
 def handover() -> dict[str, Any]:
     """What was learnt from the request that has just ended, even if its build failed."""
-    found = {"layer_names": _Kept.layer_names} if _Kept.layer_names else {}
+    found = {name: getattr(_Kept, name) for name in ("layer_names", "pinned")}
+    found = {name: each for name, each in found.items() if each}
     if _Kept.in_use:
         began_empty, cache = _Kept.in_use
         found["timings"] = bytes(cache.serialize())
         _Kept.timings[began_empty] = found["timings"], cache
-    _Kept.in_use = _Kept.layer_names = None
+    _Kept.in_use = _Kept.layer_names = _Kept.pinned = None
     return found
 
 
@@ -138,6 +140,9 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     """None if `stop_after` has ended the build early, with no error up to there."""
     trt = runner.load_tensorrt(settings)
     network, _parser = runner.parse_network(trt, model, settings, stage)
+    ranged = {*settings.get("min_values", ()), *settings.get("max_values", ())}
+    inputs = map(network.get_input, range(network.num_inputs))
+    _Kept.pinned = [e.name for e in inputs if e.is_shape_tensor and e.name not in ranged]
     if settings.get("stop_after") == "parse":
         return None
     config = runner.configure(trt, network, feeds, settings)

@@ -85,6 +85,9 @@ class Search:
         assert trial is not None
         self.space = space
         self.fused = [tuple(each) for each in first.fused]
+        alike = (each for each in first.failures if sought.grade(each) is Match.SAME)
+        self.wrong_outputs = {each.output for each in alike if each.output is not None}
+        """Those in which the whole model shows the failure."""
         # Forks share these, so that what one learns, all know.
         self._cursor = cursor
         self._flakiness = Flakiness(cursor, repeats)

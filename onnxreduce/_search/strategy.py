@@ -8,7 +8,11 @@ from onnxreduce._core.results import Status
 from onnxreduce._search.data_guard import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
 from onnxreduce._search.passes.rewrite import rewrite
-from onnxreduce._search.passes.slice import drop_outputs, slice_to_failure
+from onnxreduce._search.passes.slice import (
+    drop_outputs,
+    drop_outputs_with_their_nodes,
+    slice_to_failure,
+)
 from onnxreduce._search.search import Search
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
@@ -18,6 +22,7 @@ _COARSE: _Passes = [
     ("suspects", probe.probe_suspects),
     ("tiles", probe.probe_tiles),
     ("slice", slice_to_failure),
+    ("outputs", drop_outputs_with_their_nodes),
     # When many small chunks all have to stay, a path is needed, and bypassing shortens it faster.
     ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
     ("constants", delete.fold_support),

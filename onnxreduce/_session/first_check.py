@@ -130,6 +130,16 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
                 "tensor that has values, or use --build-only to see only whether it builds."
             )
         session.note(f"Sample {session.cases.index(case) + 1} compares nothing, as {seen.void}.")
+    if seen.stand_in:
+        session.note(
+            f"ONNX Runtime lacks a kernel for this model, so the reference is {seen.stand_in}."
+        )
+    if seen.pinned:
+        session.note(
+            f"The engine is valid only for the sample's value of {quoted(seen.pinned)}, which "
+            "TensorRT needs to build it. If that varies, give samples that differ in it, or "
+            "--min-values and --max-values."
+        )
     if seen.forgiven:
         session.note(
             f"The error of {quoted(seen.forgiven)} is over the default limit, but it is below "
@@ -172,8 +182,8 @@ def _notes_on(loss: Loss, inputs_generated: bool) -> Iterator[str]:
     if unmatched := [name for name in outputs if name not in comparison.expected]:
         yield f"Not compared, as the float model has no such output: {quoted(unmatched)}."
     if not loss.failures:
-        for node in dict.fromkeys(filter(None, map(comparison.near_tie, comparison.expected))):
-            yield f"Ordinary noise flips a near tie at {node!r}. What follows from it is excused."
+        if names := [node.name for node in comparison.near_ties]:
+            yield f"Ordinary noise flips a near tie at {quoted(names)}. What that moves is excused."
         return
     if inputs_generated:
         yield RANDOM_INPUTS

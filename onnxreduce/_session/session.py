@@ -38,6 +38,7 @@ from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
 from onnxreduce._run.workers import Workers, temporary_workers
 from onnxreduce._session.check_probe import CheckProbe
+from onnxreduce._session.shape_inputs import ranges_of_the_samples
 from onnxreduce._session.sizes import Sizes
 from onnxreduce._session.unsuitable_settings import require_frozen_inputs, require_two_sides
 
@@ -75,6 +76,9 @@ class Session:
 
         target, notes = layer_settings.admitted(first, sides.target)
         sides = replace(sides, target=target, given=target)
+        if ranges := ranges_of_the_samples(self.cases, sides):
+            self.options = options = replace(options, **ranges)
+            sides = replace(sides, target=target.having(**ranges), given=target.having(**ranges))
         metric = Metric(options, sides, set(protos.names(proto.graph.output)))
         self.notes = [*self.samples.notes, *notes]
         self.notes += metric.admit(first) if options.check is None else []

@@ -47,6 +47,8 @@ class RealError:
 
     @np.errstate(all="ignore")
     def _move(self, after: Tensors, before: Tensors) -> np.ndarray | None:
+        if np.ma.is_masked(after.get(self._name)):
+            return None
         news, olds = (arrays_in(each.get(self._name)) for each in (after, before))
         if not news or len(news) != len(olds):
             return None

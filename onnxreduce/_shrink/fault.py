@@ -8,7 +8,6 @@ from typing import Any
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
-from onnxreduce._core.trial import short_key
 from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
@@ -17,6 +16,7 @@ from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._search.search import Search
 from onnxreduce._session.run import RunSession
+from onnxreduce._shrink import identity
 
 
 class Fault:
@@ -42,6 +42,11 @@ class Fault:
         """False if it is mere rounding, or if every smaller model was refuted."""
         self.helpful_settings: list[Setting] | None = None
         """Set once it is diagnosed."""
+
+    @property
+    def likeness(self) -> str:
+        """Equal for repros that are so alike that one diagnosis serves both."""
+        return identity.by_operators(self.result)
 
     def describe(self, status: Status, repro: Case | None = None) -> Result:
         """The result as it stands, for the search's best unless another repro is given."""
@@ -81,14 +86,12 @@ def with_repro(
     result: Result, case: Case, failure: Failure, exported_from: Mapping[str, str]
 ) -> Result:
     nodes = list(protos.all_nodes(case.model))
-    # One error is one fault whatever surrounds it; wrong values are told apart by their nodes.
-    operators = [] if failure.kind == "error" else sorted(n.op_type for n in nodes)
     listed = (
         ReproNode(n.name, n.op_type, position_of(n), exported_from.get(n.name, "")) for n in nodes
     )
-    fault = short_key(repr((failure.signature, operators)))[:12]
     profile = {name: [list(each) for each in shapes] for name, shapes in case.profile.items()}
-    return replace(result, failure=failure, fault=fault, nodes=tuple(listed), profile=profile)
+    result = replace(result, failure=failure, nodes=tuple(listed), profile=profile)
+    return replace(result, fault=identity.by_operators(result))
 
 
 def with_attribution(result: Result, evidence: AttributionEvidence, is_confirmed: bool) -> Result:

@@ -49,11 +49,11 @@ class Faults:
 
     def keep(self, fault: Fault) -> Fault:
         """Publish the fault if it is new. Returns the first one of its kind."""
-        if fault.result.fault in self.distinct:
+        if fault.likeness in self.distinct:
             shutil.rmtree(fault.draft)
         else:
             fault.result = publish(fault, self._workarounds)
-        return self.distinct.setdefault(fault.result.fault, fault)
+        return self.distinct.setdefault(fault.likeness, fault)
 
     def cut_out(self, fault: Fault, *, everywhere: bool) -> list[Site]:
         """Cut out the repro's nodes; `everywhere` adds each like place that fails by itself."""

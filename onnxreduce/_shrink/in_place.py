@@ -9,7 +9,7 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from onnxreduce._core.trial import Assessment, Observation, Sought, Trial
 from onnxreduce._core.words import count
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import injected
-from onnxreduce._graph.source import Uncarvable
+from onnxreduce._graph.source import Source, Uncarvable
 from onnxreduce._graph.space import case_of, source_of
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Evidence, Job
@@ -53,6 +53,7 @@ class InPlace:
     """Makes the trials that attribute a wrong output."""
 
     judge: Judge
+    _errors: dict[str, list[RealError]] = field(default_factory=dict)
 
     def __call__(
         self, host: Candidate, sites: Sequence[frozenset[int]], sought: Sought | None, tries: int
@@ -70,6 +71,8 @@ class InPlace:
                 seen = self.judge.failing_evidence(Job(source.case), sought, 4 * tries)
                 if seen is None or not seen.actual:
                     raise NoEvidence("the original gave no wrong output")
+                if sought and sought.failure.kind == "unwritten":
+                    return Observation(reading=asdict(_of_an_unwritten_output(source, sites, seen)))
                 test = _Test(Taps(self.judge.metric, source), seen, sought, tries)
                 return Observation(reading=asdict(test.assess(sites)))
             except (NoEvidence, Uncarvable, MemoryError) as error:
@@ -77,6 +80,31 @@ class InPlace:
 
         digest = hashlib.sha256(repr(question).encode()).hexdigest()
         return Trial(f"{case.key}-{digest[:16]}", case.size, run, True)
+
+    def same_error(self, host: Candidate, sought: Sought, cut: Candidate) -> Trial:
+        """Its reading is whether the cut gives the host's wrong values, in the same output."""
+        whole, case = case_of(host), case_of(cut)
+        if whole.key not in self._errors:
+            seen = self.judge.failing_evidence(Job(whole), sought, 4 * self.judge.repeats)
+            wrong = seen.observation.failures if seen else ()
+            alike = (each for each in wrong if sought.grade(each) is Match.SAME)
+            self._errors[whole.key] = [RealError(each, seen) for each in alike if seen]
+
+        def has_the_same_error(evidence: Evidence) -> bool:
+            drifts = (each.drift(evidence.actual) for each in self._errors[whole.key])
+            return any(each is not None and size(each) <= NEGLIGIBLE_MOVE for each in drifts)
+
+        return self.judge.trial(Job(case, is_experiment=True, read=has_the_same_error))
+
+
+def _of_an_unwritten_output(
+    source: Source, sites: Sequence[frozenset[int]], original: Evidence
+) -> Assessment:
+    """It takes no look inside, for which more outputs would change which ones are written."""
+    lost = (each.output or "" for each in original.observation.failures if each.kind == "unwritten")
+    if sites[0].isdisjoint(map(source.topology.producer.get, lost)):
+        return Assessment("refuted", "The original writes all that these nodes give it.")
+    return Assessment("confirmed", "The original never writes the output of these nodes either.")
 
 
 class _Test:
@@ -89,7 +117,7 @@ class _Test:
         self._tries = tries
         failures = original.observation.failures
         wrong = (each for each in failures if sought is None or sought.grade(each) <= Match.FAINT)
-        self._errors = [RealError(each, original) for each in wrong]
+        self._errors = [RealError(each, original) for each in wrong if each.kind != "unwritten"]
 
     def assess(self, places: Sequence[frozenset[int]]) -> Assessment:
         own, *others = map(self._taps.site, places[:_MOST_TAPPED_SITES])

@@ -20,6 +20,7 @@ from onnxreduce._judge.verdict import Evidence, Job
 from onnxreduce._report import wording, write
 from onnxreduce._report.finding import Finding
 from onnxreduce._search.search import Search
+from onnxreduce._shrink import identity
 from onnxreduce._shrink.anonymize import anonymize, why_not_to_share
 from onnxreduce._shrink.fault import Fault
 
@@ -36,7 +37,7 @@ def publish(
         return session.publish(draft, fault.result)
     fault.use_own_timings()
     result = replace(_diagnosed(fault, workarounds), further=tuple(further))
-    case = case_of(fault.search.best)
+    result, case = replace(result, fault=identity.by_cause(result)), case_of(fault.search.best)
     if not session.options.anonymize:
         result = replace(result, other_failures=_save_other_models(fault.search, draft))
     elif reason := why_not_to_share(result):

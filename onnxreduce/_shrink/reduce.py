@@ -45,7 +45,7 @@ def reduce_session(session: RunSession, workarounds: Workarounds) -> Result:
 def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
     """The other distinct faults on any sample. The first's result gets the notes on that search."""
     session, faults, is_finished = first.session, Faults(workarounds), False
-    faults.distinct[first.result.fault] = first
+    faults.distinct[first.likeness] = first
     try:
         _cut_out(faults, first)
         own = first.source

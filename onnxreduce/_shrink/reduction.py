@@ -8,8 +8,8 @@ from pathlib import Path
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.results import AttributionEvidence, OtherSite, Result, Status
+from onnxreduce._core.side import EVALUATOR
 from onnxreduce._explain.appearance import appearance_in
-from onnxreduce._explain.experiments.third_opinion import EVALUATOR
 from onnxreduce._graph.space import case_of
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._report import write
@@ -43,7 +43,8 @@ class _Reduction:
         judge, whole = fault.session.judge, fault.source.whole
         in_place = None if judge.check else InPlace(judge)
         uncut, options = None if fault.start == whole else whole, fault.session.options
-        self._hunt = Hunt(in_place, keep_values=options.keep_values, uncut=uncut)
+        same_error = in_place.same_error if in_place else None
+        self._hunt = Hunt(in_place, same_error, keep_values=options.keep_values, uncut=uncut)
         self._status: Status = "partial"
         self._attribution: Attribution | None = None
         self._unfinished = ["search", "anonymize"] if options.anonymize else ["search"]
@@ -120,7 +121,7 @@ class _Reduction:
             nodes = f"{unchecked} of its nodes"
             notes.append(f"It could not be checked without {nodes}, which may be needless.")
         if attribution:
-            result = _attributed(result, attribution)
+            result = self._attributed(result, attribution)
             is_refuted = self._hunt.is_stuck or attribution.assessment.standing == "refuted"
             fault.has_a_culprit = not is_refuted
         fault.verified = verdict
@@ -129,9 +130,10 @@ class _Reduction:
             unfinished=tuple(self._unfinished),
             failure=verdict.failure,
             appearance=appearance_in(verdict.evidence, verdict.failure),
+            stand_in=verdict.seen.stand_in,
             verified=True,
             seconds_to_repro=result.seconds,
-            minimal=is_reduced and not unchecked,
+            minimal=is_reduced and self._hunt.is_minimal and not unchecked,
             repro_bytes=write.repro_bytes(fault.draft),
             needless_settings=tuple(fault.needless),
             failed_builds=verdict.failed_builds,
@@ -139,10 +141,15 @@ class _Reduction:
             notes=tuple(filter(None, [*notes, timing_note])),
         )
 
-
-def _attributed(result: Result, attribution: Attribution) -> Result:
-    assessment, nodes = attribution.assessment, attribution.host.topology.nodes
-    tested = itertools.zip_longest(attribution.others, assessment.wrong_sites)
-    sites = (OtherSite(tuple(nodes[i].name for i in sorted(site)), wrong) for site, wrong in tested)
-    evidence = AttributionEvidence(assessment.evidence, assessment.share, tuple(sites))
-    return with_attribution(result, evidence, is_confirmed=assessment.standing == "confirmed")
+    def _attributed(self, result: Result, attribution: Attribution) -> Result:
+        assessment, nodes = attribution.assessment, attribution.host.topology.nodes
+        has_as_many = len(result.nodes) == self._fault.source.case.size.nodes
+        if has_as_many and attribution.site == attribution.host.nodes:
+            if self._status == "reduced":
+                return result  # The model is its own repro, so there is nothing to attribute.
+            evidence = AttributionEvidence("No node could be removed, so none is known to blame.")
+            return with_attribution(result, evidence, is_confirmed=False)
+        tested = itertools.zip_longest(attribution.others, assessment.wrong_sites)
+        sites = (OtherSite(tuple(nodes[i].name for i in sorted(e)), wrong) for e, wrong in tested)
+        evidence = AttributionEvidence(assessment.evidence, assessment.share, tuple(sites))
+        return with_attribution(result, evidence, is_confirmed=assessment.standing == "confirmed")

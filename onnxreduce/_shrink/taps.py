@@ -128,7 +128,8 @@ class Taps:
 
     def _as_recorded(self, outputs: Tensors, names: Sequence[str]) -> Tensors:
         """These outputs in the model's own types, which an engine may have narrowed."""
-        if not all(isinstance(outputs.get(name), np.ndarray) for name in names):
+        values = [outputs.get(name) for name in names]
+        if not all(isinstance(e, np.ndarray) and not np.ma.is_masked(e) for e in values):
             raise NoEvidence("the target gave no value for a tensor")
         return {n: outputs[n].astype(self.source.value(n).dtype, copy=False) for n in names}
 

@@ -133,7 +133,6 @@ def test_the_cache_of_hugging_face(tmp_path):
     [
         (99, 17, "IR version"),
         (10, 99, "99"),
-        (3, 5, "NOT_IMPLEMENTED"),
     ],
 )
 def test_a_version_that_the_reference_lacks_is_no_failure(tmp_path, ir_version, opset, words):

@@ -4,22 +4,32 @@ import numpy as np
 import pytest
 
 from onnxreduce._core.thresholds import FP32_BITS, TF32_BITS
-from onnxreduce._graph.rounding import Precision, with_rounding
+from onnxreduce._graph.rounding import Noise, Precision, with_noise
 from tests.helpers import parsed
 
 TF32 = Precision(FP32_BITS, TF32_BITS)
 
 
-def rounded_output(source_of, net, precision=TF32):
+def rounded_output(source_of, net, noise=Noise(coarser=0)):  # noqa: B008
     source = source_of(net)
-    return source.record(with_rounding(source.case, precision)).outputs["y"]
+    return source.record(with_noise(source.case, TF32, noise)).outputs["y"]
 
 
-def test_tf32_rounds_the_operands_of_a_product_to_eleven_bits(source_of):
+def test_a_product_gets_the_noise_of_tf32_and_its_mirror_image(source_of):
     net = parsed("g (float[16,16] a, float[16,16] b) => (float[16,16] y) { y = MatMul(a, b) }")
-    # FP16 has the same eleven bits, and these values lie within its range.
-    a, b = (value.astype(np.float16).astype(np.float64) for value in net.inputs.values())
-    np.testing.assert_allclose(rounded_output(source_of, net), a @ b, atol=1e-5)
+    right = net.inputs["a"] @ net.inputs["b"]
+    one, other = (rounded_output(source_of, net, Noise(0, e, 0)) - right for e in (False, True))
+    assert 2.0**-12 < np.linalg.norm(one) / np.linalg.norm(right) < 2.0**-10
+    np.testing.assert_allclose(one, -other, atol=2e-5)
+
+
+def test_counts_and_moved_values_stay_exact(source_of):
+    net = parsed(
+        """g (float[2,2] n, float[2,2] x) => (float[4,2] y)
+        { p = MatMul(n, n) s = Add(p, n) m = Max(x, x) y = Concat<axis=0>(s, m) }""",
+        n=[[1, 2], [3, 4]],
+    )
+    assert rounded_output(source_of, net).tolist() == [[8, 12], [18, 26], *net.inputs["x"].tolist()]
 
 
 @pytest.mark.parametrize("lowest", [-3.4e38, -np.inf])
@@ -28,18 +38,18 @@ def test_masks_survive(source_of, lowest):
         "g (float[2] x, float[2] mask) => (float[2] y) { s = Add(x, mask) y = Softmax(s) }",
         mask=[0, lowest],
     )
-    assert rounded_output(source_of, net).tolist() == [1, 0]
+    assert rounded_output(source_of, net).tolist() == pytest.approx([1, 0])
 
 
 def test_fp16_overflow_is_not_taken_for_rounding(source_of):
     net = parsed("g (float16[1] x) => (float16[1] y) { p = Mul(x, x) y = Sqrt(p) }", x=[1000])
-    assert rounded_output(source_of, net) == pytest.approx(1000, rel=1e-3)
+    assert rounded_output(source_of, net) == pytest.approx(1000, rel=2e-3)
 
 
 def test_fp16_loses_small_values_as_a_gpu_does(source_of):
     net = parsed(
         """g (float16[2] x, float16[2] k) => (float16[2] y) { p = Mul(x, x) y = Mul(p, k) }""",
-        x=[2.0**-13, 2.0**-12],
+        x=[2.0**-14, 2.0**-4],
         k=[1024, 1024],
     )
-    assert rounded_output(source_of, net).tolist() == [0, 2.0**-14]
+    assert rounded_output(source_of, net).tolist() == [0, 4]

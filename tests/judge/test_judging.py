@@ -15,7 +15,7 @@ from onnxreduce._core.trial import Observation, Size, Sought, Trial
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
-from onnxreduce._graph.rounding import Precision, with_rounding
+from onnxreduce._graph.rounding import Noise, Precision, with_noise
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.parts import parts
@@ -48,7 +48,7 @@ def judged(sides):
         case = Case(model, net.inputs)
         metric = Metric(Options(**options), sides, set(protos.names(model.graph.output)))
         metric.admit(case)
-        target = sides.record(with_rounding(case, TF32))
+        target = sides.record(with_noise(case, TF32, Noise(seed=99, coarser=0)))
         spoil(target.outputs)
         return metric.compare(case, sides.record(case).outputs, target.outputs).observation
 
@@ -187,7 +187,7 @@ def test_a_probe_that_cannot_run_is_no_evidence(judged, sides, monkeypatch):
     net, spoil = head("y = Neg(l)"), scaled("y", 3, 2)
     tested = judged(net, spoil)
     monkeypatch.setattr(
-        "onnxreduce._judge.rounding.with_rounding", lambda case, *_: Case(case.model, {})
+        "onnxreduce._judge.rounding.with_noise", lambda case, *_: Case(case.model, {})
     )
     untested = judged(net, spoil)
     assert untested.failures[0].rounding_untested and not tested.failures[0].rounding_untested

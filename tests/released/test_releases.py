@@ -58,7 +58,8 @@ def test_a_fix_goes_on_from_its_journal(old, monkeypatch):
     model, inputs = old / "fp16_layernorm.onnx", old / "fp16_layernorm.npz"
     result = onnxreduce.fix(model, inputs, output_dir=old / "fix", target="onnx-reference")
     assert result.status == "fixed" and not (old / "fix" / "previous").exists()
-    assert set(before) <= set(report(old / "fix")) and result.checks < 1.5 * before["checks"]
+    # All of its checks were of the whole model, and newer rules make each of those once more.
+    assert set(before) <= set(report(old / "fix")) and result.checks == 2 * before["checks"]
 
 
 @ort_faults

@@ -90,7 +90,7 @@ def test_script_recognises_a_builders_error(tmp_path, name):
 @pytest.mark.parametrize(
     ("target", "failure", "most_lines"),
     [
-        (tensorrt("10.16.0"), None, 380),
+        (tensorrt("10.16.0"), None, 415),
         (tensorrt("10.16.0"), Failure("error", "build error: no", "no", "build"), 155),
     ],
     ids=["mismatch", "build error"],

@@ -278,7 +278,7 @@ def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path):
 
     hiding = calibration(path, t1=1, t2=1, t3=0.2)
     result = reduce(chain("Relu", "Abs", "Neg"), tmp_path / "hidden", repeats=1, **hiding)
-    assert result.diagnosis.verdict == "unknown" and "may hide a fault" in result.diagnosis.summary
+    assert ([e.op_type for e in result.nodes], result.diagnosis.verdict) == (["Abs"], "runtime-bug")
 
     options = calibration(path, t1=3, t2=3, t3=3) | {"layer_precisions": {"n*": "int8"}}
     result = reduce(chain("Exp", "Abs", "Neg"), tmp_path, anonymize=True, repeats=1, **options)

@@ -1,48 +1,86 @@
-"""A value that lies on a threshold, or on the edge of a function's domain."""
+"""A result that is ill-conditioned: at a tie, a threshold, a pole, or the edge of a domain."""
+
+import math
+from dataclasses import replace
 
 import numpy as np
 
-from onnxreduce._core.minimise import minimise
-from onnxreduce._explain.lab import Answer, Lab, Question
-from onnxreduce._graph import protos
-from onnxreduce._graph.edges import DOMAIN_EDGES, edge_nodes, pushed_both_ways
-from onnxreduce._judge.criterion import compare
+from onnxreduce._core.thresholds import AMPLIFICATION
+from onnxreduce._explain.lab import Answer, Lab, OtherCause
+from onnxreduce._graph import ops
+from onnxreduce._graph.rounding import Noise, with_noise
+from onnxreduce._graph.source import Source
 
-QUESTION = Question("edge", "Does a value lie on a threshold, or on the edge of a domain?")
+QUESTION = OtherCause("edge", "Is the result ill-conditioned, so that rounding decides it?")
+# A check affords a few probes, which can miss a tie. A repro is small, and a false report dear.
+_PAIRS_FOR_A_REPRO = 16
+_SEEDS_TO_FOLLOW = 4
 
 
 def run(lab: Lab) -> Answer | None:
-    failure, name, sides = lab.failure, lab.failure.output or "", lab.sides
-    if not failure.rounding:
+    failure = lab.failure
+    if failure.kind not in ("values", "nonfinite", "shape") or failure.rounding_untested:
         return None
-    expected, actual = lab.evidence.expected[name], lab.evidence.actual[name]
-    nodes = edge_nodes(lab.case, domains=failure.kind != "values")
-    if not nodes or not isinstance(expected, np.ndarray):
-        return None
+    if not failure.rounding and not (lab.is_minimal and lab.is_rounding(pairs=_PAIRS_FOR_A_REPRO)):
+        evidence = "With noise wherever the target rounds, the reference does not give this result."
+        return QUESTION.answer("ruled-out", evidence)
+    found = next(filter(None, (_amplifier(lab, seed) for seed in range(_SEEDS_TO_FOLLOW))), None)
+    if found is None and failure.rounding:
+        return None  # The error adds up, which is another experiment's to show.
+    evidence, data = found or ("Rounding alone moves the reference as far.", {})
+    answer = QUESTION.answer("confirmed", evidence, "precision-loss", (), **data)
+    return replace(answer, is_decisive=not failure.rounding)
 
-    def is_touchy(some: list[str]) -> bool:
-        for case in pushed_both_ways(lab.case, sides.precision, {e: nodes[e] for e in some}):
-            if (value := sides.run(case, sides.baseline).outputs.get(name)) is None:
-                continue
-            moved = compare(name, expected, value, lab.criterion)
-            is_alike = moved is not None and moved.kind == failure.kind
-            is_mere_value = failure.kind == "values"
-            if is_alike and (not is_mere_value or np.any((value == actual) & (value != expected))):
-                return True
-        return False
 
-    if not is_touchy(list(nodes)):
-        return None
-    # From the output back, since a push further up also moves the values at the edge.
-    guilty = minimise(list(nodes)[::-1], is_touchy).items[-1]
-    node = next(each for each in protos.all_nodes(lab.case.model) if each.name == guilty)
-    where = "on the edge of its domain" if node.op_type in DOMAIN_EDGES else "on a threshold"
-    effect = {
-        "shape": "changes the output's shape",
-        "nonfinite": "decides between NaN or Inf and a number",
-    }
-    evidence = (
-        f"An input of {node.op_type} {node.name!r} lies {where}. In the reference too, rounding it "
-        f"the other way {effect.get(failure.kind, 'flips the result')}."
-    )
-    return QUESTION.answer("confirmed", evidence, "precision-loss", node=node.name)
+def _amplifier(lab: Lab, seed: int) -> tuple[str, dict[str, str]] | None:
+    """Follow a probe back from the output, to the node at which its move grows by far."""
+    source, topology = lab.source, lab.source.topology
+    own_error = lab.failure.difference.rel_max if lab.failure.difference else 0
+    for is_mirrored in (False, True):
+        noisy = source.derived(
+            with_noise(source.case, lab.sides.precision, Noise(seed, is_mirrored))
+        )
+        name = lab.failure.output or ""
+        after = _move(source, noisy, name)
+        while after > min(own_error, 1) / AMPLIFICATION and name in topology.producer:
+            index, result = topology.producer[name], name
+            moves = ((_move(source, noisy, each), each) for each in topology.nodes[index].inputs)
+            before, name = max(moves, default=(0, ""))
+            if min(after, 1) > AMPLIFICATION * max(before, lab.criterion.rel_l2 / AMPLIFICATION):
+                return _description(source, index, result, after)
+            after = before
+    return None
+
+
+@np.errstate(all="ignore")
+def _move(source: Source, noisy: Source, name: str) -> float:
+    """The largest change as a share of the largest value; infinite for a new NaN or shape."""
+    right, moved = source.recording.unrounded(name), noisy.recording.unrounded(name)
+    if (
+        not (isinstance(right, np.ndarray) and isinstance(moved, np.ndarray))
+        or right.dtype == object
+    ):
+        return 0
+    if right.shape != moved.shape:
+        return math.inf
+    right, moved = right.real.astype(np.float64), moved.real.astype(np.float64)
+    if (np.isfinite(right) != np.isfinite(moved)).any():
+        return math.inf
+    change, peak = (np.abs(e[np.isfinite(right)]).max(initial=0) for e in (moved - right, right))
+    return float(change / max(peak, change)) if change else 0
+
+
+def _description(
+    source: Source, index: int, result: str, move: float
+) -> tuple[str, dict[str, str]]:
+    node = source.case.model.graph.node[index]
+    subject = f"{node.op_type} {node.name!r}"
+    if ops.is_discontinuous(node):
+        place, effect = f"An input of {subject} lies on a threshold or a tie", "flips the result"
+    elif math.isinf(move) and source.case.element_type(result) in ops.SIGNIFICANT_BITS:
+        place = f"An input of {subject} lies on the edge of its domain"
+        effect = "decides between NaN or Inf and a number"
+    else:
+        place = f"{subject} is ill-conditioned on these values, as near a pole or a zero"
+        effect = f"changes its result by {min(move, 1):.0%}"
+    return f"{place}. In the reference too, rounding {effect}.", {"node": node.name}

@@ -1,10 +1,14 @@
 """Where the reference itself computes NaN or Inf, a runtime that differs need not be wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from onnxreduce._core.results import Cause
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import hazards, ops
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor, injected
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Evidence
 
@@ -17,8 +21,7 @@ def run(lab: Lab) -> Answer | None:
     source, output = lab.source, lab.failure.output
     upstream = source.whole.sliced_to(output).nodes
     index = hazards.first_to_lose_a_number(source, upstream)
-    feeds = [each for each in source.case.feeds.values() if "float" in each.dtype.name]
-    if index is None and any(np.isnan(each).any() for each in feeds):
+    if index is None and lab.is_minimal and _leaves_with_nan(source):
         # NaN in a repro's inputs come from the user's own, or from the nodes before it.
         source, origins = lab.original, {origin[:1] for origin in lab.source.whole.origins}
         inside = [i for i, node in enumerate(source.topology.nodes) if node.origin in origins]
@@ -34,10 +37,37 @@ def run(lab: Lab) -> Answer | None:
         evidence += " The reference's result is no measure of the target until that is fixed."
         cause: Cause = "model-problem" if lab.is_minimal else "unknown"
         return QUESTION.answer("confirmed", evidence, cause)
-    if not lab.is_minimal:
-        return QUESTION.answer("confirmed", f"{evidence} It may have no part in the failure.")
-    evidence += " Runtimes treat such values differently, so see whether it fails without them."
-    return QUESTION.answer("confirmed", evidence, "unknown")
+    # In a repro that makes the NaN itself, that node may be a part of a faulty fusion.
+    if source is lab.source and lab.is_minimal:
+        evidence += " Runtimes treat such values differently, so see whether it fails without them."
+        return QUESTION.answer("confirmed", evidence, "unknown")
+    verdict = lab.ask(_with_numbers(lab.source, index if source is lab.source else None))
+    change = f"{evidence} Runtimes treat such values differently. With numbers in their place,"
+    answer = QUESTION.tested(change, verdict, "model-problem")
+    return replace(answer, cause="unknown") if verdict.answer is None else answer
+
+
+def _leaves_with_nan(source: Source) -> list[str]:
+    """Inputs, and the constants that a cut has left."""
+    leaves = [*source.case.feeds, *(each.name for each in source.case.model.graph.initializer)]
+    floats = (name for name in leaves if source.case.element_type(name) in ops.SIGNIFICANT_BITS)
+    return [name for name in floats if np.isnan(source.value(name)).any()]
+
+
+def _with_numbers(source: Source, maker: int | None) -> Case:
+    """With numbers for the NaN and Inf that this node makes, or else that the model is given."""
+
+    def mended(name: str) -> np.ndarray:
+        value = source.value(name)
+        numbers = np.random.default_rng(0).uniform(0.25, 0.75, value.shape)
+        return np.asarray(np.where(np.isfinite(value), value, numbers), value.dtype)
+
+    if maker is not None:
+        results = source.topology.nodes[maker].outputs
+        return injected(source.case, {name: mended(name) for name in results}, {})
+    editor = Editor(source.case)
+    editor.set_values({name: mended(name) for name in _leaves_with_nan(source)})
+    return editor.case()
 
 
 def _is_wrong_before(lab: Lab, index: int) -> bool:

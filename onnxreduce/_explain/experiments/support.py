@@ -10,6 +10,7 @@ from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import protos
 from onnxreduce._judge.signature import signature
+from onnxreduce._run.layer_settings import suited_to
 from onnxreduce._run.validity import refusal, refused_corner
 
 QUESTION = OtherCause(
@@ -40,6 +41,14 @@ def run(lab: Lab) -> Answer | None:
     if complaint := _checker_complaint(lab):
         evidence = f"ONNX's own checker rejects the model ({complaint})."
         return QUESTION.answer("ruled-out", evidence, "model-problem")
+    own = suited_to(lab.case, lab.sides.target).settings
+    ranged = sorted({*(own.min_values or ()), *(own.max_values or ())})
+    if ranged and lab.ask(min_values=None, max_values=None).passes:
+        evidence = (
+            f"{target} takes the model for one value of {quoted(ranged)}, but not for a range. "
+            "Make that a constant, or build an engine for each value."
+        )
+        return QUESTION.answer("confirmed", evidence, "unsupported")
     valid = "The model passes ONNX's checker"
     is_internal = failure.kind != "error" or _INTERNAL.search(failure.message)
     is_refusal = _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)

@@ -6,7 +6,7 @@ from onnx import TensorProto
 
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.settings import ORT
-from onnxreduce._core.side import Side
+from onnxreduce._core.side import EVALUATOR, ON_THE_EVALUATOR
 from onnxreduce._explain.lab import Answer, Lab, Question
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
@@ -14,7 +14,6 @@ from onnxreduce._graph.widen import widen, widen_nodes
 from onnxreduce._judge.criterion import Criterion, compare
 
 QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
-EVALUATOR = Side("onnx-reference")
 # The evaluator is plain NumPy, and far too slow for some whole models.
 _SECONDS = 60
 # These targets share a name with the reference or the evaluator.
@@ -22,8 +21,11 @@ _ALIASES = {"onnxruntime": "the optimised one", "onnx-reference": "the target"}
 
 
 def run(lab: Lab) -> Answer | None:
-    if not lab.is_mismatch:
+    if not lab.is_mismatch or lab.failure.kind == "unwritten":
         return None
+    if lab.evidence.observation.stand_in == ON_THE_EVALUATOR:
+        evidence = "Only onnx.reference can run it, so there is no third opinion."
+        return QUESTION.answer("untested", evidence)
     name, case = lab.failure.output or "", lab.case
     who, run = _opinion(lab)
     if run.problem:
@@ -52,6 +54,9 @@ def run(lab: Lab) -> Answer | None:
         if lab.sides.target.runtime == "onnx-reference" != lab.sides.baseline.runtime:
             evidence = "onnx.reference is the target here, so it cannot vouch for itself."
             return QUESTION.answer("untested", evidence)
+        if lab.failure.rounding:
+            evidence = f"The reference is the less exact side: {who} agrees with {target}."
+            return QUESTION.answer("ruled-out", evidence, "precision-loss")
         if lab.sides.baseline.runtime != ORT or lab.sides.baseline.python:
             evidence = (
                 f"{who} agrees with {target}, and not with the reference that you chose. To find "
@@ -62,7 +67,7 @@ def run(lab: Lab) -> Answer | None:
             f"{who} agrees with {target}. It is the reference, unoptimised ONNX Runtime, that is "
             "wrong, so report this to ONNX Runtime."
         )
-        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+        return replace(QUESTION.answer("ruled-out", evidence, "reference-bug"), is_decisive=True)
     sides = "within the default tolerance of both" if with_reference else "different from both"
     return QUESTION.answer("untested", f"{who} gives a result {sides}.")
 

@@ -17,5 +17,6 @@ from onnxreduce._graph.case import Case
 
 def remedies_for(case: Case) -> list[Remedy]:
     """The least intrusive come first, and win a tie."""
-    light = DROP_VALUE_INFO, INLINE, FOLD, barriers.NEG, barriers.MAX, *equivalents.REMEDIES
+    apart = barriers.NEG, barriers.MAX, barriers.OWN_OUTPUT
+    light = DROP_VALUE_INFO, INLINE, FOLD, *apart, *equivalents.REMEDIES
     return [*light, *opsets.conversions(case), DEFINITION, GATHERS, WIDER_TYPE, IN_ARITHMETIC]

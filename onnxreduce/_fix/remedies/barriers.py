@@ -57,6 +57,20 @@ NEG = _barrier("neg-barrier", "two Neg nodes", _negated)
 MAX = _barrier("max-barrier", "a Max with -Inf", _maximum)
 
 
+def _copied(scope: Scope, node: NodeProto) -> list[str] | None:
+    outputs = protos.names(scope.graph.output) if scope.outer is None else []
+    operators = [opposite(scope, name) if name in outputs else "" for name in node.output]
+    if not any(operators):
+        return None
+    pairs = zip(operators, scope.again(), strict=True)
+    return [negated_twice(scope, result, op) if op else result for op, result in pairs]
+
+
+OWN_OUTPUT = at_nodes(
+    "own-output", "Put two Neg nodes after {}, so that its output is a tensor of its own.", _copied
+)
+
+
 def _marked(draft: Draft, places: Collection[str]) -> Applied:
     case, graph, declared, marked = draft.case, draft.case.model.graph, [], []
     inner = {name for node in graph.node for name in protos.reads(node)}

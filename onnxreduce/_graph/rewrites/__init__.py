@@ -5,9 +5,9 @@ None if it does not apply. It need not be valid, as the recorder tries it first,
 `Size` is dropped. A label names the same edit after other edits were adopted.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph.case import Case, Edit, Edits
 from onnxreduce._graph.rewrites import bodies, bypass, freeze, inline, shapes, synthetic, values
 from onnxreduce._graph.source import Source
 
@@ -26,4 +26,10 @@ REWRITES: dict[str, Callable[[Source], Edits]] = {
 CONTROLS: dict[str, Callable[..., Case | None]] = {
     "bodies": bodies.with_spacer,
     "bypass": bypass.with_spacer,
+}
+# The same for other data, which can set off another fault in the very same nodes. That shows as a
+# gap: some data between the old and the new does not fail. Those that are not valid are skipped.
+STEPS_BETWEEN: dict[str, Callable[..., Iterable[Edit]]] = {
+    "shapes": shapes.between,
+    "values": values.between,
 }

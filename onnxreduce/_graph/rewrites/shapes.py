@@ -1,35 +1,57 @@
 """Shrink batch, spatial, sequence and channel sizes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from onnxreduce._graph.case import Edits
+from onnxreduce._graph.case import Case, Edit, Edits
 from onnxreduce._graph.rewrites import synthetic
 from onnxreduce._graph.rewrites.resizing import Axis, resize
 from onnxreduce._graph.source import Source
 
 # With this few values a repro fits on a screen, and more checks would buy nothing.
 _READABLE = 24
+_FACTORS_BETWEEN = (2, 8, 32)
 
 
 def edits(source: Source) -> Edits:
-    case = source.case
-    leaves = [*case.feeds, *(tensor.name for tensor in case.model.graph.initializer)]
-    shapes = {name: source.recording.shape(name) or () for name in leaves}
+    """A label is the axes, their new size, and whether their end is kept. No axes means all."""
+    shapes = _leaves(source)
     if sum(map(math.prod, shapes.values())) <= _READABLE:
         return
     groups = list(_axes(source, shapes))
     # Most faults care for no size at all, and then one check does the work of many.
     for smaller in (1, 2, 4):
-        if every := sorted({axis for axes, size in groups if size > smaller for axis in axes}):
-            yield smaller, partial(resize, source, every, smaller, from_end=False)
+        if any(size > smaller for _, size in groups):
+            yield ((), smaller, False), partial(_cropped, source, (), smaller, False)
     for axes, size in groups:
-        for smaller in _smaller(size):
-            yield (axes, smaller), partial(resize, source, axes, smaller, from_end=False)
         # The values that matter may all lie in the other half.
-        half = (size + 1) // 2
-        yield (axes, half, "end"), partial(resize, source, axes, half, from_end=True)
+        ends = [*((smaller, False) for smaller in _smaller(size)), ((size + 1) // 2, True)]
+        for end in ends:
+            yield (axes, *end), partial(_cropped, source, axes, *end)
+
+
+def between(source: Source, axes: Sequence[Axis], smaller: int, from_end: bool) -> Iterator[Edit]:
+    """Some sizes above the new one. They are odd if the old one is, as kernels often care."""
+    shapes = _leaves(source)
+    old = max(shapes[name][axis] for name, axis in axes or _longer_than(source, smaller))
+    for size in (factor * smaller + old % 2 for factor in _FACTORS_BETWEEN):
+        if size < old:
+            yield partial(_cropped, source, axes, size, from_end)
+
+
+def _cropped(source: Source, axes: Sequence[Axis], size: int, from_end: bool) -> Case | None:
+    return resize(source, axes or _longer_than(source, size), size, from_end=from_end)
+
+
+def _longer_than(source: Source, limit: int) -> list[Axis]:
+    groups = _axes(source, _leaves(source))
+    return sorted({axis for axes, size in groups if size > limit for axis in axes})
+
+
+def _leaves(source: Source) -> dict[str, tuple[int, ...]]:
+    names = [*source.case.feeds, *(each.name for each in source.case.model.graph.initializer)]
+    return {name: source.recording.shape(name) or () for name in names}
 
 
 def _axes(

@@ -1,23 +1,24 @@
 """Replace weights and inputs by numbers that a person can read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
-from onnxreduce._graph import ops, protos
-from onnxreduce._graph.case import Case, Edits
+from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case, Edit, Edits
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.source import Source
 
 _Simplifier = Callable[[np.ndarray], np.ndarray]
+_NEARLY = 16
 
 
 def edits(source: Source) -> Edits:
     case = source.case
     # Round numbers make ties, and runtimes may break ties as they please.
-    if any(map(ops.is_discontinuous, protos.all_nodes(case.model))):
+    if ops.has_steps(case.model):
         return
     # A Resize's scales and a DequantizeLinear's are settings, not data.
     nodes = (each for each in case.model.graph.node if each.op_type in ops.QDQ | {"Resize"})
@@ -32,9 +33,20 @@ def edits(source: Source) -> Edits:
         (weights + inputs, np.rint),
         (weights + inputs, _two_digits),
     ]
-    for step, (names, simplify) in enumerate(plan):
+    for names, simplify in plan:
         for group in dict.fromkeys([tuple(names), *((name,) for name in names)]):
-            yield (step, group), partial(_simplified, source, group, simplify)
+            yield (group, simplify), partial(_simplified, source, group, simplify)
+
+
+def between(source: Source, names: Sequence[str], simplify: _Simplifier) -> Iterator[Edit]:
+    """Values just short of the round ones, which a runtime may have a path of its own for."""
+
+    @np.errstate(invalid="ignore")
+    def nearly(old: np.ndarray) -> np.ndarray:
+        new = simplify(old)
+        return np.asarray(new + np.nan_to_num(old - new, posinf=0, neginf=0) / _NEARLY)
+
+    yield partial(_simplified, source, names, nearly)
 
 
 def _two_digits(value: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Difference, Failure
@@ -35,6 +36,8 @@ from onnxreduce._run.sides import Sides
 from onnxreduce._runners.comparison import in_part
 
 _QUANTISED = ("Quantize", "quantize", "QLinear", "Integer", "NBits", "QGemm")
+# In their results one flip shifts all that follow, so the flips cannot be counted.
+_LISTING = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
 
 
 class Comparison:
@@ -78,24 +81,42 @@ class Comparison:
     def failures(self, outputs: Tensors) -> list[tuple[Failure, Criterion]]:
         """The outputs that have lost more than is ordinary, the worst first."""
         lost = self._beyond(outputs, self._ordinary)
-        lost = [e for e in lost if not (e[1].is_default and self.near_tie(e[0].output or ""))]
+        if lost and self.near_ties:
+            # What follows from those choices is excused, and no more.
+            left = {e.output for e, _ in self._beyond(outputs, self._ordinary, self._with_its_ties)}
+            lost = [each for each in lost if each[0].output in left or not each[1].is_default]
         if not lost and (lost := self._beyond(outputs, ORDINARY_FP16_LOSS)):
             broken = [each for each in self._damages if each.error > BROKEN_PLACE]
             worst = self._explaining(ranked(broken, self._effect))[:1]
             return lost if worst and worst[0][1] > BROKEN_PLACE_SHARE * self.error(outputs) else []
         return lost
 
-    def near_tie(self, output: str) -> str:
-        """The node before the output at which ordinary noise flips a choice, as at an ArgMax."""
+    @cached_property
+    def near_ties(self) -> list[NodeProto]:
+        """The nodes at which ordinary noise flips a few choices, as at an ArgMax."""
+        twins, nodes = self.twins, self.case.model.graph.node
+        choosing = (e for e in nodes if ops.is_discontinuous(e) and e.op_type not in ops.QUANTIZERS)
+        return [each for each in choosing if twins.chooses_otherwise(each) and self._is_near(each)]
+
+    def _is_near(self, node: NodeProto) -> bool:
+        twins, converted = self.twins, self.twins.converted
+        inputs = [name for name in node.input if name in twins.of]
+        errors = (relative_error(twins.value(name), converted.value(name)) for name in inputs)
+        if not inputs or max(errors) > self._ordinary:
+            return False
+        if node.op_type in _LISTING:
+            return True
+        own, right = converted.value(node.output[0]), twins.original.value(node.output[0])
+        return own.shape == right.shape and np.sum(own != right) <= 1 + self._ordinary * own.size
+
+    @cached_property
+    def _with_its_ties(self) -> Tensors:
+        """The float model's outputs, if it chooses at each near tie as the converted one does."""
         twins = self.twins
-        converted, nodes = twins.converted, self.case.model.graph.node
-        for node in (nodes[index] for index in sorted(converted.whole.sliced_to(output).nodes)):
-            if ops.is_discontinuous(node) and node.op_type not in ops.QUANTIZERS:
-                inputs = [name for name in node.input if name in twins.of]
-                if inputs and twins.chooses_otherwise(node):
-                    errors = (relative_error(twins.value(n), converted.value(n)) for n in inputs)
-                    return node.name if max(errors) <= self._ordinary else ""
-        return ""
+        names = (name for node in self.near_ties for name in node.output)
+        chosen = {n: twins.converted.value(n) for n in names if twins.is_a_choice(n)}
+        run = self._beside.record(injected(self._original, chosen, {}))
+        return self.expected if run.problem else run.outputs
 
     def differences(self, outputs: Tensors) -> dict[str, Difference]:
         return differences(self.expected, outputs, self._judged)
@@ -133,10 +154,12 @@ class Comparison:
                 criteria[name] = _lost_part(expected, actual, whole) or whole
         return criteria
 
-    def _beyond(self, outputs: Tensors, limit: float) -> list[tuple[Failure, Criterion]]:
+    def _beyond(
+        self, outputs: Tensors, limit: float, right: Tensors | None = None
+    ) -> list[tuple[Failure, Criterion]]:
         exceeding = []
         for name, criterion in self._judged.items():
-            expected, actual = self.expected[name], outputs.get(name)
+            expected, actual = (right or self.expected)[name], outputs.get(name)
             error = _error(expected, actual, criterion)
             whole = replace(criterion, rel_l2=limit, rel_max=math.inf)
             wide = criterion if criterion.part else whole

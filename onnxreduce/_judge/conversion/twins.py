@@ -91,10 +91,14 @@ class Twins:
         protos.assign(graph.output, [protos.declare(place.output, self.value(place.output))])
         return Case(model, feeds)
 
+    def is_a_choice(self, name: str) -> bool:
+        """Whether it holds indices or truth values, and both models have it."""
+        return name in self._indices
+
     def chooses_otherwise(self, node: NodeProto) -> bool:
         """Whether the indices or truth values that it gives are not the float model's."""
         recordings = self.converted.recording, self.original.recording
-        names = (each for each in node.output if each in self._indices)
+        names = filter(self.is_a_choice, node.output)
         return any(not np.array_equal(*(e.unrounded(n) for e in recordings)) for n in names)
 
     def readers(self, place: Place) -> Set[str] | None:

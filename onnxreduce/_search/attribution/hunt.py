@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import get_args
 
@@ -10,6 +11,7 @@ from onnxreduce._core.results import Status
 from onnxreduce._core.trial import Assessment, Sought, Standing, Trial
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution import surroundings
+from onnxreduce._search.attribution.own_outputs import NoNewInnerOutputs, OwnOutputs
 from onnxreduce._search.attribution.repair import by_repair
 from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.search import Search, Step
@@ -17,6 +19,9 @@ from onnxreduce._search.search import Search, Step
 InPlace = Callable[[Candidate, Sequence[Site], Sought | None, int], Trial]
 """From a model, the repro's site and the others, its failure and a number of tries: a trial whose
 reading is an `Assessment`."""
+SameError = Callable[[Candidate, Sought, Candidate], Trial]
+"""From a model, its failure and a cut of it: a trial whose reading is whether the cut gives the
+same wrong values in the same output."""
 
 _LEFT_OUT = "leave out"
 _MOST_REFUTED = 12
@@ -46,23 +51,30 @@ class Hunt:
     def __init__(
         self,
         in_place: InPlace | None = None,
+        same_error: SameError | None = None,
         *,
         keep_values: bool = False,
         uncut: Candidate | None = None,
     ) -> None:
         """`uncut` is the user's model, if the search starts without the faults found so far."""
         self._uncut = uncut
-        self._in_place = in_place
+        self._in_place, self._same_error = in_place, same_error
         self._keep_values = keep_values
         self._rejected: list[Attribution] = []
         self._is_cautious = False
         self.notes: list[str] = []
         self.is_stuck = False
         """Every smaller model that failed was refuted."""
+        self.is_minimal = True
+        """False if a node can go, and what then fails is not known to be the model's own fault."""
 
     def run(self, search: Search) -> tuple[Status, Attribution | None]:
         """There is an attribution only with "reduced"."""
-        status, attribution = self._shrink(search)
+        is_at_an_output = search.failure.kind == "unwritten"
+        status, attribution = (self._at_own_output if is_at_an_output else self._shrink)(search)
+        if self.is_stuck and search.wrong_outputs and self._same_error:
+            search.rewind(1)
+            status, attribution = self._at_own_output(search)
         if status != "reduced" and search.steps[0].failure.rounding and search.failure.rounding:
             search.rewind(1)
             return "no-local-culprit", None
@@ -96,6 +108,32 @@ class Hunt:
                     return status, better
             self.is_stuck = False
         return status, attribution
+
+    def _at_own_output(self, search: Search) -> tuple[Status, Attribution | None]:
+        """Shrink towards the very output that is wrong, and then see whether less will do."""
+        first, compares = search.steps[0], search.failure.kind != "unwritten"
+        same_error = self._same_error if compares else None
+        guard = OwnOutputs(same_error and partial(same_error, first.candidate, first.sought))
+        with search.guarded(guard):
+            status = strategy.shrink(search, keep_values=self._keep_values or compares)
+        if status != "reduced":
+            return status, None
+        with search.fork() as fork, fork.guarded(NoNewInnerOutputs()):
+            is_reduced = strategy.shrink(fork, keep_values=self._keep_values) == "reduced"
+            if is_reduced and _rank(fewer := self._attribute(fork)) == 0:
+                search.take_over(fork)
+                self.is_stuck = False
+                return status, fewer
+            self.is_minimal = is_reduced and fork.steps[-1].nodes == search.steps[-1].nodes
+        if not compares:
+            return status, self._attribute(search)
+        if search.steps[-1].nodes == first.nodes:
+            return "partial", None
+        self.is_stuck = False
+        standing: Standing = "confirmed" if self._uncut is None else "inconclusive"
+        evidence = "The repro has the original's wrong output, and gives the same wrong values."
+        site = site_in(first.candidate, search.best)
+        return status, Attribution(Assessment(standing, evidence), 0, first.candidate, site)
 
     def _go_on(self, search: Search, refuted: Attribution) -> tuple[Status, Attribution | None]:
         if len(self._rejected) < _MOST_REFUTED and self._leave_out(search, refuted):
@@ -183,7 +221,9 @@ class Hunt:
         if self._in_place is not None and search.failure.output is not None:
             site = site_in(self._uncut, search.best)
             others = recurrences(self._uncut, site)
-            trial = self._in_place(self._uncut, [site, *others], None, search.tries)
+            # An earlier fault can dwarf wrong values, but cannot hide that there are none.
+            sought = search.sought if search.failure.kind == "unwritten" else None
+            trial = self._in_place(self._uncut, [site, *others], sought, search.tries)
             if reading := search.experiment(trial, lambda _: True).reading:
                 return Attribution(Assessment(**reading), 0, self._uncut, site, others)
         attribution = self._attribute_in(search, 0)

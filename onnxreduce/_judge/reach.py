@@ -1,0 +1,86 @@
+"""How ill-conditioned each value of an output is, from a few runs with noise: the probes.
+
+Noise excuses only the values that it reaches, and only as far as it moves them. Where the probes
+scatter, it excuses what lies among them. Where they fall into groups, as behind a tie, it excuses
+what lies in a group, and nothing between.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxreduce._core import thresholds
+from onnxreduce._judge.criterion import Criterion, compare, measure
+
+Pair = tuple[np.ndarray, np.ndarray]
+"""An output of two probes whose noise is mirrored."""
+
+_PIECE = 1 << 16
+
+
+def explains(
+    expected: np.ndarray, actual: np.ndarray, pairs: Sequence[Pair], limits: Criterion, ulp: float
+) -> bool:
+    """Whether the actual values could be one more probe. `ulp` is the last node's own rounding."""
+    margin = thresholds.PART_ROUNDING_MARGIN if limits.part else thresholds.ROUNDING_MARGIN
+
+    def strays(values: np.ndarray, known: Sequence[Pair]) -> np.ndarray:
+        return _without_reached(expected, values, known, margin, ulp)
+
+    rest = compare("", expected, strays(actual, pairs), limits)
+    if rest is None or rest.kind != "values" or rest.difference is None or len(pairs) < 2:
+        return rest is None
+    # A few probes never reach all that noise can. They show how much by straying from each other.
+    held_out = [
+        measure(expected, strays(probe, [*pairs[:at], *pairs[at + 1 :]]), limits)
+        for at, pair in enumerate(pairs)
+        for probe in pair
+    ]
+    # The farthest may be alone in having flipped a tie.
+    usual = sorted(held_out, key=lambda each: each.rel_l2)[:-1]
+    share, size = sum(e.wrong_share for e in usual), math.hypot(*(e.rel_l2 for e in usual))
+    return rest.difference.wrong_share <= share and rest.difference.rel_l2 <= margin * size
+
+
+def _without_reached(
+    expected: np.ndarray, values: np.ndarray, pairs: Sequence[Pair], margin: float, ulp: float
+) -> np.ndarray:
+    """The values, with the expected one wherever the probes account for the difference."""
+    rest = np.array(values, order="C")
+    flat = [each.reshape(-1) for each in (rest, expected, *(e for pair in pairs for e in pair))]
+    is_float = expected.dtype.kind not in "iub"
+    for start in range(0, rest.size, _PIECE):
+        own, right, *probes = (each[start : start + _PIECE] for each in flat)
+        got, *seen = (each.real.astype(np.float64) for each in (own, right, *probes))
+        reached = _is_reached(got, np.stack(seen), margin, ulp if is_float else None)
+        np.copyto(own, right, "unsafe", reached)
+    return rest
+
+
+@np.errstate(all="ignore")
+def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | None) -> np.ndarray:
+    """`seen` has the expected values in its first row, and then those of each probe."""
+    want, probes = seen[0], seen[1:]
+    is_among = ((seen == got) | (np.isnan(seen) & np.isnan(got))).any(axis=0)
+    numbers = np.where(np.isfinite(seen), seen, np.nan)
+    ordered = np.sort(numbers, axis=0)
+    gaps = np.diff(ordered, axis=0, prepend=np.nan, append=np.nan)
+    # Of the distances to the nearest neighbour, the second largest: 0 within tight groups.
+    grain = np.sort(np.nan_to_num(np.fmin(gaps[:-1], gaps[1:])), axis=0)[-2]
+    # If no probe stays near the expected value, that is no group of its own but a lucky draw.
+    moves = np.abs(numbers[1:] - want)
+    grain = np.fmax(grain, np.fmin.reduce(moves, axis=0))
+    move = np.fmax.reduce(moves, axis=0, initial=0)
+    radius = (margin - 1) * np.minimum(thresholds.GRAINS_IN_A_GROUP * grain, move)
+    if ulp is not None:
+        radius = np.maximum(radius, ulp * np.abs(want))
+        # On a pole, noise in either direction makes a value smaller, and less of it far larger.
+        has_fallen = probes / want <= 1 / 2
+        is_on_a_pole = (has_fallen[::2] & has_fallen[1::2]).any(axis=0) & (want != 0)
+        radius = np.where(is_on_a_pole, np.maximum(radius, thresholds.POLE * np.abs(want)), radius)
+    radius = np.maximum(radius, thresholds.SAME_FLIP * np.abs(got - want))
+    is_near = np.fmin.reduce(np.abs(numbers - got), axis=0) <= radius
+    # Beyond the edge of a domain, the reference has no number to hold another against.
+    has_no_measure = ~np.isfinite(want) & np.isfinite(probes).any(axis=0)
+    return np.asarray(is_among | (np.isfinite(got) & (is_near | has_no_measure)))
