@@ -41,11 +41,10 @@ def report(summary):
         what = f"{best['job']}: {' '.join(best['operators'][:SMALL])}"
         signature = best["failure"]["signature"][:60]
         print_row(fault["fault"], len(fault["jobs"]), best["verdict"], signature, what)
-    # A failure that got no repro is a real fault that was left whole.
-    sizes = [each["nodes"] for each in repros if is_real(each)]
-    sizes += [
-        job["original_nodes"] or SMALL + 1 for job in jobs if job["failure"] and not job["repros"]
-    ]
+    # A failure that got no repro, and is not mere rounding, is a real fault that was left whole.
+    failing = (job for job in jobs if job["failure"] and job["state"] != "no-local-culprit")
+    sizes = [job["original_nodes"] or SMALL + 1 for job in failing if not job["repros"]]
+    sizes += [each["nodes"] for each in repros if is_real(each)]
     small = sum(size <= SMALL for size in sizes)
     print(f"\n{small} of {len(sizes)} real faults end at {SMALL} nodes or fewer.")
     return small / len(sizes) if sizes else 1

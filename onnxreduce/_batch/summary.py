@@ -124,8 +124,6 @@ class FaultGroup:
 
     @property
     def operators(self) -> str:
-        if self.best.failure.rounding and not self.best.minimal:
-            return "Rounding, with no node to blame"
         shown, rest = self.best.operators[:8], self.best.operators[8:]
         return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")
 

@@ -208,7 +208,8 @@ class _NoisyNodes:
 
     def _dithered(self, scope: Scope, name: str, size: str) -> str:
         seed = float(self._dice.randrange(1 << 24))
-        draws = scope.add("RandomUniformLike", name, low=-1.0, high=1.0, seed=seed)
+        # Of `size`, since TensorRT's parser takes no weight here.
+        draws = scope.add("RandomUniformLike", size, low=-1.0, high=1.0, seed=seed)
         way = "Sub" if self._noise.is_mirrored else "Add"
         return scope.add(way, name, scope.add("Mul", size, draws))
 

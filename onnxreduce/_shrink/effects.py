@@ -59,7 +59,7 @@ class RealError:
             if not new.shape == old.shape == right.shape:
                 return None
             if self._kind == "nonfinite":
-                move = _specials(new) - _specials(old)
+                move = _specials(new, right) - _specials(old, right)
             elif new.dtype.kind in "OSUc":
                 move = (new != old).astype(np.float32)
             else:
@@ -83,5 +83,7 @@ def _shapes(arrays: list[np.ndarray]) -> np.ndarray:
     return np.array(padded, float).reshape(-1)
 
 
-def _specials(values: np.ndarray) -> np.ndarray:
-    return np.asarray(np.isnan(values) + np.isinf(values) * np.where(values > 0, 2, -2), np.float32)
+def _specials(values: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Where a number is right, NaN and Inf count alike: a kernel's order of sums picks one."""
+    sorts = np.isnan(values) + np.isinf(values) * np.where(values > 0, 2, -2)
+    return np.asarray(np.where(np.isfinite(right), sorts != 0, sorts), np.float32)

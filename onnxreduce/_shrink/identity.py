@@ -19,8 +19,6 @@ def by_operators(result: Result) -> str:
 def by_cause(result: Result) -> str:
     """From the kind of failure, what cures it, and the operators that no other can stand in for."""
     assert result.failure is not None
-    if result.status == "no-local-culprit" and not result.blames_conversion:
-        return _id("rounding")
     found = {each.name: each for each in result.diagnosis.experiments} if result.diagnosis else {}
     if not (result.diagnosis and "core" in found and found["core"].outcome == "confirmed"):
         return by_operators(result)

@@ -17,7 +17,8 @@ _MOST_NODES = 16
 
 def run(lab: Lab) -> Answer | None:
     source = lab.source
-    nodes = [source.case.model.graph.node[index] for index in sorted(source.whole.nodes)]
+    every = list(source.case.model.graph.node)
+    nodes = [node for node in every if not _is_shape_arithmetic(source, node)] or every
     is_its_message_enough = lab.failure.kind == "error"
     if is_its_message_enough or not lab.is_minimal or len(nodes) > _MOST_NODES:
         return None
@@ -38,11 +39,16 @@ def run(lab: Lab) -> Answer | None:
     return QUESTION.answer("confirmed", " ".join(sentences), operators=core)
 
 
+def _is_shape_arithmetic(source: Source, node: NodeProto) -> bool:
+    is_integer = source.case.element_type(node.output[0]) not in ops.SIGNIFICANT_BITS
+    return is_integer and node.output[0] in source.fixed and node.op_type not in ops.QDQ
+
+
 def _passed_on(source: Source, node: NodeProto) -> str | None:
     """The operand whose values the node gives as they are, in the same order."""
     result = source.recording.value(node.output[0])
     for name in filter(None, node.input):
-        value = None if name in source.fixed else source.recording.value(name)
+        value = source.recording.value(name)
         if value is None or result is None or value.dtype != result.dtype:
             continue
         if np.array_equal(value.ravel(), result.ravel()):
@@ -53,7 +59,7 @@ def _passed_on(source: Source, node: NodeProto) -> str | None:
 def _with_another_operator(source: Source, node: NodeProto) -> Case | None:
     """A Reshape for a node that passes values on, and a Neg or its like for one that computes."""
     result = source.recording.value(node.output[0])
-    if result is None or len(node.output) > 1 or node.output[0] in source.fixed:
+    if result is None or len(node.output) > 1:
         return None
     editor, element = Editor(source.case), source.case.element_type(node.output[0])
 
@@ -65,8 +71,9 @@ def _with_another_operator(source: Source, node: NodeProto) -> Case | None:
         alike = (
             name
             for name in node.input
-            if name not in source.fixed and source.case.element_type(name) == element
-            if source.recording.shape(name) == result.shape
+            if name not in source.fixed or node.output[0] in source.fixed
+            if (source.case.element_type(name), source.recording.shape(name))
+            == (element, result.shape)
         )
         operator = "Not" if result.dtype == bool else "Abs" if node.op_type == "Neg" else "Neg"
         return scope.add(operator, next(alike, None) or editor.add_input("operand", result))

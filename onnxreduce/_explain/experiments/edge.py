@@ -81,6 +81,6 @@ def _description(
         place = f"An input of {subject} lies on the edge of its domain"
         effect = "decides between NaN or Inf and a number"
     else:
-        place = f"{subject} is ill-conditioned on these values, as near a pole or a zero"
+        place = f"{subject} is ill-conditioned on these values"
         effect = f"changes its result by {min(move, 1):.0%}"
     return f"{place}. In the reference too, rounding {effect}.", {"node": node.name}

@@ -38,8 +38,9 @@ def fold_support(search: Search) -> None:
 
 def delete_singles(search: Search) -> None:
     # A runtime has other code for constants than for inputs, with other faults. Only an error's
-    # message can tell that the failure is still the same.
-    _sweep(search, all_nodes, 1, partial(_every_way, rebind=search.failure.kind == "error"))
+    # message, or the very output that is never written, can tell that the failure is the same.
+    rebind = search.failure.kind in ("error", "unwritten")
+    _sweep(search, all_nodes, 1, partial(_every_way, rebind=rebind))
 
 
 def delete_pairs(search: Search) -> None:
