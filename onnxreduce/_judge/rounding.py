@@ -20,8 +20,8 @@ from onnxreduce._judge.criterion import Criterion, compare, measure
 from onnxreduce._run.sides import Sides
 
 # Pairs of probes, for a model with few nodes and values, and for another.
-_MOST_PAIRS, _MOST_LARGE_PAIRS = 4, 2
-_FEW_NODES, _FEW_VALUES = 300, 1 << 20
+_MOST_PAIRS, _MOST_LARGE_PAIRS = 4, 3
+_FEW_NODES, _FEW_VALUES = 300, 1 << 18
 
 
 class Suspect:
@@ -135,10 +135,11 @@ def probe(
     if not open_suspects():
         return
     precision, side = precision or sides.precision, _quickest_like_baseline(case, suspects, sides)
-    is_small = case.size.nodes <= _FEW_NODES and all(each.size <= _FEW_VALUES for each in suspects)
+    values = max(case.size.values, *(each.size for each in suspects))
+    is_small = case.size.nodes <= _FEW_NODES and values <= _FEW_VALUES
     most = pairs or (_MOST_PAIRS if is_small else _MOST_LARGE_PAIRS)
-    # A tie gives no sign of itself until it flips.
-    insists = bool(pairs) or ops.has_steps(case.model)
+    # A single tie gives no sign of itself until it flips. Among many values, some always do.
+    insists = bool(pairs) or (is_small and ops.has_steps(case.model))
     for first, second in _probes(case, precision, sides, side, most):
         for each in open_suspects():
             each.learn(first, second, precision.lowest(case))

@@ -31,7 +31,7 @@ def needless_settings(judge: Judge, search: Search) -> dict[str, Any]:
 
     def has_the_same_values(evidence: Evidence) -> bool:
         """Without a pin, say, an overflow could take the fault's place."""
-        if output is None:
+        if output is None or search.failure.kind == "unwritten":
             return True
         before = replace(with_all(), expected=with_all().actual, actual=evidence.actual)
         is_compared = output in before.criteria and output in before.expected

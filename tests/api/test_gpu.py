@@ -19,6 +19,7 @@ from tests.helpers import (
     repro,
     rtx_faults,
 )
+from tests.report.reports import run_script
 
 pytestmark = pytest.mark.gpu
 
@@ -133,3 +134,24 @@ def test_awkward_bindings_agree_with_the_reference(text, inputs):
 def test_a_fault_that_needs_a_batch_of_2_is_found_with_no_shape_given():
     notes = onnxreduce.check(fixture("segformer_block").model).notes
     assert "It fails at 'x' [2, 3, 64, 64]. It passes at 'x' [1, 3, 64, 64]." in notes
+
+
+@rtx_faults
+def test_of_two_outputs_with_the_same_values_one_is_never_written(tmp_path):
+    net = parsed(
+        """g (float[2,3] x) => (float[2,3] a, float[2,3] b, float[2,3] z) <int64[2] s = {2, 3}> {
+        e = Exp(x) c = Reshape(e, s) a = Atan(c) b = Reshape(a, s) z = Sub(c, x) }"""
+    )
+    out = reduce_and_recheck(net, tmp_path)
+    assert operators(out) == ["Atan", "Reshape"] and report(out)["failure"]["kind"] == "unwritten"
+    assert (report(out)["attribution"], run_script(out).returncode) == ("confirmed", 1)
+    assert onnxreduce.fix(net.model, net.inputs, output_dir=tmp_path / "fixed").status == "fixed"
+
+
+def test_a_product_at_a_pole_is_no_bug(tmp_path):
+    x, w = np.random.default_rng(0).uniform(1, 2, (2, 64, 64))
+    w *= (40.5 * np.pi + 1e-3) / (x[0] @ w)
+    text = "g (float[64,64] x, float[64,64] w) => (float[64,64] y) { p = MatMul(x, w) y = Tan(p) }"
+    net = parsed(text, x=x, w=w)
+    found = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path).diagnosis
+    assert found.verdict == "precision-loss" and found.summary.startswith("Tan")

@@ -1,5 +1,7 @@
 """Our calls to classic TensorRT, held to its real bindings. None of this is a run on a GPU."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -147,7 +149,7 @@ def test_the_search_times_each_tactic_once_and_the_repro_needs_no_cache(classic,
     timed = [each for build in builds() for each in build["timed"]]
     assert timed.count("Exp timed") == 1 and timed.count("Abs timed") > 3
     assert (result.failed_builds, result.builds, result.needs_timing_cache) == (3, 3, False)
-    assert not (tmp_path / "out" / "timing.cache").exists()
+    assert json.loads(read(tmp_path / "out", "timing.cache")).keys() == {"Abs"}
     assert experiment(result, "rebuilds").outcome == "ruled-out"
 
 
@@ -296,3 +298,42 @@ def test_a_missing_precision_flag_is_named_before_anything_is_reduced(classic, t
 def test_a_gpu_before_ampere_has_no_tf32(classic):
     classic("10", CAPABILITY="7")
     assert onnxreduce.check(chain("Neg").model, repeats=1).environment["target"]["tf32"] is False
+
+
+def twin_outputs(first="Exp", copy="Identity(a)"):
+    text = f"""g (float[4] x) => (float[4] a, float[4] b, float[4] z) <int64[1] s = {{4}}> {{
+        n = Neg(x) r = Relu(n) a = {first}(r) b = {copy} c = Identity(n) z = Cos(c) }}"""
+    return parsed(text, x=[0.5, 0.25, 1, 0.75])
+
+
+def test_an_output_that_is_never_written_fails_even_where_zero_is_right(classic, tmp_path):
+    classic("10")
+    net = twin_outputs("Sqrt")
+    result = reduce(net, tmp_path, repeats=1, workspace=64)
+    assert [node.op_type for node in result.nodes] == ["Sqrt", "Identity"]
+    assert (result.failure.kind, result.failure.output) == ("unwritten", "b")
+    assert (result.attribution, result.diagnosis.verdict) == ("confirmed", "runtime-bug")
+    assert result.needless_settings == ("workspace",)
+    assert "never writes the output" in read(result.directory, "report.md")
+    assert "keep what the buffer held" in run_script(result.directory).stdout
+    fixed = onnxreduce.fix(net.model, net.inputs, output_dir=tmp_path / "fixed", repeats=1)
+    assert [each.remedy for each in fixed.changes] == ["own-output"]
+
+    other = reduce(twin_outputs("Exp", "Reshape(a, s)"), tmp_path / "other", repeats=1)
+    assert other.fault == result.fault
+
+
+def test_values_that_look_like_the_fill_are_written_and_a_gap_is_not(classic):
+    classic("10")
+    net = parsed("g (int32[2] x) => (int32[2] y) { y = Neg(x) }", x=[-0x5A5A5A5A, 0x5A5A5A5B])
+    assert not onnxreduce.check(net.model, net.inputs, repeats=1).fails
+    (failure,) = onnxreduce.check(chain("Ceil").model, repeats=1).failures
+    assert failure.message.startswith("2 of 4 values keep")
+
+
+def test_repro_py_fails_where_a_new_build_picks_a_good_tactic(classic, tmp_path, monkeypatch):
+    classic("10", ODDS="0")
+    result = reduce(chain("Neg", "Sin"), tmp_path, **QUICK)
+    assert result.failed_builds == result.builds and not result.needs_timing_cache
+    monkeypatch.setenv("STAND_IN_ODDS", "2")
+    assert run_script(unzip(result.directory, tmp_path / "bundle")).returncode == 1

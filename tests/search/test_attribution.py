@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.trial import Observation
+from onnxreduce._core.trial import Observation, Size, Trial
 from onnxreduce._search.attribution.hunt import Hunt
 from onnxreduce._search.attribution.sites import recurrences, site_in
 from onnxreduce._search.passes.delete import unchecked_removals
@@ -86,3 +86,50 @@ def test_a_site_holds_what_was_bypassed_but_no_other_path():
 def test_a_pattern_recurs_only_with_the_same_connections():
     host = with_kinds(graph("p1:x q1:p1 q2:q1 p2:q2 r1:p2 p3:r1 q3:p3")).whole
     assert recurrences(host, frozenset({0, 1})) == [{5, 6}]
+
+
+def twins(kind, loses_the_first=lambda model: False):
+    """A runtime that writes only one of two outputs if a copy, a node called c-, joins them."""
+
+    def check(model):
+        copies = (node for node in model.nodes if node.name[0] == "c")
+        pairs = ((node.inputs[0], node.name) for node in copies)
+        lost = (e[not loses_the_first(model)] for e in pairs if set(e) <= set(model.outputs))
+        return Observation(tuple(Failure(kind, kind, "", output=name) for name in lost))
+
+    return check
+
+
+def with_twins():
+    """Any cut at one of its many copies makes twins too. The model's own are `p` and `c`."""
+    blocks = " ".join(f"a{n}:b{n - 1} c{n}:a{n} b{n}:c{n},a{n}" for n in range(1, 16))
+    return replace(graph(f"{blocks} p:b7 c:p"), outputs=("b15", "p", "c"))
+
+
+def in_place(host, sites, sought, tries):
+    is_own = {"p", "c"} <= {host.topology.nodes[index].name for index in sites[0]}
+    reading = {"standing": "confirmed" if is_own else "refuted", "evidence": ""}
+    return Trial(repr(sorted(sites[0])), Size(), lambda: Observation(reading=reading))
+
+
+@pytest.mark.parametrize("loses_the_first", [lambda _: False, lambda model: len(model.nodes) < 9])
+def test_an_unwritten_output_is_shrunk_to_the_originals_own_twins(loses_the_first):
+    with searching(with_twins(), twins("unwritten", loses_the_first)) as search:
+        status, found = Hunt(in_place).run(search)
+    assert (status, kept(search), found.assessment.standing) == ("reduced", {"p", "c"}, "confirmed")
+
+
+def test_if_all_else_is_refuted_the_repro_is_the_least_that_gives_the_same_wrong_values():
+    def refutes(host, sites, sought, tries):
+        reading = {"standing": "refuted", "evidence": ""}
+        return Trial(repr(sorted(sites[0])), Size(), lambda: Observation(reading=reading))
+
+    def same_error(host, sought, cut):
+        names = model_of(cut).names
+        return Trial(f"same {sorted(names)}", Size(), lambda: Observation(reading="b7" in names))
+
+    with searching(with_twins(), twins("values")) as search:
+        hunt = Hunt(refutes, same_error)
+        status, found = hunt.run(search)
+    assert (status, found.assessment.standing) == ("reduced", "confirmed")
+    assert kept(search) == {"b7", "p", "c"} and not (hunt.is_stuck or hunt.is_minimal)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from onnxreduce._core.thresholds import GPU_FP32_BITS
+from onnxreduce._core.thresholds import FP32_BITS
 from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 from onnxreduce._graph import ops, protos
 from onnxreduce._judge.verdict import Evidence
@@ -29,11 +29,12 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", "There is no FP32 convolution or matrix product.")
     steps, name, is_rounding = list[str](), lab.failure.output or "", lab.failure.rounding
 
-    def is_unchanged(evidence: Evidence) -> bool:
-        return np.array_equal(evidence.actual.get(name, ()), lab.evidence.actual[name])
+    def unchanged_and_error(evidence: Evidence) -> tuple[bool, float | None]:
+        unchanged = np.array_equal(evidence.actual.get(name, ()), lab.evidence.actual[name])
+        return unchanged, lab.error_of(evidence.actual)
 
     for label, remedy in (("the TF32 flag cleared", _FLAG), ("NVIDIA_TF32_OVERRIDE=0", _OVERRIDE)):
-        verdict, unchanged = lab.observe(is_unchanged, **remedy.settings)
+        verdict, (unchanged, left) = lab.observe(unchanged_and_error, **remedy.settings)
         if verdict.passes and lab.is_flaky:
             verdict = lab.ask(**remedy.settings)
         outcome = "not one bit changed, which proves nothing" if unchanged else verdict.why
@@ -44,6 +45,9 @@ def run(lab: Lab) -> Answer | None:
         if verdict.passes:
             finding = "A TF32 kernel is at fault: the error is beyond TF32's rounding."
             return QUESTION.found(finding, steps, "runtime-bug", [remedy])
+        if is_rounding and left is not None and left < (lab.error_of(lab.evidence.actual) or 0) / 2:
+            finding = f"TF32's rounding makes most of the error, but {left:.2g} is left without it."
+            return QUESTION.found(finding, steps, "precision-loss")
         if verdict.fails and not unchanged:
             return QUESTION.answer("ruled-out", " ".join(steps))
     if lab.failure.rounding_untested:
@@ -51,7 +55,7 @@ def run(lab: Lab) -> Answer | None:
     if not is_rounding:
         steps.append("TF32's rounding, emulated in the reference, does not explain the error.")
         return QUESTION.answer("ruled-out", " ".join(steps))
-    if lab.is_rounding(replace(lab.sides.precision, tensor_core_bits=GPU_FP32_BITS)):
+    if lab.is_rounding(replace(lab.sides.precision, tensor_core_bits=FP32_BITS)):
         steps.append("FP32's own rounding is enough to explain the error.")
         return QUESTION.answer("ruled-out", " ".join(steps))
     finding = "TF32's rounding, emulated in the reference, explains it. This is no bug."

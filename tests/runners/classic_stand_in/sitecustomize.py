@@ -18,9 +18,15 @@ def _copy(to, source, size):
     return (0,)
 
 
+def _fill(address, byte, size):
+    ctypes.memset(address, byte, size)
+    return (0,)
+
+
 class _Driver:
     def __getattr__(self, name):
         special = {"cuMemAlloc": _allocate, "cuMemcpyHtoD": _copy, "cuMemcpyDtoH": _copy}
+        special["cuMemsetD8"] = _fill
         answer = {"cuDeviceGetName": b"no GPU\0", "cuDeviceTotalMem": 1 << 40}.get(name, 1)
         if name == "cuDeviceGetAttribute":
             answer = int(os.environ.get("STAND_IN_CAPABILITY", 8))

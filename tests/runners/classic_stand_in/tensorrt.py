@@ -3,14 +3,16 @@
 ONNX Runtime does the sums. Each build adds a line to the file STAND_IN_LOG. These operators have
 faults:
 
-    Sin    one in STAND_IN_ODDS timings picks a wrong tactic, which a timing cache then keeps
+    Sin    one in STAND_IN_ODDS timings, or with 0 each, picks a wrong tactic, which a cache keeps
     Abs    is always wrong, and Atan with SPARSE_WEIGHTS
     Erf    is an error before tactics are timed, and Cosh one while they are
     Sinh   needs 2 MiB of workspace
     Tan    fails, and logs nothing
+    Ceil   writes only half of its output
     Asinh  is refused by the parser
 
-The operator Plugin, which ONNX Runtime lacks, is an Exp.
+An output that an Identity or a Reshape makes of another one is never written. The operator
+Plugin, which ONNX Runtime lacks, is an Exp.
 """
 
 import ctypes
@@ -216,7 +218,8 @@ def _build(network, config, allocator, record):
             return _error(f"10: Internal Error (Could not find any implementation for {where}.)")
         if node.op_type not in config._tactics:
             timings = _LOG.read_text().count('"Sin timed"') + 1 if _LOG.exists() else 1
-            is_unlucky = node.op_type == "Sin" and timings % int(os.getenv("STAND_IN_ODDS", 3)) == 2
+            odds = int(os.getenv("STAND_IN_ODDS", 3))
+            is_unlucky = node.op_type == "Sin" and (odds == 0 or timings % odds == 2)
             config._tactics[node.op_type] = "wrong" if is_unlucky else "right"
             record["timed"].append(f"{node.op_type} timed")
     return IHostMemory(_network=network, _config=config, _tactics=dict(config._tactics))
@@ -317,8 +320,19 @@ class IExecutionContext(Strict):
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output(name, 0, value.nbytes, 256)
                 allocator.notify_shape(name, value.shape)
-            ctypes.memmove(self._addresses[name], value.ctypes.data, value.nbytes)
+            size = int(value.nbytes * _share_written(graph, name))
+            ctypes.memmove(self._addresses[name], value.ctypes.data, size)
         return True
+
+
+def _share_written(graph, output):
+    outputs = [each.name for each in graph.output]
+    for node in (each for each in graph.node if each.output[0] == output):
+        if node.op_type in ("Identity", "Reshape") and node.input[0] in outputs:
+            return 0
+        if node.op_type == "Ceil":
+            return 1 / 2
+    return 1
 
 
 def _numpy_type(value):
