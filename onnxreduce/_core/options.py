@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import numbers
+import operator
 import os
 import re
 import shlex
@@ -204,6 +205,9 @@ class Options(BuilderSettings):
                     f"{flag_of(name)} is one of TensorRT's options, and would not reach this "
                     "target. Leave it out, or use --target tensorrt with no --check."
                 )
+        for name, lows in (self.min_values or {}).items():
+            if any(map(operator.gt, lows, (self.max_values or {}).get(name, lows))):
+                yield f"--min-values is above --max-values for {name!r}. Swap them."
         if self.calibration_cache and not self.int8:
             yield "--calibration-cache needs --int8."
         if self.dla_core is not None and not (self.fp16 or self.int8 or self.strongly_typed):

@@ -41,7 +41,8 @@ APPROXIMATED = _names(
     "Sigmoid Tanh Erf Gelu Sin Cos Tan Log Softplus Elu Selu Celu Mish Acos Asinh Acosh Atanh Sinh"
 )
 # A tiny result is denormal in one runtime, and zero in another.
-UNDERFLOWING = _names("Exp Softmax Pow")
+UNDERFLOWING = _names("Exp Softmax")
+NEVER_NEGATIVE = UNDERFLOWING | _names("Sigmoid Softplus")
 # Their error is a share of their largest result, even where the right result is zero.
 TRANSFORMS = _names("DFT STFT")
 RANDOM = _names(

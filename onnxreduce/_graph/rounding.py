@@ -31,7 +31,10 @@ from onnxreduce._graph.widen import widen
 
 _LARGEST_NOISY_WEIGHT = 1 << 20
 _LARGE = 150
-_BITS_OF_A_ROUND_NUMBER = 12
+# A round number has at most so many bits, and so many fewer than its type.
+_ROUND_BITS, _SPARE_BITS = 12, 3
+# From there on ONNX Runtime has no random operators, and the noise comes from a table.
+_FIRST_OPSET_WITHOUT_RANDOM, _TABLE_SIZE = 22, 4099
 # Adding the second in FP32 rounds a small value to a multiple of the first, as FP16 does.
 _FP16_STEP, _SUBNORMAL = 2.0**-24, 0.75
 _MASK_SIZE, _NEARLY_DENORMAL = 1e30, 2.0**-120
@@ -89,6 +92,7 @@ class _NoisyNodes:
         has_products = any(node.op_type in ops.TENSOR_CORE for node in every)
         self._is_sparse = len(every) > _LARGE and has_products
         self._settings = functools.cache(_settings)
+        self._table = functools.cache(self._new_table)
         self._operand = functools.cache(self._noisy_operand)
 
     def __call__(self, scope: Scope, node: NodeProto) -> list[str] | None:
@@ -171,7 +175,8 @@ class _NoisyNodes:
         elif node.op_type in ops.UNDERFLOWING and not self._noise.is_gentle:
             floor = scope.constant(_number(scope, name, _NEARLY_DENORMAL))
         is_exact = self._noise.is_gentle or node.op_type in ops.EXACT_ON_ROUND_NUMBERS
-        return self._moved(scope, name, result, bits, floor, spares_round_numbers=is_exact)
+        moved = self._moved(scope, name, result, bits, floor, spares_round_numbers=is_exact)
+        return add("Abs", moved) if node.op_type in ops.NEVER_NEGATIVE else moved
 
     def _moved(
         self,
@@ -188,12 +193,16 @@ class _NoisyNodes:
         number = functools.partial(_number, scope, like)
         is_half = element == TensorProto.FLOAT16 or self._precision.bits == TF32_BITS
         underflows = is_half and element != TensorProto.DOUBLE and like not in scope.fixed
-        size = add("Mul", add("Abs", name), number(self._share(bits)))
+        magnitude = add("Abs", name)
+        size = add("Mul", magnitude, number(self._share(bits)))
         size = add("Add", size, floor) if floor else size
-        size = add("Add", size, number(_FP16_STEP)) if underflows else size
-        moved = self._dithered(scope, name, size)
+        if underflows:
+            size = add("Add", size, add("Min", magnitude, number(_FP16_STEP)))
+        moved = self._dithered(scope, like, name, size)
         if scope.opset >= 9 and spares_round_numbers:
-            tail = add("Sub", name, _rounded(scope, like, name, min(bits, _BITS_OF_A_ROUND_NUMBER)))
+            tail = add(
+                "Sub", name, _rounded(scope, like, name, min(bits - _SPARE_BITS, _ROUND_BITS))
+            )
             moved = add("Where", add("Greater", add("Abs", tail), number(0)), moved, name)
         elif scope.opset >= 9:
             moved = add("Where", add("Less", size, number(_MASK_SIZE)), moved, name)
@@ -204,14 +213,28 @@ class _NoisyNodes:
     def _quantized(self, scope: Scope, name: str, scale: float) -> str:
         add, step = scope.add, np.float32(scale)
         clipped = add("Max", add("Min", name, 127 * step), -128 * step)
-        return self._dithered(scope, clipped, add("Min", add("Abs", name), step))
+        return self._dithered(scope, "", clipped, add("Min", add("Abs", name), step))
 
-    def _dithered(self, scope: Scope, name: str, size: str) -> str:
-        seed = float(self._dice.randrange(1 << 24))
-        # Of `size`, since TensorRT's parser takes no weight here.
-        draws = scope.add("RandomUniformLike", size, low=-1.0, high=1.0, seed=seed)
+    def _dithered(self, scope: Scope, like: str, name: str, size: str) -> str:
+        # Of the shape of `size`, which unlike `name` is never a weight: TensorRT's parser minds.
         way = "Sub" if self._noise.is_mirrored else "Add"
-        return scope.add(way, name, scope.add("Mul", size, draws))
+        return scope.add(way, name, scope.add("Mul", size, self._draws(scope, like, size)))
+
+    def _draws(self, scope: Scope, like: str, tensor: str) -> str:
+        """Random numbers from -1 to 1, in the tensor's shape."""
+        add, seed = scope.add, self._dice.randrange(1 << 24)
+        if scope.opset < _FIRST_OPSET_WITHOUT_RANDOM:
+            return add("RandomUniformLike", tensor, low=-1.0, high=1.0, seed=float(seed))
+        start = np.array([seed % _TABLE_SIZE], np.int64)
+        end = add("Add", add("Size", tensor), start)
+        times = add("Add", add("Div", end, np.int64(_TABLE_SIZE)), np.int64(1))
+        table = self._table(scope, _number(scope, like, 0).dtype.name)
+        draws = add("Slice", add("Tile", table, times), start, end)
+        return add("Reshape", draws, add("Shape", tensor), allowzero=1)
+
+    def _new_table(self, scope: Scope, dtype: str) -> str:
+        draws = np.random.default_rng(self._noise.seed).uniform(-1, 1, _TABLE_SIZE)
+        return scope.constant(draws.astype(dtype))
 
     def _share(self, bits: int) -> float:
         return 2.0 ** (self._noise.coarser - bits)

@@ -16,7 +16,7 @@ from onnxreduce._judge.criterion import Criterion, compare, measure
 Pair = tuple[np.ndarray, np.ndarray]
 """An output of two probes whose noise is mirrored."""
 
-_PIECE = 1 << 16
+_PIECE, _SAMPLED_PIECES = 1 << 14, 32
 
 
 def explains(
@@ -25,36 +25,54 @@ def explains(
     """Whether the actual values could be one more probe. `ulp` is the last node's own rounding."""
     margin = thresholds.PART_ROUNDING_MARGIN if limits.part else thresholds.ROUNDING_MARGIN
 
-    def strays(values: np.ndarray, known: Sequence[Pair]) -> np.ndarray:
-        return _without_reached(expected, values, known, margin, ulp)
+    def strays(values: np.ndarray, known: Sequence[Pair], every: int = 1) -> np.ndarray:
+        return _without_reached(expected, values, known, margin, ulp, every)
 
     rest = compare("", expected, strays(actual, pairs), limits)
     if rest is None or rest.kind != "values" or rest.difference is None or len(pairs) < 2:
         return rest is None
     # A few probes never reach all that noise can. They show how much by straying from each other.
+    every = math.ceil(expected.size / (_SAMPLED_PIECES * _PIECE))
     held_out = [
-        measure(expected, strays(probe, [*pairs[:at], *pairs[at + 1 :]]), limits)
+        measure(expected, strays(probe, [*pairs[:at], *pairs[at + 1 :]], every), limits)
         for at, pair in enumerate(pairs)
         for probe in pair
     ]
     # The farthest may be alone in having flipped a tie.
     usual = sorted(held_out, key=lambda each: each.rel_l2)[:-1]
-    share, size = sum(e.wrong_share for e in usual), math.hypot(*(e.rel_l2 for e in usual))
+    share = every * sum(each.wrong_share for each in usual)
+    size = math.sqrt(every) * math.hypot(*(each.rel_l2 for each in usual))
     return rest.difference.wrong_share <= share and rest.difference.rel_l2 <= margin * size
 
 
+@np.errstate(all="ignore")
 def _without_reached(
-    expected: np.ndarray, values: np.ndarray, pairs: Sequence[Pair], margin: float, ulp: float
+    expected: np.ndarray,
+    values: np.ndarray,
+    pairs: Sequence[Pair],
+    margin: float,
+    ulp: float,
+    every: int,
 ) -> np.ndarray:
-    """The values, with the expected one wherever the probes account for the difference."""
-    rest = np.array(values, order="C")
-    flat = [each.reshape(-1) for each in (rest, expected, *(e for pair in pairs for e in pair))]
-    is_float = expected.dtype.kind not in "iub"
-    for start in range(0, rest.size, _PIECE):
-        own, right, *probes = (each[start : start + _PIECE] for each in flat)
-        got, *seen = (each.real.astype(np.float64) for each in (own, right, *probes))
-        reached = _is_reached(got, np.stack(seen), margin, ulp if is_float else None)
-        np.copyto(own, right, "unsafe", reached)
+    """The expected values, but for those of `values` that the probes do not account for.
+
+    It looks at one in `every` pieces.
+    """
+    rest = np.array(expected, values.dtype, order="C")
+    flat = [each.reshape(-1) for each in (values, expected, *(e for pair in pairs for e in pair))]
+    is_exact = expected.dtype.kind in "iub"
+    for start in range(0, rest.size, every * _PIECE):
+        pieces = [each[start : start + _PIECE] for each in flat]
+        # Integers count from the expected one, as float64 cannot tell large neighbours apart.
+        zero = pieces[1].astype(np.int64) if is_exact else 0
+        numbers = [each.astype(np.int64) - zero if is_exact else each.real for each in pieces]
+        got, *seen = (each.astype(np.float64) for each in numbers)
+        # A value that has moved less than in every probe needs no closer look.
+        least_move = np.abs(np.stack(seen[1:]) - seen[0]).min(axis=0)
+        (moved,) = np.nonzero(~(np.abs(got - seen[0]) <= np.nan_to_num(least_move, posinf=0)))
+        known = np.stack(seen)[:, moved]
+        stray = moved[~_is_reached(got[moved], known, margin, None if is_exact else ulp)]
+        rest.reshape(-1)[start + stray] = pieces[0][stray]
     return rest
 
 
@@ -78,6 +96,8 @@ def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | N
         # On a pole, noise in either direction makes a value smaller, and less of it far larger.
         has_fallen = probes / want <= 1 / 2
         is_on_a_pole = (has_fallen[::2] & has_fallen[1::2]).any(axis=0) & (want != 0)
+        # Behind a tie that all noise breaks, the values fall too, but all to the same one.
+        is_on_a_pole &= np.ptp(probes, axis=0) > np.abs(probes).max(axis=0) / 4
         radius = np.where(is_on_a_pole, np.maximum(radius, thresholds.POLE * np.abs(want)), radius)
     radius = np.maximum(radius, thresholds.SAME_FLIP * np.abs(got - want))
     is_near = np.fmin.reduce(np.abs(numbers - got), axis=0) <= radius

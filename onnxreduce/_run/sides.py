@@ -212,7 +212,9 @@ class Sides:
         if self.given.runtime != EVALUATOR.runtime:  # It cannot vouch for itself.
             ways.append((ON_THE_EVALUATOR, case, EVALUATOR))
         for stand_in, changed, runner in ways:
-            if not (other := self.run_or_widen(changed, runner)).problem:
+            other = self.run_or_widen(changed, runner)
+            may_overflow = stand_in == IN_FP32 and not all(map(all_finite, other.outputs.values()))
+            if not (other.problem or may_overflow):
                 outputs = {name: narrowed(case, name, each) for name, each in other.outputs.items()}
                 return replace(other, outputs=outputs, stand_in=stand_in)
         return run

@@ -140,9 +140,9 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     """None if `stop_after` has ended the build early, with no error up to there."""
     trt = runner.load_tensorrt(settings)
     network, _parser = runner.parse_network(trt, model, settings, stage)
-    ranged = {*settings.get("min_values", ()), *settings.get("max_values", ())}
     inputs = map(network.get_input, range(network.num_inputs))
-    _Kept.pinned = [e.name for e in inputs if e.is_shape_tensor and e.name not in ranged]
+    names = [each.name for each in inputs if each.is_shape_tensor and each.name in feeds]
+    _Kept.pinned = [name for name in names if _has_one_value(name, feeds[name], settings)]
     if settings.get("stop_after") == "parse":
         return None
     config = runner.configure(trt, network, feeds, settings)
@@ -151,6 +151,12 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     if "timings" in settings:
         _use_timings(config, settings["timings"])
     return runner.build_plan(trt, network, config, stage)
+
+
+def _has_one_value(name: str, value: Any, settings: Any) -> bool:
+    own = value.reshape(-1).tolist()
+    bounds = (settings.get(key, {}).get(name, own) for key in ("min_values", "max_values"))
+    return all(list(each) == own for each in bounds)
 
 
 def _use_timings(config: Any, timings: bytes) -> None:

@@ -10,17 +10,19 @@ from onnxreduce._run.sides import Sides
 
 
 def ranges_of_the_samples(cases: Sequence[Case], sides: Sides) -> dict[str, Any]:
-    """The settings with which one engine takes all samples, beside those that the user gave."""
+    """The settings with which one engine takes all samples, and any range that the user gave."""
     varying = {name: values for name in cases[0].feeds if (values := _varying(name, cases))}
     if not (varying and sides.is_tensorrt):
         return {}
     # Only the parser knows which inputs those are.
-    parsed = sides.run(cases[0], sides.target.having(stop_after="parse"))
+    parsed = sides.run(
+        cases[0], sides.target.having(stop_after="parse", min_values=None, max_values=None)
+    )
     settings: dict[str, dict[str, Any]] = {}
     for name in varying.keys() & parsed.details.get("pinned", ()):
         for setting, bound in (("min_values", np.min), ("max_values", np.max)):
             own = settings.setdefault(setting, dict(getattr(sides.target.settings, setting) or {}))
-            own[name] = bound(varying[name], axis=0).tolist()
+            own[name] = bound([*varying[name], own.get(name, varying[name][0])], axis=0).tolist()
     return {setting: dict(sorted(own.items())) for setting, own in settings.items()}
 
 

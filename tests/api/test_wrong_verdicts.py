@@ -68,6 +68,9 @@ def test_an_engine_for_one_value_of_an_input_is_no_silent_pass(tmp_path):
     assert onnxreduce.check(model, inputs, min_values={"axis": [0]}, **BUILD_ONLY).fails
 
     samples = [{**np.load(inputs), "axis": np.array(axis)} for axis in (1, 0)]
+    assert onnxreduce.check(model, samples, min_values={"axis": [1]}, **BUILD_ONLY).fails
+    with pytest.raises(onnxreduce.InputError, match="Swap them"):
+        onnxreduce.check(model, inputs, min_values={"axis": [1]}, max_values={"axis": [0]})
     result = onnxreduce.reduce(model, samples, output_dir=tmp_path, anonymize=True, **BUILD_ONLY)
     assert operators(tmp_path) == ["CumSum"] and result.diagnosis.verdict == "unsupported"
     assert "Make that a constant" in result.diagnosis.summary
@@ -104,6 +107,21 @@ def test_a_missing_fp64_kernel_is_made_up_for(tmp_path):
     assert not result.fails and "FP64 computed in FP32" in result.notes[0]
     result = reduce(net, tmp_path / "cut", **ON_A_FAULTY_EVALUATOR)
     assert (operators(tmp_path / "cut"), result.stand_in) == (["Softmax"], "")
+
+
+def test_fp32_stands_in_for_no_model_that_overflows_it():
+    text = "g (double[2] x) => (double[2] y) { a = Atan(x) e = Exp(x) y = Mul(a, e) }"
+    net = parsed(text, x=[100, 101])
+    with pytest.raises(onnxreduce.InputError, match="NOT_IMPLEMENTED"):
+        onnxreduce.check(net.model, net.inputs, **ON_THE_EVALUATOR)
+
+
+def test_a_node_that_makes_an_inf_is_still_blamed_for_its_other_values():
+    text = """g (float[3] x, float[3] w) => (float[3] y) { p = Mul(x, w) y = Tanh(p) }"""
+    net = parsed(text, x=[3e38, 0.01, 0.02], w=[10, 2, 3])
+    assert (
+        onnxreduce.diagnose(net.model, net.inputs, **ON_A_FAULTY_EVALUATOR).verdict == "runtime-bug"
+    )
 
 
 def test_the_evaluator_stands_in_for_a_missing_kernel_but_not_for_itself():

@@ -12,15 +12,28 @@ TF32 = Precision(FP32_BITS, TF32_BITS)
 
 def rounded_output(source_of, net, noise=Noise(coarser=0)):  # noqa: B008
     source = source_of(net)
-    return source.record(with_noise(source.case, TF32, noise)).outputs["y"]
+    run = source.record(with_noise(source.case, TF32, noise))
+    assert not run.stand_in
+    return run.outputs["y"]
 
 
-def test_a_product_gets_the_noise_of_tf32_and_its_mirror_image(source_of):
-    net = parsed("g (float[16,16] a, float[16,16] b) => (float[16,16] y) { y = MatMul(a, b) }")
-    right = net.inputs["a"] @ net.inputs["b"]
+@pytest.mark.parametrize(("kind", "opset"), [("float", 17), ("float", 23), ("float16", 17)])
+def test_a_product_gets_the_noise_of_eleven_bits_and_its_mirror_image(source_of, kind, opset):
+    text = f"g ({kind}[16,16] a, {kind}[16,16] b) => (float[16,16] y)"
+    net = parsed(text + "{ p = MatMul(a, b) y = Cast<to=1>(p) }", opset)
+    a, b = (each.astype(float) for each in net.inputs.values())
+    right = a @ b
     one, other = (rounded_output(source_of, net, Noise(0, e, 0)) - right for e in (False, True))
     assert 2.0**-12 < np.linalg.norm(one) / np.linalg.norm(right) < 2.0**-10
-    np.testing.assert_allclose(one, -other, atol=2e-5)
+    assert np.linalg.norm(one + other) < np.linalg.norm(one) / 2
+
+
+@pytest.mark.parametrize("kind", ["float", "float16"])
+@pytest.mark.parametrize("nodes", ["p = Pow(x, two)", "m = Sub(x, far) p = Sigmoid(m)"])
+def test_noise_makes_nothing_negative_that_cannot_be(source_of, kind, nodes):
+    text = f"g ({kind}[64] x, {kind} two, {kind} far) => ({kind}[64] y) {{ {nodes} y = Sqrt(p) }}"
+    net = parsed(text, x=[0] * 64, two=2, far=40)
+    assert np.isfinite(rounded_output(source_of, net, Noise())).all()
 
 
 def test_counts_and_moved_values_stay_exact(source_of):

@@ -68,3 +68,19 @@ def test_only_a_nan_that_noise_makes_is_excused():
         cosines = np.array([1, 0.5])
         assert excused(lambda noise: np.arccos(cosines + noise * 1e-6), np.arccos([1.1, 0.5]))
         assert not excused(lambda noise: np.arccos(cosines + noise * 1e-6), np.arccos([1, 1.1]))
+
+
+def test_a_tie_that_all_noise_breaks_is_no_pole():
+    assert excused(lambda noise: 3.0 * (noise == 0), np.zeros(4))
+    assert not excused(lambda noise: 3.0 * (noise == 0), np.full(4, -150.0))
+
+
+def test_large_integers_are_told_apart():
+    large = np.array([2**60, 2**60 + 1])
+    assert not excused(lambda noise: large, large + 1)
+
+
+def test_a_large_output_is_judged_alike():
+    own = np.random.default_rng(9).standard_normal(1 << 20)
+    assert excused(lambda noise: 5 + noise / 10, 5 + own / 10)
+    assert not excused(lambda noise: 5 + noise / 10, 5 + own / 2)

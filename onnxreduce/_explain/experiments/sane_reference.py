@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+from onnx import NodeProto
 
 from onnxreduce._core.results import Cause
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import hazards, ops
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.editor import Editor, injected
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Evidence
 
@@ -62,10 +64,19 @@ def _with_numbers(source: Source, maker: int | None) -> Case:
         numbers = np.random.default_rng(0).uniform(0.25, 0.75, value.shape)
         return np.asarray(np.where(np.isfinite(value), value, numbers), value.dtype)
 
-    if maker is not None:
-        results = source.topology.nodes[maker].outputs
-        return injected(source.case, {name: mended(name) for name in results}, {})
+    def replace_them(scope: Scope, node: NodeProto) -> list[str]:
+        # The node stays, since it may be wrong in its other values too.
+        return [
+            own
+            if not name or hazards.all_finite(value := source.value(name))
+            else scope.add("Where", np.asarray(np.isfinite(value)), own, mended(name))
+            for name, own in zip(node.output, scope.again(), strict=True)
+        ]
+
     editor = Editor(source.case)
+    if maker is not None:
+        editor.rewrite(replace_them, [source.topology.nodes[maker].name], nested=False)
+        return editor.case()
     editor.set_values({name: mended(name) for name in _leaves_with_nan(source)})
     return editor.case()
 
