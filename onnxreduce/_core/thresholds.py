@@ -34,8 +34,8 @@ PART_SLACK = 10
 ROUNDING_MARGIN, PART_ROUNDING_MARGIN = 2, 4
 # A group of probes reaches this many times as far as they lie apart.
 GRAINS_IN_A_GROUP = 8
-# On a pole, a value may be off by this many times its own size.
-POLE = 256
+# Beside a pole, a value may be off by this many times its size: about all that FP32 can resolve.
+LOST_VALUE = 2**20
 # An error of this many times a probe's is not worth another probe.
 FAR_BEYOND_NOISE = 16
 # A node is ill-conditioned if its result moves this many times as far as its operands.

@@ -19,9 +19,9 @@ from onnxreduce._session.session import Session
 
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
-    "unwritten declared_shapes sane_reference undefined overflow calibration saturation edge tf32 "
-    "support optimizer quantization fusion half_precision third_opinion regression levels drift "
-    "core random_inputs"
+    "unwritten declared_shapes sane_reference undefined overflow calibration saturation "
+    "double_precision edge tf32 support optimizer quantization fusion half_precision third_opinion "
+    "regression levels drift core random_inputs"
 )
 
 

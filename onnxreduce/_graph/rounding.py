@@ -7,7 +7,7 @@ nothing overflows, so that an FP16 overflow is not mistaken for rounding.
 
 import functools
 import math
-import random
+import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -82,7 +82,6 @@ class _NoisyNodes:
 
     def __init__(self, case: Case, precision: Precision, noise: Noise) -> None:
         self._precision, self._noise = precision, noise
-        self._dice = random.Random(noise.seed)
         self._outputs = set(protos.names(case.model.graph.output))
         self._bits_left: dict[str, int] = {}
         """By tensor, the precision that the noise in it stands for."""
@@ -110,15 +109,15 @@ class _NoisyNodes:
                     scope, node, name, results[position], bits[position]
                 )
             if scales[position]:
-                results[position] = self._quantized(scope, results[position], scales[position])
+                results[position] = self._quantized(
+                    scope, name, results[position], scales[position]
+                )
         return results
 
     def _as_read(self, scope: Scope, node: NodeProto, position: int, name: str) -> str:
         if self._int8_scale(scope, name):
             return self._operand(scope, name, 0)
-        bits = self._bits(scope.element(name))
-        if node.op_type in ops.TENSOR_CORE and bits <= FP32_BITS:
-            bits = min(bits, self._precision.tensor_core_bits)
+        bits = self._bits(scope.element(name), node)
         if not position and _has_only_its_weights_quantized(scope, node):
             bits = min(bits, self._precision.weight_only_bits)
         if not position and node.op_type in ops.QUANTIZERS:
@@ -134,7 +133,7 @@ class _NoisyNodes:
 
     def _result_bits(self, scope: Scope, node: NodeProto, name: str) -> int:
         """0 for a result that stays as it is."""
-        bits = self._bits(scope.element(name))
+        bits = self._bits(scope.element(name), node)
         if node.op_type in ops.EXACT | ops.NEVER_ROUNDING or self._is_left_out(node, bits):
             return 0
         if name in scope.fixed:
@@ -148,10 +147,14 @@ class _NoisyNodes:
     def _is_left_out(self, node: NodeProto, bits: int) -> bool:
         return self._is_sparse and bits >= FP32_BITS and node.op_type not in ops.TENSOR_CORE
 
-    def _bits(self, element: int) -> int:
+    def _bits(self, element: int, node: NodeProto) -> int:
         if element == TensorProto.DOUBLE and self._precision.has_fp64:
             return FP64_BITS
-        return min(ops.SIGNIFICANT_BITS.get(element, 0), self._precision.bits)
+        bits = min(ops.SIGNIFICANT_BITS.get(element, 0), self._precision.bits)
+        # For a product's result too: TF32 may cut operands short, and those errors do not cancel.
+        return (
+            min(bits, self._precision.tensor_core_bits) if node.op_type in ops.TENSOR_CORE else bits
+        )
 
     def _int8_scale(self, scope: Scope, name: str) -> float:
         scale = self._precision.int8_scales.get(name, 0)
@@ -160,7 +163,7 @@ class _NoisyNodes:
 
     def _noisy_operand(self, scope: Scope, name: str, bits: int) -> str:
         if scale := self._int8_scale(scope, name):
-            return self._quantized(scope, name, scale)
+            return self._quantized(scope, name, name, scale)
         return self._moved(scope, name, name, bits, spares_round_numbers=True)
 
     def _result(self, scope: Scope, node: NodeProto, name: str, result: str, bits: int) -> str:
@@ -210,10 +213,10 @@ class _NoisyNodes:
             return add("Sub", add("Add", moved, number(_SUBNORMAL)), number(_SUBNORMAL))
         return moved
 
-    def _quantized(self, scope: Scope, name: str, scale: float) -> str:
+    def _quantized(self, scope: Scope, like: str, name: str, scale: float) -> str:
         add, step = scope.add, np.float32(scale)
         clipped = add("Max", add("Min", name, 127 * step), -128 * step)
-        return self._dithered(scope, "", clipped, add("Min", add("Abs", name), step))
+        return self._dithered(scope, like, clipped, add("Min", add("Abs", name), step))
 
     def _dithered(self, scope: Scope, like: str, name: str, size: str) -> str:
         # Of the shape of `size`, which unlike `name` is never a weight: TensorRT's parser minds.
@@ -222,7 +225,8 @@ class _NoisyNodes:
 
     def _draws(self, scope: Scope, like: str, tensor: str) -> str:
         """Random numbers from -1 to 1, in the tensor's shape."""
-        add, seed = scope.add, self._dice.randrange(1 << 24)
+        # By name, so that a tensor has the same noise in every cut that holds it.
+        add, seed = scope.add, zlib.crc32(f"{self._noise.seed} {like}".encode()) >> 8
         if scope.opset < _FIRST_OPSET_WITHOUT_RANDOM:
             return add("RandomUniformLike", tensor, low=-1.0, high=1.0, seed=float(seed))
         start = np.array([seed % _TABLE_SIZE], np.int64)
@@ -256,10 +260,13 @@ def _settings(scope: Scope) -> set[str]:
     found: set[str] = set()
     for node in reversed(scope.graph.node):
         takes_scales = node.op_type in {"Resize", "Upsample", *ops.QDQ}
-        makes_one = node.op_type == "Range" or not found.isdisjoint(node.output)
+        moves_values = node.op_type in ops.EXACT - {"Concat", "Where"}
+        makes_one = node.op_type in ("Range", "ConstantOfShape") or not found.isdisjoint(
+            node.output
+        )
         for position, name in enumerate(node.input):
-            is_integer = scope.element(name) not in ops.SIGNIFICANT_BITS
-            if name in scope.fixed and (makes_one or is_integer or (position and takes_scales)):
+            is_index = moves_values and scope.element(name) not in ops.SIGNIFICANT_BITS
+            if name in scope.fixed and (makes_one or (position and (is_index or takes_scales))):
                 found.add(name)
     return found
 

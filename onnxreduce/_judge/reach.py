@@ -86,21 +86,35 @@ def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | N
     gaps = np.diff(ordered, axis=0, prepend=np.nan, append=np.nan)
     # Of the distances to the nearest neighbour, the second largest: 0 within tight groups.
     grain = np.sort(np.nan_to_num(np.fmin(gaps[:-1], gaps[1:])), axis=0)[-2]
-    # If no probe stays near the expected value, that is no group of its own but a lucky draw.
     moves = np.abs(numbers[1:] - want)
-    grain = np.fmax(grain, np.fmin.reduce(moves, axis=0))
+    # If no probe stays near the expected value, that is no group of its own but a lucky draw.
+    reach = thresholds.GRAINS_IN_A_GROUP * np.fmax(grain, np.fmin.reduce(moves, axis=0))
     move = np.fmax.reduce(moves, axis=0, initial=0)
-    radius = (margin - 1) * np.minimum(thresholds.GRAINS_IN_A_GROUP * grain, move)
+    radius = (margin - 1) * np.minimum(reach, move)
     if ulp is not None:
         radius = np.maximum(radius, ulp * np.abs(want))
-        # On a pole, noise in either direction makes a value smaller, and less of it far larger.
-        has_fallen = probes / want <= 1 / 2
-        is_on_a_pole = (has_fallen[::2] & has_fallen[1::2]).any(axis=0) & (want != 0)
-        # Behind a tie that all noise breaks, the values fall too, but all to the same one.
-        is_on_a_pole &= np.ptp(probes, axis=0) > np.abs(probes).max(axis=0) / 4
-        radius = np.where(is_on_a_pole, np.maximum(radius, thresholds.POLE * np.abs(want)), radius)
+        unknown = thresholds.LOST_VALUE * np.maximum(np.abs(want), move)
+        radius = np.where(_is_lost(want, probes, grain), unknown, radius)
     radius = np.maximum(radius, thresholds.SAME_FLIP * np.abs(got - want))
     is_near = np.fmin.reduce(np.abs(numbers - got), axis=0) <= radius
     # Beyond the edge of a domain, the reference has no number to hold another against.
     has_no_measure = ~np.isfinite(want) & np.isfinite(probes).any(axis=0)
     return np.asarray(is_among | (np.isfinite(got) & (is_near | has_no_measure)))
+
+
+def _is_lost(want: np.ndarray, probes: np.ndarray, grain: np.ndarray) -> np.ndarray:
+    """Where noise leaves nothing of a value, and does not move it in proportion either.
+
+    Less noise than a probe's may then move it farther, as beside a pole. What is left of a
+    cancellation is lost too, but there mirrored noise gives mirrored moves.
+    """
+    moves = probes - want
+    one, other = moves[::2], moves[1::2]
+    is_lopsided = np.abs(one + other) > np.maximum(np.abs(one), np.abs(other)) / 2
+    usual = np.median(np.abs(moves), axis=0)
+    is_scattered = (usual > np.abs(want) / 2) & (grain > usual / thresholds.GRAINS_IN_A_GROUP)
+    has_fallen = moves / want <= -1 / 2
+    # Behind a tie that all noise breaks, the values fall too, but all to the same one.
+    are_distinct = np.ptp(probes, axis=0) > np.abs(probes).max(axis=0) / 4
+    is_on_a_peak = (has_fallen[::2] & has_fallen[1::2]).any(axis=0) & (want != 0) & are_distinct
+    return np.asarray(is_on_a_peak | (is_scattered & is_lopsided.any(axis=0)))

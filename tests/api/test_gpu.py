@@ -155,3 +155,9 @@ def test_a_product_at_a_pole_is_no_bug(tmp_path):
     net = parsed(text, x=x, w=w)
     found = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path).diagnosis
     assert found.verdict == "precision-loss" and found.summary.startswith("Tan")
+
+
+def test_what_only_fp64_can_hold_is_no_bug(tmp_path):
+    net = parsed("g (double[2,2] x) => (double[2,2] y) { y = Pow(x, x) }", x=[[21, 26], [33, 18]])
+    found = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path).diagnosis
+    assert found.verdict == "precision-loss" and "FP64 in FP32" in found.summary

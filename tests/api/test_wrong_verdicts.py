@@ -130,3 +130,17 @@ def test_the_evaluator_stands_in_for_a_missing_kernel_but_not_for_itself():
         onnxreduce.check(old.model, old.inputs, **ON_THE_EVALUATOR)
     result = onnxreduce.check(old.model, old.inputs, **ON_ORT)
     assert "the reference is onnx.reference" in result.notes[0]
+
+
+@rtx_faults
+def test_int8_without_qdq_is_unsupported_whatever_the_error_calls_itself():
+    net = parsed("g (int8[2,2] a, int8[2] b) => (bool[2,2] y) { y = Equal(a, b) }")
+    assert onnxreduce.diagnose(net.model, net.inputs, **BUILD_ONLY).verdict == "unsupported"
+
+
+def test_nodes_that_are_each_right_are_no_bug_even_if_the_noise_misses_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxreduce._judge.reach.explains", lambda *_: False)
+    text = "g (float[64] x, float far) => (float[64] y) { e = Erf(x) m = Mul(e, far) y = Sin(m) }"
+    net = parsed(text, far=1e7)
+    found = reduce(net, tmp_path, keep_values=True, **ON_THE_EVALUATOR).diagnosis
+    assert found.verdict == "precision-loss"

@@ -66,3 +66,14 @@ def test_fp16_loses_small_values_as_a_gpu_does(source_of):
         k=[1024, 1024],
     )
     assert rounded_output(source_of, net).tolist() == [0, 4]
+
+
+def test_constants_get_noise_unless_they_become_a_size(source_of):
+    net = parsed(
+        """g (float[1] x) => (float[N] y) <float c = {9}, int64[1] one = {1}, int64[1] n = {64}> {
+        root = Sqrt(c) whole = Cast<to=7>(root) size = Reshape(whole, one) head = Expand(x, size)
+        w = Expand(c, n) e = Exp(w) best = ArgMax(e) index = Cast<to=1>(best)
+        y = Concat<axis=0>(head, index) }"""
+    )
+    outputs = [rounded_output(source_of, net, Noise(0, each)) for each in (False, True)]
+    assert [len(each) for each in outputs] == [4, 4] and outputs[0][3] != outputs[1][3]

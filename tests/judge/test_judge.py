@@ -82,9 +82,9 @@ def test_newer_rules_judge_the_whole_model_and_errors_again(tmp_path, monkeypatc
     assert all(first.ask([job]).fails for job in (*JOBS, cut, refused))
     monkeypatch.setattr(journal, "_RULES", journal._RULES + 1)
     for builds in (2, 0):
-        later = judge_of(tmp_path, gives(RIGHT))
+        later = judge_of(tmp_path, WRONG, gives(RIGHT))
         later.scheduler.journal.forget_outdated([SAMPLE.key])
-        assert [later.ask([job]).answer for job in (*JOBS, cut, refused)] == [True, False, True]
+        assert [later.ask([job]).answer for job in (*JOBS, cut, refused)] == [False, False, True]
         assert later.sides.workers.builds == builds
 
 

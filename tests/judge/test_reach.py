@@ -84,3 +84,14 @@ def test_a_large_output_is_judged_alike():
     own = np.random.default_rng(9).standard_normal(1 << 20)
     assert excused(lambda noise: 5 + noise / 10, 5 + own / 10)
     assert not excused(lambda noise: 5 + noise / 10, 5 + own / 2)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_where_noise_spans_many_poles_any_value_may_come_out(seed):
+    angles = np.array([487.3, 0.3])
+
+    def tangent(noise):
+        return np.tan(angles + noise * np.array([2, 1e-6]))
+
+    assert excused(tangent, np.array([45000, np.tan(0.3)]), seed)
+    assert not excused(tangent, np.array([45000, 0.5]), seed)

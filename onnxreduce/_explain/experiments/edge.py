@@ -5,31 +5,73 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import AMPLIFICATION
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import ops
+from onnxreduce._graph.case import Case
 from onnxreduce._graph.rounding import Noise, with_noise
 from onnxreduce._graph.source import Source
+from onnxreduce._judge.criterion import compare
+from onnxreduce._judge.verdict import Evidence
 
 QUESTION = OtherCause("edge", "Is the result ill-conditioned, so that rounding decides it?")
 # A check affords a few probes, which can miss a tie. A repro is small, and a false report dear.
 _PAIRS_FOR_A_REPRO = 16
 _SEEDS_TO_FOLLOW = 4
+_MOST_NODES = 32
 
 
 def run(lab: Lab) -> Answer | None:
     failure = lab.failure
     if failure.kind not in ("values", "nonfinite", "shape") or failure.rounding_untested:
         return None
-    if not failure.rounding and not (lab.is_minimal and lab.is_rounding(pairs=_PAIRS_FOR_A_REPRO)):
+    if not failure.rounding and not (lab.is_minimal and _is_rounding_after_all(lab)):
         evidence = "With noise wherever the target rounds, the reference does not give this result."
         return QUESTION.answer("ruled-out", evidence)
     found = next(filter(None, (_amplifier(lab, seed) for seed in range(_SEEDS_TO_FOLLOW))), None)
     if found is None and failure.rounding:
         return None  # The error adds up, which is another experiment's to show.
-    evidence, data = found or ("Rounding alone moves the reference as far.", {})
+    evidence, data = found or (
+        "The nodes amplify their own rounding, and none is wrong by itself.",
+        {},
+    )
     answer = QUESTION.answer("confirmed", evidence, "precision-loss", (), **data)
     return replace(answer, is_decisive=not failure.rounding)
+
+
+def _is_rounding_after_all(lab: Lab) -> bool:
+    return lab.is_rounding(pairs=_PAIRS_FOR_A_REPRO) or _has_no_wrong_node(lab)
+
+
+def _has_no_wrong_node(lab: Lab) -> bool:
+    """Whether it fails just the same while each node is right on the target's own inputs to it.
+
+    That takes no luck with the noise, but it needs a failure that survives more outputs.
+    """
+    source, output, metric = lab.source, lab.failure.output or "", lab.session.judge.metric
+    inner = source.inner_tensors()
+    if not inner or len(source.whole.nodes) > _MOST_NODES or source.topology.uncuttable:
+        return False
+
+    def is_right(index: int, seen: Tensors) -> bool:
+        results = tuple(name for name in source.topology.nodes[index].outputs if name in seen)
+        if not results:
+            return True
+        alone = source.carve(Candidate(source, frozenset([index]), results))
+        feeds = {n: np.asarray(seen.get(n, e), e.dtype) for n, e in alone.feeds.items()}
+        case = Case(alone.model, feeds)
+        right = lab.sides.run_baseline(case)
+        failures = metric.compare(case, right.outputs, seen).observation.failures
+        return not right.problem and all(each.rounding for each in failures)
+
+    def has_no_wrong_node(evidence: Evidence) -> bool:
+        seen = evidence.actual
+        is_same = not compare(output, lab.evidence.actual[output], seen.get(output), lab.criterion)
+        return is_same and all(is_right(index, seen) for index in source.whole.nodes)
+
+    return bool(lab.observe(has_no_wrong_node, source.exposing(inner))[1])
 
 
 def _amplifier(lab: Lab, seed: int) -> tuple[str, dict[str, str]] | None:

@@ -8,7 +8,7 @@ from onnxreduce._core import reasons
 from onnxreduce._core.settings import ORT
 from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
-from onnxreduce._graph import protos
+from onnxreduce._graph import ops, protos
 from onnxreduce._judge.signature import signature
 from onnxreduce._run.layer_settings import suited_to
 from onnxreduce._run.validity import refusal, refused_corner
@@ -17,6 +17,7 @@ QUESTION = OtherCause(
     "support", "Does the runtime refuse, by design, something that the model uses?"
 )
 _INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
+_LACKS_DQ = "add a DQ node"
 _REFUSAL = re.compile(
     r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"
     r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)",
@@ -51,7 +52,11 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("confirmed", evidence, "unsupported")
     valid = "The model passes ONNX's checker"
     is_internal = failure.kind != "error" or _INTERNAL.search(failure.message)
-    is_refusal = _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
+    is_refusal = bool(
+        _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
+    )
+    # TensorRT takes INT8 only between Q/DQ nodes, and calls any other use an internal error.
+    is_refusal = is_refusal or (_LACKS_DQ in failure.message and not ops.has_qdq(lab.case.model))
     reason = refusal(lab.sides, lab.case)
     if reason and (lab.source is lab.original or refusal(lab.sides, lab.original.case)):
         evidence = f"The reference refuses the model too ({_plain(reason, lab)})."
