@@ -241,7 +241,8 @@ class _NoisyNodes:
         return scope.constant(draws.astype(dtype))
 
     def _share(self, bits: int) -> float:
-        return 2.0 ** (self._noise.coarser - bits)
+        """Noise up to this share of a value is, on average, as large as rounding to these bits."""
+        return float(2.0 ** (self._noise.coarser - bits - 1 / 2))
 
 
 def _number(scope: Scope, like: str, value: float) -> np.ndarray:

@@ -6,7 +6,8 @@ what lies in a group, and nothing between.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -25,9 +26,19 @@ def explains(
     """Whether the actual values could be one more probe. `ulp` is the last node's own rounding."""
     margin = thresholds.PART_ROUNDING_MARGIN if limits.part else thresholds.ROUNDING_MARGIN
 
-    def strays(values: np.ndarray, known: Sequence[Pair], every: int = 1) -> np.ndarray:
-        return _without_reached(expected, values, known, margin, ulp, every)
+    is_exact = expected.dtype.kind in "iub"
+    is_reached = partial(_is_reached, margin=margin, ulp=None if is_exact else ulp)
 
+    def strays(values: np.ndarray, known: Sequence[Pair], every: int = 1) -> np.ndarray:
+        return _without(is_reached, expected, values, known, every)
+
+    if not is_exact:
+        # Each of many values may lie within reach, and yet all together lie too far out.
+        noise = max(ulp, *(measure(expected, e, limits).rel_l2 for pair in pairs for e in pair))
+        bounded = _without(lambda _, seen: _is_lost(seen), expected, actual, pairs, 1)
+        error = compare("", expected, bounded, limits)
+        if error and error.difference and error.difference.rel_l2 > margin * noise:
+            return False
     rest = compare("", expected, strays(actual, pairs), limits)
     if rest is None or rest.kind != "values" or rest.difference is None or len(pairs) < 2:
         return rest is None
@@ -46,17 +57,17 @@ def explains(
 
 
 @np.errstate(all="ignore")
-def _without_reached(
+def _without(
+    is_excused: Callable[[np.ndarray, np.ndarray], np.ndarray],
     expected: np.ndarray,
     values: np.ndarray,
     pairs: Sequence[Pair],
-    margin: float,
-    ulp: float,
     every: int,
 ) -> np.ndarray:
-    """The expected values, but for those of `values` that the probes do not account for.
+    """The expected values, but for those of `values` that are not excused.
 
-    It looks at one in `every` pieces.
+    `is_excused` gets some values, and rows of the expected ones and of each probe's. Only one in
+    `every` pieces is looked at.
     """
     rest = np.array(expected, values.dtype, order="C")
     flat = [each.reshape(-1) for each in (values, expected, *(e for pair in pairs for e in pair))]
@@ -70,22 +81,17 @@ def _without_reached(
         # A value that has moved less than in every probe needs no closer look.
         least_move = np.abs(np.stack(seen[1:]) - seen[0]).min(axis=0)
         (moved,) = np.nonzero(~(np.abs(got - seen[0]) <= np.nan_to_num(least_move, posinf=0)))
-        known = np.stack(seen)[:, moved]
-        stray = moved[~_is_reached(got[moved], known, margin, None if is_exact else ulp)]
+        stray = moved[~is_excused(got[moved], np.stack(seen)[:, moved])]
         rest.reshape(-1)[start + stray] = pieces[0][stray]
     return rest
 
 
 @np.errstate(all="ignore")
 def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | None) -> np.ndarray:
-    """`seen` has the expected values in its first row, and then those of each probe."""
     want, probes = seen[0], seen[1:]
     is_among = ((seen == got) | (np.isnan(seen) & np.isnan(got))).any(axis=0)
     numbers = np.where(np.isfinite(seen), seen, np.nan)
-    ordered = np.sort(numbers, axis=0)
-    gaps = np.diff(ordered, axis=0, prepend=np.nan, append=np.nan)
-    # Of the distances to the nearest neighbour, the second largest: 0 within tight groups.
-    grain = np.sort(np.nan_to_num(np.fmin(gaps[:-1], gaps[1:])), axis=0)[-2]
+    grain = _grain(seen)
     moves = np.abs(numbers[1:] - want)
     # If no probe stays near the expected value, that is no group of its own but a lucky draw.
     reach = thresholds.GRAINS_IN_A_GROUP * np.fmax(grain, np.fmin.reduce(moves, axis=0))
@@ -94,7 +100,7 @@ def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | N
     if ulp is not None:
         radius = np.maximum(radius, ulp * np.abs(want))
         unknown = thresholds.LOST_VALUE * np.maximum(np.abs(want), move)
-        radius = np.where(_is_lost(want, probes, grain), unknown, radius)
+        radius = np.where(_is_lost(seen), unknown, radius)
     radius = np.maximum(radius, thresholds.SAME_FLIP * np.abs(got - want))
     is_near = np.fmin.reduce(np.abs(numbers - got), axis=0) <= radius
     # Beyond the edge of a domain, the reference has no number to hold another against.
@@ -102,12 +108,20 @@ def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | N
     return np.asarray(is_among | (np.isfinite(got) & (is_near | has_no_measure)))
 
 
-def _is_lost(want: np.ndarray, probes: np.ndarray, grain: np.ndarray) -> np.ndarray:
+def _grain(seen: np.ndarray) -> np.ndarray:
+    """Of the distances to the nearest neighbour, the second largest: 0 within tight groups."""
+    ordered = np.sort(np.where(np.isfinite(seen), seen, np.nan), axis=0)
+    gaps = np.diff(ordered, axis=0, prepend=np.nan, append=np.nan)
+    return np.asarray(np.sort(np.nan_to_num(np.fmin(gaps[:-1], gaps[1:])), axis=0)[-2])
+
+
+def _is_lost(seen: np.ndarray) -> np.ndarray:
     """Where noise leaves nothing of a value, and does not move it in proportion either.
 
     Less noise than a probe's may then move it farther, as beside a pole. What is left of a
     cancellation is lost too, but there mirrored noise gives mirrored moves.
     """
+    want, probes, grain = seen[0], seen[1:], _grain(seen)
     moves = probes - want
     one, other = moves[::2], moves[1::2]
     is_lopsided = np.abs(one + other) > np.maximum(np.abs(one), np.abs(other)) / 2
