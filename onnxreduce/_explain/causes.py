@@ -84,7 +84,9 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
 
 def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
     causes = [each for each in answers if each.cause is not None]
-    causes = [each for each in causes if each.is_decisive] or causes
+    if any(each.is_decisive for each in causes):
+        # Where the model leaves a result undefined, neither side is wrong.
+        causes = [each for each in causes if each.is_decisive or each.cause == "model-problem"]
     if lab.failure.rounding:
         # An error that rounding explains is no bug, whichever setting happens to hide it.
         causes = [each for each in causes if each.cause != "runtime-bug"]

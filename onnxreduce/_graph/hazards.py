@@ -86,6 +86,21 @@ def _division(source: Source, node: NodeProto) -> str:
     return "divides an integer by zero" if divisor.dtype.kind in "iu" and not divisor.all() else ""
 
 
+def _overflow(source: Source, node: NodeProto) -> str:
+    if source.case.element_type(node.output[0]) not in (TensorProto.INT32, TensorProto.INT64):
+        return ""
+    first = source.value(node.input[0])
+    if node.op_type == "ReduceSum":
+        # The mean of its sums, which no axes are needed for.
+        exact = first.astype(np.float64).sum() / max(1, source.value(node.output[0]).size)
+    else:
+        operation = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply}[node.op_type]
+        exact = operation(first.astype(np.float64), source.value(node.input[1]))
+    return (
+        f"overflows {first.dtype}" if np.any(np.abs(exact) > np.iinfo(first.dtype).max + 1) else ""
+    )
+
+
 def _scatter(source: Source, node: NodeProto) -> str:
     data, indices = source.value(node.input[0]), source.value(node.input[1])
     if protos.attribute(node, "reduction", b"none") != b"none" or not indices.size:
@@ -107,6 +122,7 @@ def _top_k(source: Source, node: NodeProto) -> str:
 
 
 _CHECKS = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "ReduceSum"), _overflow),
     "Cast": _cast,
     "QuantizeLinear": _quantize,
     "Div": _division,

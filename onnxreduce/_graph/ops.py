@@ -45,6 +45,8 @@ UNDERFLOWING = _names("Exp Softmax")
 NEVER_NEGATIVE = UNDERFLOWING | _names("Sigmoid Softplus")
 # Their error is a share of their largest result, even where the right result is zero.
 TRANSFORMS = _names("DFT STFT")
+# The same of their largest operand, as a weight that should be zero is not quite.
+INTERPOLATING = _names("Resize GridSample")
 RANDOM = _names(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial"
 )

@@ -172,6 +172,9 @@ class _NoisyNodes:
         if node.op_type in ops.TRANSFORMS:
             share = self._share(full - BITS_LOST_IN_A_TRANSFORM)
             floor = add("Mul", add("ReduceMax", add("Abs", result)), _number(scope, name, share))
+        elif node.op_type in ops.INTERPOLATING and not self._noise.is_gentle:
+            peak = add("ReduceMax", add("Abs", node.input[0]))
+            floor = add("Mul", peak, _number(scope, name, self._share(full)))
         elif node.op_type in ops.APPROXIMATED and not self._noise.is_gentle:
             size = add("Min", add("Abs", node.input[0]), _number(scope, name, 1))
             floor = add("Mul", size, _number(scope, name, self._share(full)))

@@ -136,8 +136,11 @@ class _Test:
                 return self._as_cause(first, rest, seen)
         if self._is_further:
             raise NoEvidence("extra outputs change the error")
-        alone = self._taps.alone(own)
-        return self._from_a_cut(alone if alone.failure or lean == own else self._taps.alone(lean))
+        if lean != own:
+            with suppress(NoEvidence):
+                if (alone := self._taps.alone(own)).failure:
+                    return self._from_a_cut(alone)
+        return self._from_a_cut(self._taps.alone(lean))
 
     def _run_with_the_same_error(self, sites: Sequence[Candidate]) -> Tensors:
         for _ in range(self._tries):

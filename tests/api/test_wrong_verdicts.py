@@ -7,6 +7,8 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import FIXTURES
+from onnxreduce._judge import reach
+from onnxreduce._judge.reach import explains
 from tests.helpers import BUILD_ONLY, ROOT, operators, ort_faults, parsed, repro, rtx_faults
 from tests.report.reports import run_script
 
@@ -139,8 +141,22 @@ def test_int8_without_qdq_is_unsupported_whatever_the_error_calls_itself():
 
 
 def test_nodes_that_are_each_right_are_no_bug_even_if_the_noise_misses_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxreduce._judge.reach.explains", lambda *_: False)
+    # The probes explain only what is held to no tolerance, as single nodes are.
+    monkeypatch.setattr(reach, "explains", lambda *given: not given[3].rel_l2 and explains(*given))
     text = "g (float[64] x, float far) => (float[64] y) { e = Erf(x) m = Mul(e, far) y = Sin(m) }"
     net = parsed(text, far=1e7)
     found = reduce(net, tmp_path, keep_values=True, **ON_THE_EVALUATOR).diagnosis
     assert found.verdict == "precision-loss"
+
+
+def test_a_small_fault_that_a_later_node_amplifies_is_a_bug(tmp_path):
+    text = """g (float[33] x, float far) => (float[33] y) {
+        p = Softmax(x) m = Div(p, far) y = Sin(m) }"""
+    net = parsed(text, x=[*np.linspace(0, 1, 32), -6], far=1e-3)
+    options = {**ON_A_FAULTY_EVALUATOR, "diagnose": True, "keep_values": True}
+    assert reduce(net, tmp_path, **options).diagnosis.verdict == "runtime-bug"
+
+
+def test_a_sum_that_overflows_is_the_models_problem(tmp_path):
+    net = parsed("g (int64[2,2] x) => (int64[1,1] y) { y = ReduceSum(x) }", x=[[-(2**63)] * 2] * 2)
+    assert reduce(net, tmp_path, **ON_THE_EVALUATOR).diagnosis.verdict == "model-problem"

@@ -13,7 +13,8 @@ from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.rounding import Noise, with_noise
 from onnxreduce._graph.source import Source
-from onnxreduce._judge.criterion import compare
+from onnxreduce._judge.criterion import Criterion, compare
+from onnxreduce._judge.rounding import Suspect, probe
 from onnxreduce._judge.verdict import Evidence
 
 QUESTION = OtherCause("edge", "Is the result ill-conditioned, so that rounding decides it?")
@@ -21,6 +22,7 @@ QUESTION = OtherCause("edge", "Is the result ill-conditioned, so that rounding d
 _PAIRS_FOR_A_REPRO = 16
 _SEEDS_TO_FOLLOW = 4
 _MOST_NODES = 32
+_EXACT = Criterion(0, 0)
 
 
 def run(lab: Lab) -> Answer | None:
@@ -50,7 +52,7 @@ def _has_no_wrong_node(lab: Lab) -> bool:
 
     That takes no luck with the noise, but it needs a failure that survives more outputs.
     """
-    source, output, metric = lab.source, lab.failure.output or "", lab.session.judge.metric
+    source, output = lab.source, lab.failure.output or ""
     inner = source.inner_tensors()
     if not inner or len(source.whole.nodes) > _MOST_NODES or source.topology.uncuttable:
         return False
@@ -63,8 +65,14 @@ def _has_no_wrong_node(lab: Lab) -> bool:
         feeds = {n: np.asarray(seen.get(n, e), e.dtype) for n, e in alone.feeds.items()}
         case = Case(alone.model, feeds)
         right = lab.sides.run_baseline(case)
-        failures = metric.compare(case, right.outputs, seen).observation.failures
-        return not right.problem and all(each.rounding for each in failures)
+        # With no tolerance, which a small fault could hide in: only rounding may differ.
+        suspects = [
+            Suspect(failure, value, seen[name], _EXACT)
+            for name, value in right.outputs.items()
+            if (failure := compare(name, value, seen[name], _EXACT))
+        ]
+        probe(case, suspects, lab.sides)
+        return not right.problem and all(each.is_explained for each in suspects)
 
     def has_no_wrong_node(evidence: Evidence) -> bool:
         seen = evidence.actual

@@ -54,9 +54,10 @@ def run(lab: Lab) -> Answer | None:
         if lab.sides.target.runtime == "onnx-reference" != lab.sides.baseline.runtime:
             evidence = "onnx.reference is the target here, so it cannot vouch for itself."
             return QUESTION.answer("untested", evidence)
-        if lab.failure.rounding:
+        if lab.failure.rounding or lab.evidence.observation.stand_in:
             evidence = f"The reference is the less exact side: {who} agrees with {target}."
-            return QUESTION.answer("ruled-out", evidence, "precision-loss")
+            answer = QUESTION.answer("ruled-out", evidence, "precision-loss")
+            return replace(answer, is_decisive=not lab.failure.rounding)
         if lab.sides.baseline.runtime != ORT or lab.sides.baseline.python:
             evidence = (
                 f"{who} agrees with {target}, and not with the reference that you chose. To find "

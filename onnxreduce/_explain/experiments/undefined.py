@@ -16,6 +16,6 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("confirmed", evidence, "model-problem" if lab.is_minimal else None)
     return QUESTION.answer(
         "ruled-out",
-        "No cast or Quantize is out of range, no integer is divided by zero, no scatter writes "
-        "twice to one place, and no TopK is unsorted.",
+        "No cast or Quantize is out of range, no integer overflows or is divided by zero, no "
+        "scatter writes twice to one place, and no TopK is unsorted.",
     )
