@@ -31,6 +31,7 @@ from onnxreduce._graph.widen import widen
 
 _LARGEST_NOISY_WEIGHT = 1 << 20
 _LARGE = 150
+_NO_NOISE = 64  # More bits than any type has.
 # A round number has at most so many bits, and so many fewer than its type.
 _ROUND_BITS, _SPARE_BITS = 12, 3
 # From there on ONNX Runtime has no random operators, and the noise comes from a table.
@@ -98,20 +99,18 @@ class _NoisyNodes:
         operands = [self._as_read(scope, node, *each) for each in enumerate(node.input)]
         bits = [self._result_bits(scope, node, name) for name in node.output]
         scales = [name in self._outputs and self._int8_scale(scope, name) for name in node.output]
-        inherited = min((self._bits_left.get(name, 99) for name in node.input), default=99)
+        inherited = min(
+            (self._bits_left.get(name, _NO_NOISE) for name in node.input), default=_NO_NOISE
+        )
         self._bits_left.update(zip(node.output, (each or inherited for each in bits), strict=True))
         if operands == list(node.input) and not (any(bits) or any(scales)):
             return None
-        results = scope.again(*operands)
-        for position, name in enumerate(node.output):
-            if bits[position]:
-                results[position] = self._result(
-                    scope, node, name, results[position], bits[position]
-                )
-            if scales[position]:
-                results[position] = self._quantized(
-                    scope, name, results[position], scales[position]
-                )
+        results = []
+        for name, result, own, scale in zip(
+            node.output, scope.again(*operands), bits, scales, strict=True
+        ):
+            moved = self._result(scope, node, name, result, own) if own else result
+            results.append(self._quantized(scope, name, moved, scale) if scale else moved)
         return results
 
     def _as_read(self, scope: Scope, node: NodeProto, position: int, name: str) -> str:
@@ -127,7 +126,7 @@ class _NoisyNodes:
         is_spared = only_reads or node.op_type in ops.EXACT or self._is_left_out(node, bits)
         if name in scope.fixed:
             is_spared |= node.op_type not in ops.TENSOR_CORE or not _is_small(scope, name)
-        if not bits or is_spared or bits >= self._bits_left.get(name, 99):
+        if not bits or is_spared or bits >= self._bits_left.get(name, _NO_NOISE):
             return name
         return self._operand(scope, name, bits)
 
@@ -151,10 +150,10 @@ class _NoisyNodes:
         if element == TensorProto.DOUBLE and self._precision.has_fp64:
             return FP64_BITS
         bits = min(ops.SIGNIFICANT_BITS.get(element, 0), self._precision.bits)
+        if node.op_type not in ops.TENSOR_CORE:
+            return bits
         # For a product's result too: TF32 may cut operands short, and those errors do not cancel.
-        return (
-            min(bits, self._precision.tensor_core_bits) if node.op_type in ops.TENSOR_CORE else bits
-        )
+        return min(bits, self._precision.tensor_core_bits)
 
     def _int8_scale(self, scope: Scope, name: str) -> float:
         scale = self._precision.int8_scales.get(name, 0)
@@ -194,7 +193,10 @@ class _NoisyNodes:
         *,
         spares_round_numbers: bool,
     ) -> str:
-        """The tensor with noise in proportion to its values, and of `floor` beside that."""
+        """The tensor with noise in proportion to its values, and of `floor` beside that.
+
+        `like` is the model's own tensor that it stands for.
+        """
         add, element = scope.add, scope.element(like)
         number = functools.partial(_number, scope, like)
         is_half = element == TensorProto.FLOAT16 or self._precision.bits == TF32_BITS
@@ -206,9 +208,8 @@ class _NoisyNodes:
             size = add("Add", size, add("Min", magnitude, number(_FP16_STEP)))
         moved = self._dithered(scope, like, name, size)
         if scope.opset >= 9 and spares_round_numbers:
-            tail = add(
-                "Sub", name, _rounded(scope, like, name, min(bits - _SPARE_BITS, _ROUND_BITS))
-            )
+            head = _rounded(scope, like, name, min(bits - _SPARE_BITS, _ROUND_BITS))
+            tail = add("Sub", name, head)
             moved = add("Where", add("Greater", add("Abs", tail), number(0)), moved, name)
         elif scope.opset >= 9:
             moved = add("Where", add("Less", size, number(_MASK_SIZE)), moved, name)
@@ -265,9 +266,8 @@ def _settings(scope: Scope) -> set[str]:
     for node in reversed(scope.graph.node):
         takes_scales = node.op_type in {"Resize", "Upsample", *ops.QDQ}
         moves_values = node.op_type in ops.EXACT - {"Concat", "Where"}
-        makes_one = node.op_type in ("Range", "ConstantOfShape") or not found.isdisjoint(
-            node.output
-        )
+        takes_only_sizes = node.op_type in ("Range", "ConstantOfShape")
+        makes_one = takes_only_sizes or not found.isdisjoint(node.output)
         for position, name in enumerate(node.input):
             is_index = moves_values and scope.element(name) not in ops.SIGNIFICANT_BITS
             if name in scope.fixed and (makes_one or (position and (is_index or takes_scales))):

@@ -25,7 +25,6 @@ def explains(
 ) -> bool:
     """Whether the actual values could be one more probe. `ulp` is the last node's own rounding."""
     margin = thresholds.PART_ROUNDING_MARGIN if limits.part else thresholds.ROUNDING_MARGIN
-
     is_exact = expected.dtype.kind in "iub"
     is_reached = partial(_is_reached, margin=margin, ulp=None if is_exact else ulp)
 
@@ -76,7 +75,7 @@ def _without(
         pieces = [each[start : start + _PIECE] for each in flat]
         # Integers count from the expected one, as float64 cannot tell large neighbours apart.
         zero = pieces[1].astype(np.int64) if is_exact else 0
-        numbers = [each.astype(np.int64) - zero if is_exact else each.real for each in pieces]
+        numbers = [each.astype(np.int64) - zero if is_exact else each for each in pieces]
         got, *seen = (each.astype(np.float64) for each in numbers)
         # A value that has moved less than in every probe needs no closer look.
         least_move = np.abs(np.stack(seen[1:]) - seen[0]).min(axis=0)

@@ -102,7 +102,7 @@ class Suspect:
     def _is_reached(self, number: int, ulp: float) -> bool:
         """For one of the output's tensors."""
         expected, actual = (arrays_in(each)[number] for each in (self._expected, self._actual))
-        if expected.dtype == object or expected.shape != actual.shape:
+        if expected.dtype.kind in "OSUc" or expected.shape != actual.shape:
             return np.array_equal(expected, actual)
         probes = [arrays_in(each)[number : number + 1] for pair in self._pairs for each in pair]
         is_alike = [bool(each) and each[0].shape == expected.shape for each in probes]

@@ -30,9 +30,9 @@ def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
-def test_the_benchmark_counts_a_fault_taken_for_rounding_as_missed(tmp_path):
-    outcome = two_faults.trial(20508, tmp_path)
-    assert outcome.verdict == ("right" if outcome.attribution else "missed")
+@pytest.mark.parametrize("seed", [20508, 20755])
+def test_a_fault_in_a_quantised_model_is_not_taken_for_rounding(tmp_path, seed):
+    assert two_faults.trial(seed, tmp_path).verdict == "right"
 
 
 def test_small_faults_that_only_the_extra_outputs_set_off_are_not_confirmed(tmp_path):

@@ -13,6 +13,9 @@ from onnxreduce._graph.source import Source
 
 QUESTION = Question("core", "Which operators does it need?")
 _MOST_NODES = 16
+_CORE = "No other operator was seen to do in place of {}."
+_INTERCHANGEABLE = "It fails with another operator in place of {} too."
+_PLAIN = "Values pass through {} as they are."
 
 
 def run(lab: Lab) -> Answer | None:
@@ -23,20 +26,22 @@ def run(lab: Lab) -> Answer | None:
     if is_its_message_enough or not lab.is_minimal or len(nodes) > _MOST_NODES:
         return None
 
-    def is_needed(node: NodeProto) -> bool:
+    def role(node: NodeProto) -> str:
+        if len(nodes) == 1:
+            return _CORE
         # A node that changes no value is no more than a Reshape, least of all to a buffer.
         is_plain = node.op_type == "Reshape" or lab.failure.kind == "unwritten"
         if is_plain and _passed_on(source, node):
-            return len(nodes) == 1
-        other = _with_another_operator(source, node) if len(nodes) > 1 else None
-        return other is None or not lab.ask(other).fails
+            return _PLAIN
+        other = _with_another_operator(source, node)
+        return _INTERCHANGEABLE if other and lab.ask(other).fails else _CORE
 
-    answers = list(zip(nodes, lab.session.scheduler.each(is_needed, nodes), strict=True))
-    core = sorted({node.op_type for node, needed in answers if needed})
-    others = sorted({node.op_type for node, _ in answers}.difference(core))
-    sentences = [f"It needs {listed(core)}." if core else "It needs no operator in particular."]
-    sentences += [f"It fails with other operators in place of {listed(others)} too."] * bool(others)
-    return QUESTION.answer("confirmed", " ".join(sentences), operators=core)
+    operators: dict[str, set[str]] = {_CORE: set(), _INTERCHANGEABLE: set(), _PLAIN: set()}
+    for node, own in zip(nodes, lab.session.scheduler.each(role, nodes), strict=True):
+        operators[own].add(node.op_type)
+    sentences = [text.format(listed(sorted(each))) for text, each in operators.items() if each]
+    sentences = sentences if operators[_CORE] else ["None in particular.", *sentences]
+    return QUESTION.answer("confirmed", " ".join(sentences), operators=sorted(operators[_CORE]))
 
 
 def _is_shape_arithmetic(source: Source, node: NodeProto) -> bool:
@@ -68,12 +73,13 @@ def _with_another_operator(source: Source, node: NodeProto) -> Case | None:
             return scope.add("Reshape", operand, np.array(result.shape, np.int64))
         if result.dtype != bool and element not in ops.NEGATABLE_TYPES:
             return None
+        is_constant = node.output[0] in source.fixed
         alike = (
             name
             for name in node.input
-            if name not in source.fixed or node.output[0] in source.fixed
-            if (source.case.element_type(name), source.recording.shape(name))
-            == (element, result.shape)
+            if is_constant or name not in source.fixed
+            if source.case.element_type(name) == element
+            if source.recording.shape(name) == result.shape
         )
         operator = "Not" if result.dtype == bool else "Abs" if node.op_type == "Neg" else "Neg"
         return scope.add(operator, next(alike, None) or editor.add_input("operand", result))
