@@ -133,7 +133,7 @@ class _Test:
                 first, *rest = (self._taps.in_place(site, seen) for site in sites)
                 if self._is_further:
                     return self._as_further(first, rest)
-                return self._as_cause(first, rest, seen)
+                return self._as_cause(first, rest, seen, untapped=[] if rest else others)
         if self._is_further:
             raise NoEvidence("extra outputs change the error")
         if lean != own:
@@ -150,7 +150,9 @@ class _Test:
                 return seen
         raise NoEvidence("extra outputs change the error")
 
-    def _as_cause(self, own: Local, others: Sequence[Local], seen: Tensors) -> Assessment:
+    def _as_cause(
+        self, own: Local, others: Sequence[Local], seen: Tensors, untapped: Sequence[Candidate]
+    ) -> Assessment:
         error, move = self._most_moved(*map(self._taps.rest, (own.actual, own.expected)))
         if own.failure is None:
             faint = Assessment("doubtful", "In the original, these nodes only round otherwise.")
@@ -163,6 +165,8 @@ class _Test:
         if size(error.vector - move) > NEGLIGIBLE_MOVE:
             moves = [error.move(outputs) for outputs in self._with_like_errors(own, others)]
             if any(each is not None and size(each) < NEGLIGIBLE_MOVE for each in moves):
+                return _IS_CANCELLED
+            if self._is_cancelled_by_one_of(own, error, untapped):
                 return _IS_CANCELLED
             move = moves[-1] if moves and moves[-1] is not None else move
         if drift is not None and _may_account_for(drift, own_move, move):
@@ -179,6 +183,18 @@ class _Test:
         reach = f"That causes {share:.0%} of the original's error."
         confirmed = Assessment("confirmed", f"{finding} {reach}", share, tested)
         return self._objection(own, error, credited) or confirmed
+
+    def _is_cancelled_by_one_of(
+        self, own: Local, error: RealError, sites: Sequence[Candidate]
+    ) -> bool:
+        """For like sites that could not be seen in the original, and so are run by themselves."""
+        for site in sites[:_MOST_PAIRED_SITES]:
+            with suppress(NoEvidence):
+                if site.outputs and (other := self._taps.alone(site)).failure:
+                    move = error.move(self._taps.rest_with_errors_of([own, other]))
+                    if move is not None and size(move) < NEGLIGIBLE_MOVE:
+                        return True
+        return False
 
     def _objection(self, own: Local, error: RealError, move: np.ndarray) -> Assessment | None:
         """A move that explains part of the error must also be missed when the target lacks it.
