@@ -181,7 +181,7 @@ class _NoisyNodes:
             floor = scope.constant(_number(scope, name, _NEARLY_DENORMAL))
         is_exact = self._noise.is_gentle or node.op_type in ops.EXACT_ON_ROUND_NUMBERS
         moved = self._moved(scope, name, result, bits, floor, spares_round_numbers=is_exact)
-        return add("Abs", moved) if node.op_type in ops.NEVER_NEGATIVE else moved
+        return add("Relu", moved) if node.op_type in ops.NEVER_NEGATIVE else moved
 
     def _moved(
         self,
