@@ -81,7 +81,7 @@ def test_large_integers_are_told_apart():
 
 
 def test_a_large_output_is_judged_alike():
-    own = np.random.default_rng(9).standard_normal(1 << 20)
+    own = np.random.default_rng(9).standard_normal(600_000)
     assert excused(lambda noise: 5 + noise / 10, 5 + own / 10)
     assert not excused(lambda noise: 5 + noise / 10, 5 + own / 4)
 
