@@ -14,14 +14,14 @@ from collections import Counter
 from pathlib import Path
 
 from benchmarks.measure import print_header, print_row
+from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET
 
 SMALL = 8
-NO_FAULT = ("precision-loss", "model-problem", "reference-bug")
 
 
 def is_real(repro):
     """Whether the runtime may be to blame. What has no verdict counts, so that none is hidden."""
-    return repro["verdict"] not in (*NO_FAULT, "unsupported")
+    return repro["verdict"] not in (*NO_FAULT_OF_THE_TARGET, "unsupported")
 
 
 def report(summary):

@@ -90,7 +90,7 @@ def _stored_options(
         layers = layer_settings.layer_names(Case(model, {}))
         stored[name] = layer_settings.within(stored[name], layers) or None
     inputs, outputs = protos.names(model.graph.input), protos.names(model.graph.output)
-    for name in stored.keys() & {"min_values", "max_values"}:
+    for name in stored.keys() & layer_settings.VALUE_BOUNDS:
         stored[name] = {each: stored[name][each] for each in stored[name] if each in inputs} or None
     if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
         stored["outputs"] = chosen

@@ -18,6 +18,7 @@ Cause = Literal[
     "unknown",
     "passes",
 ]
+NO_FAULT_OF_THE_TARGET = ("precision-loss", "model-problem", "reference-bug")
 Outcome = Literal["confirmed", "ruled-out", "untested"]
 
 _HEADLINES = {

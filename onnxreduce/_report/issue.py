@@ -5,7 +5,7 @@ Every part has a budget, and together they stay below GitHub's 65,536 characters
 
 from collections.abc import Callable
 
-from onnxreduce._core.results import Experiment, Result
+from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET, Experiment, Result
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.words import count
 from onnxreduce._report import values, wording
@@ -53,7 +53,7 @@ def _form(finding: Finding) -> tuple[str, _Layout]:
         # TensorRT-RTX has a form for bugs alone.
         layouts = {TRT: _plain if finding.is_rtx else _tensorrt, ORT: _onnxruntime_feature}
         return "[Feature Request] ", layouts[runtime]
-    if result.blames_conversion or verdict in ("precision-loss", "model-problem", "reference-bug"):
+    if result.blames_conversion or verdict in NO_FAULT_OF_THE_TARGET:
         return "", _plain
     prefix = "[BUG] " if finding.is_rtx and verdict == "runtime-bug" else ""
     return prefix, layouts.get(runtime, _plain)

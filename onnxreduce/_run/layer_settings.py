@@ -16,7 +16,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 
 LAYER_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_layers]
-_VALUE_BOUNDS = ("min_values", "max_values")
+VALUE_BOUNDS = ("min_values", "max_values")
 
 
 def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
@@ -32,7 +32,7 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
                     + suggestion(pattern, sorted(layers))
                     + " Layers that the parser numbers cannot be followed through cuts."
                 )
-    for setting in _VALUE_BOUNDS:
+    for setting in VALUE_BOUNDS:
         for name, values in (getattr(settings, setting) or {}).items():
             if np.size(case.feeds.get(name, ())) != len(values):
                 raise InputError(
@@ -59,7 +59,7 @@ def suited_to(case: Case, side: Side) -> Side:
     for setting in LAYER_SETTINGS:
         if types := getattr(settings, setting):
             side = side.having(**{setting: within(types, layer_names(case)) or None})
-    for setting in _VALUE_BOUNDS:
+    for setting in VALUE_BOUNDS:
         if bounds := getattr(settings, setting):
             side = side.having(
                 **{setting: {n: bounds[n] for n in bounds if n in case.feeds} or None}
@@ -80,7 +80,7 @@ def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
             pins = spelled_out(types, new_names.keys())
             pins = {new_names[old]: each for old, each in pins.items()}
             side = side.having(**{setting: pins or None})
-    for setting in _VALUE_BOUNDS:
+    for setting in VALUE_BOUNDS:
         if bounds := getattr(side.settings, setting):
             side = side.having(
                 **{setting: {new_names[n]: bounds[n] for n in bounds if n in new_names}}

@@ -1,11 +1,10 @@
 """A fault's id. It holds no name from a model, so it is the same in every model and every run."""
 
-from onnxreduce._core.results import Result
+from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET, Result
 from onnxreduce._core.trial import short_key
 
 # Experiments that, if confirmed, say what makes the failure go away.
 _CURES = ("tf32", "half-precision", "optimizer", "fp16-overflow", "calibration", "int8-saturation")
-_NO_FAULT_OF_THE_TARGET = ("precision-loss", "model-problem", "reference-bug")
 
 
 def by_operators(result: Result) -> str:
@@ -28,7 +27,7 @@ def by_cause(result: Result) -> str:
         if name in found and found[name].outcome == "confirmed"
     ]
     verdict = result.diagnosis.verdict
-    blame = verdict if verdict in _NO_FAULT_OF_THE_TARGET else ""
+    blame = verdict if verdict in NO_FAULT_OF_THE_TARGET else ""
     return _id(result.failure.signature, blame, cures, found["core"].data["operators"])
 
 

@@ -79,7 +79,7 @@ def two_faults(seed):
     return model, is_own, lambda model: is_own(model) or hidden(model)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(60))
 def test_of_two_competing_faults_the_models_own_is_kept(seed):
     model, is_own, check = two_faults(seed)
     assert is_own(model_of(shrunk(model, check).best))
