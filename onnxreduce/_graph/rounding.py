@@ -263,7 +263,7 @@ def _rounded(scope: Scope, like: str, name: str, bits: int) -> str:
 def _settings(scope: Scope) -> set[str]:
     """The constants that become sizes, indices or scales, and so are no data."""
     found: set[str] = set()
-    for node in reversed(scope.graph.node):
+    for node in (e for e in reversed(scope.graph.node) if e.op_type not in ops.SHAPE_READERS):
         takes_scales = node.op_type in {"Resize", "Upsample", *ops.QDQ}
         moves_values = node.op_type in ops.EXACT - {"Concat", "Where"}
         takes_only_sizes = node.op_type in ("Range", "ConstantOfShape")

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import from_array
 
 import onnxreduce
 from benchmarks.networks import FIXTURES
@@ -140,11 +141,18 @@ def test_int8_without_qdq_is_unsupported_whatever_the_error_calls_itself():
     assert onnxreduce.diagnose(net.model, net.inputs, **BUILD_ONLY).verdict == "unsupported"
 
 
-def test_nodes_that_are_each_right_are_no_bug_even_if_the_noise_misses_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("are_constants", [False, True])
+def test_nodes_that_are_each_right_are_no_bug_even_if_the_noise_misses_it(
+    tmp_path, monkeypatch, are_constants
+):
     # The probes explain only what is held to no tolerance, as single nodes are.
     monkeypatch.setattr(reach, "explains", lambda *given: not given[3].rel_l2 and explains(*given))
     text = "g (float[64] x, float far) => (float[64] y) { e = Erf(x) m = Mul(e, far) y = Sin(m) }"
     net = parsed(text, far=1e7)
+    if are_constants:
+        del net.model.graph.input[:]
+        net.model.graph.initializer.extend(from_array(v, name) for name, v in net.inputs.items())
+        net.inputs.clear()
     found = reduce(net, tmp_path, keep_values=True, **ON_THE_EVALUATOR).diagnosis
     assert found.verdict == "precision-loss"
 

@@ -77,3 +77,13 @@ def test_constants_get_noise_unless_they_become_a_size(source_of):
     )
     outputs = [rounded_output(source_of, net, Noise(0, each)) for each in (False, True)]
     assert [len(each) for each in outputs] == [4, 4] and outputs[0][3] != outputs[1][3]
+
+
+def test_a_constant_whose_shape_becomes_a_size_is_still_data(source_of):
+    net = parsed(
+        """g (float[1] x) => (float[64] y) <float c = {9}, int64[1] n = {64}> {
+        w = Expand(c, n) e = Exp(w) best = ArgMax(e) index = Cast<to=1>(best)
+        size = Shape(e) y = Expand(index, size) }"""
+    )
+    one, other = (rounded_output(source_of, net, Noise(0, each)) for each in (False, True))
+    assert one[0] != other[0]

@@ -11,6 +11,7 @@ from onnxreduce._core.thresholds import AMPLIFICATION
 from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.rounding import Noise, with_noise
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.criterion import Criterion, compare
@@ -61,9 +62,10 @@ def _has_no_wrong_node(lab: Lab) -> bool:
         results = tuple(name for name in source.topology.nodes[index].outputs if name in seen)
         if not results:
             return True
-        alone = source.carve(Candidate(source, frozenset([index]), results))
-        feeds = {n: np.asarray(seen.get(n, e), e.dtype) for n, e in alone.feeds.items()}
-        case = Case(alone.model, feeds)
+        alone = Editor(source.carve(Candidate(source, frozenset([index]), results)))
+        operands = (name for name in source.topology.nodes[index].inputs if name in seen)
+        alone.set_values({n: np.asarray(seen[n], source.value(n).dtype) for n in operands})
+        case = Case(alone.model, alone.feeds)
         right = lab.sides.run_baseline(case)
         # With no tolerance, which a small fault could hide in: only rounding may differ.
         suspects = [
