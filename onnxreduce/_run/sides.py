@@ -201,9 +201,11 @@ class Sides:
         outputs = {name: narrowed(case, name, value) for name, value in run.outputs.items()}
         return replace(run, outputs=outputs)
 
-    def run_anyhow(self, case: Case, side: Side, store: Path | None = None) -> Run:
+    def run_anyhow(self, case: Case, side: Side) -> Run:
         """The same, but if ONNX Runtime lacks a kernel: in FP32, or else on ONNX's evaluator."""
-        run = self.run_or_widen(case, side, store)
+        return self._or_stand_in(self.run_or_widen(case, side), case, side)
+
+    def _or_stand_in(self, run: Run, case: Case, side: Side) -> Run:
         if side.runtime != ORT or run.problem != "error" or _NO_KERNEL not in run.message:
             return run
         ways = []
@@ -228,9 +230,11 @@ class Sides:
     def record(self, case: Case, store: Path | None = None, *, insist: bool = True) -> Run:
         """With `insist`, the baseline is asked for what the recorder cannot run: a plugin, say."""
         run = self.run_or_widen(case, self.recorder, store)
-        if run.problem == "error" and insist:
-            return self.run_anyhow(case, self.baseline, store)
-        return run
+        if run.problem != "error" or not insist:
+            return run
+        if self.baseline != self.recorder:
+            run = self.run_or_widen(case, self.baseline, store)
+        return self._or_stand_in(run, case, self.baseline)
 
     def source(self, case: Case) -> Source:
         # A user's check may look for NaN, and would then blame any node that a cut feeds one.

@@ -12,6 +12,7 @@ from onnxreduce._core.request import Request
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.side import Side
 from onnxreduce._run.workers import Workers
+from tests.helpers import parsed
 
 
 @pytest.fixture
@@ -42,3 +43,10 @@ def test_a_side_runs_in_its_own_python(workers):
     for side, code in ((plain, 0), (replace(plain, python=("env", "HOSTED=7", sys.executable)), 7)):
         run = workers.run(side, Request("run", side.runner_settings()), lambda: 60)
         assert run.outputs == {"exit_code": code}
+
+
+def test_a_model_that_the_reference_refuses_is_recorded_once(source_of, monkeypatch):
+    text = "g (float[2] x, int64[1] at) => (float[1] y) { y = Gather(x, at) }"
+    source, requests, run = source_of(parsed(text, at=[5])), [], Workers.run
+    monkeypatch.setattr(Workers, "run", lambda *given: requests.append(given) or run(*given))
+    assert source.recorded_run.problem == "error" and len(requests) == 1
