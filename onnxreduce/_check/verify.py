@@ -91,7 +91,7 @@ def _stored_options(
         stored[name] = layer_settings.within(stored[name], layers) or None
     inputs, outputs = protos.names(model.graph.input), protos.names(model.graph.output)
     for name in stored.keys() & layer_settings.VALUE_BOUNDS:
-        stored[name] = {each: stored[name][each] for each in stored[name] if each in inputs} or None
+        stored[name] = layer_settings.bounds_of(inputs, stored[name])
     if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
         stored["outputs"] = chosen
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:

@@ -62,6 +62,11 @@ class Case:
             + sum(getattr(each, "size", 0) for each in self.feeds.values()),
         )
 
+    @property
+    def leaves(self) -> list[str]:
+        """The names of its feeds and of the main graph's weights."""
+        return [*self.feeds, *protos.names(self.model.graph.initializer)]
+
     @cached_property
     def types(self) -> dict[str, TypeProto]:
         """The declared or inferred types of the main graph's tensors."""

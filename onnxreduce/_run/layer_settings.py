@@ -1,6 +1,6 @@
 """Settings that name the model's layers or tensors, kept in step with its cuts and new names."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Container, Mapping, Set
 from dataclasses import replace
 from typing import Any
 
@@ -61,9 +61,7 @@ def suited_to(case: Case, side: Side) -> Side:
             side = side.having(**{setting: within(types, layer_names(case)) or None})
     for setting in VALUE_BOUNDS:
         if bounds := getattr(settings, setting):
-            side = side.having(
-                **{setting: {n: bounds[n] for n in bounds if n in case.feeds} or None}
-            )
+            side = side.having(**{setting: bounds_of(case.feeds, bounds)})
     if settings.calibration:
         calibration = settings.calibration.within(protos.all_names(case.model))
         if calibration.scales and settings.calibration_cache:
@@ -71,6 +69,11 @@ def suited_to(case: Case, side: Side) -> Side:
         side = side.having(calibration=None, calibration_cache=None)
     # With neither Q/DQ nor scales, INT8 would ask for a calibrator.
     return side.having(int8=False) if settings.int8 and not ops.has_qdq(case.model) else side
+
+
+def bounds_of(inputs: Container[str], bounds: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A setting of `VALUE_BOUNDS` for a model with only these inputs."""
+    return {name: values for name, values in bounds.items() if name in inputs} or None
 
 
 def renamed(side: Side, new_names: Mapping[str, str]) -> Side:

@@ -51,8 +51,8 @@ def run(lab: Lab) -> Answer | None:
 
 def _leaves_with_nan(source: Source) -> list[str]:
     """Inputs, and the constants that a cut has left."""
-    leaves = [*source.case.feeds, *(each.name for each in source.case.model.graph.initializer)]
-    floats = (name for name in leaves if source.case.element_type(name) in ops.SIGNIFICANT_BITS)
+    case = source.case
+    floats = (name for name in case.leaves if case.element_type(name) in ops.SIGNIFICANT_BITS)
     return [name for name in floats if np.isnan(source.value(name)).any()]
 
 

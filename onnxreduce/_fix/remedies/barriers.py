@@ -18,12 +18,22 @@ from onnxreduce._graph.scope import Scope
 _Barrier = Callable[[Scope, str, str], str | None]
 
 
-def _after(barrier: _Barrier, scope: Scope, node: NodeProto) -> list[str] | None:
-    is_inner = [name in scope.read and scope.value(name) is None for name in node.output]
+def _is_inner(scope: Scope, name: str) -> bool:
+    return name in scope.read and scope.value(name) is None
+
+
+def _is_network_output(scope: Scope, name: str) -> bool:
+    return scope.outer is None and name in protos.names(scope.graph.output)
+
+
+def _after(
+    barrier: _Barrier, needs_one: Callable[[Scope, str], bool], scope: Scope, node: NodeProto
+) -> list[str] | None:
+    are_chosen = [needs_one(scope, name) for name in node.output]
     results = scope.again()
     behind = [
-        barrier(scope, name, result) if inner else None
-        for name, result, inner in zip(node.output, results, is_inner, strict=True)
+        barrier(scope, name, result) if is_chosen else None
+        for name, result, is_chosen in zip(node.output, results, are_chosen, strict=True)
     ]
     return [new or own for new, own in zip(behind, results, strict=True)] if any(behind) else None
 
@@ -50,24 +60,15 @@ def _maximum(scope: Scope, name: str, result: str) -> str | None:
 
 def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
     action = f"Put {nodes} after {{}}, so that no fusion crosses there."
-    return at_nodes(name, action, partial(_after, barrier), acts_on="result")
+    return at_nodes(name, action, partial(_after, barrier, _is_inner), acts_on="result")
 
 
 NEG = _barrier("neg-barrier", "two Neg nodes", _negated)
 MAX = _barrier("max-barrier", "a Max with -Inf", _maximum)
-
-
-def _copied(scope: Scope, node: NodeProto) -> list[str] | None:
-    outputs = protos.names(scope.graph.output) if scope.outer is None else []
-    operators = [opposite(scope, name) if name in outputs else "" for name in node.output]
-    if not any(operators):
-        return None
-    pairs = zip(operators, scope.again(), strict=True)
-    return [negated_twice(scope, result, op) if op else result for op, result in pairs]
-
-
 OWN_OUTPUT = at_nodes(
-    "own-output", "Put two Neg nodes after {}, so that its output is a tensor of its own.", _copied
+    "own-output",
+    "Put two Neg nodes after {}, so that its output is a tensor of its own.",
+    partial(_after, _negated, _is_network_output),
 )
 
 

@@ -50,8 +50,7 @@ def _longer_than(source: Source, limit: int) -> list[Axis]:
 
 
 def _leaves(source: Source) -> dict[str, tuple[int, ...]]:
-    names = [*source.case.feeds, *(each.name for each in source.case.model.graph.initializer)]
-    return {name: source.recording.shape(name) or () for name in names}
+    return {name: source.recording.shape(name) or () for name in source.case.leaves}
 
 
 def _axes(

@@ -14,13 +14,15 @@ def slice_to_failure(search: Search) -> None:
 
 def drop_outputs_with_their_nodes(search: Search) -> None:
     """For a failure that needs a second output: drop the others, in halving chunks."""
+    if not search.failure.output:
+        return
     size = len(search.best.outputs)
     while size > 1:
         size, start = (size + 1) // 2, 0
         while True:
             best = search.best
             others = [name for name in best.outputs if name != search.failure.output]
-            starts = range(start, len(others) if search.failure.output else 0, size)
+            starts = range(start, len(others), size)
             chunks = (others[each : each + size] for each in starts)
             fewer = (best.with_outputs(n for n in best.outputs if n not in e) for e in chunks)
             if (adopted := search.adopt_first(fewer)) is None:
