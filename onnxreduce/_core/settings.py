@@ -314,6 +314,7 @@ class Settings(BuilderSettings):
     threads: int = _setting(0, applied=_passed_as("threads", ORT))
     disabled_optimizers: tuple[str, ...] = _setting((), applied=_passed_as("disabled", ORT))
     exact_int8: bool = _setting(False, applied=_passed_as("exact_int8", ORT))
+    fp32_activations: bool = _setting(False, applied=_passed_as("fp32_activations", ORT))
     calibration: Calibration | None = _setting(
         None, applied={TRT: lambda scales: {"calibration": scales.text}}
     )

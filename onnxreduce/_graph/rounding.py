@@ -275,6 +275,15 @@ def _settings(scope: Scope) -> set[str]:
     return found
 
 
+def has_weight_only_products(case: Case) -> bool:
+    """Whether a product outside of any body has quantised weights and float activations."""
+    if not ops.has_qdq(case.model):
+        return False
+    editor = Editor(without_functions(case))
+    scope = editor.scope(editor.model.graph)
+    return any(_has_only_its_weights_quantized(scope, node) for node in scope.graph.node)
+
+
 def _has_only_its_weights_quantized(scope: Scope, node: NodeProto) -> bool:
     if node.op_type not in ("MatMul", "Gemm"):
         return False

@@ -9,11 +9,11 @@ import numpy as np
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.side import Side
-from onnxreduce._core.thresholds import FAR_BEYOND_NOISE, HARMLESS_ROUNDING
+from onnxreduce._core.thresholds import FAR_BEYOND_NOISE, FP32_BITS, HARMLESS_ROUNDING
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX
-from onnxreduce._graph.rounding import Noise, Precision, with_noise
+from onnxreduce._graph.rounding import Noise, Precision, has_weight_only_products, with_noise
 from onnxreduce._graph.widen import widen
 from onnxreduce._judge import reach
 from onnxreduce._judge.criterion import Criterion, compare, measure
@@ -134,7 +134,8 @@ def probe(
 
     if not open_suspects():
         return
-    precision, side = precision or sides.precision, _quickest_like_baseline(case, suspects, sides)
+    precision = _as_the_target_runs(case, precision or sides.precision, sides)
+    side = _quickest_like_baseline(case, suspects, sides)
     values = max(case.size.values, *(each.size for each in suspects))
     is_small = case.size.nodes <= _FEW_NODES and values <= _FEW_VALUES
     most = pairs or (_MOST_PAIRS if is_small else _MOST_LARGE_PAIRS)
@@ -150,6 +151,20 @@ def probe(
         outputs = sides.run_anyhow(with_noise(widen(case), Precision(), Noise()), side).outputs
         for each in parts:
             each.learn_if_residue(outputs)
+
+
+def _as_the_target_runs(case: Case, precision: Precision, sides: Sides) -> Precision:
+    """Without the noise of 8-bit activations, if ONNX Runtime is seen not to quantise any."""
+    may_quantize = precision.weight_only_bits < FP32_BITS and not sides.target.uses_gpu
+    if not (may_quantize and has_weight_only_products(case)):
+        return precision
+    usual, exact = (sides.run(case, sides.target.having(fp32_activations=e)) for e in (False, True))
+    changes = (
+        compare(n, e, exact.outputs.get(n), Criterion(0, 0)) for n, e in usual.outputs.items()
+    )
+    if usual.problem or any(changes):
+        return precision
+    return replace(precision, weight_only_bits=FP32_BITS)
 
 
 def _probes(

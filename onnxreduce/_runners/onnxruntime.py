@@ -46,6 +46,8 @@ def build_onnxruntime(model: Any, feeds: Any, settings: Any, stage: Any) -> Any:
             options.add_session_config_entry("session.disable_prepacking", "1")
     if "exact_int8" in settings:
         options.add_session_config_entry("session.x64quantprecision", "1")
+    if "fp32_activations" in settings:
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
     provider: Any = "CPUExecutionProvider", {}
     if "provider" in settings:
         provider = choose_provider(ort, settings)

@@ -249,9 +249,13 @@ class _Test:
         return self._objection(own, error, move) or Assessment("confirmed", evidence, share)
 
     def _with_like_errors(self, own: Local, others: Sequence[Local]) -> Iterator[Tensors]:
-        """The outputs with its error and each other wrong site's, and last with all of them."""
+        """The outputs with its error and another wrong site's, and last with all of them.
+
+        Of many sites, those are paired with it whose errors are nearest to its own in size.
+        """
         wrong = [each for each in others if each.failure]
-        pairs = [[each] for each in wrong] if 1 < len(wrong) < _MOST_PAIRED_SITES else []
+        alike = sorted(wrong, key=lambda each: abs(_error_size(each) - _error_size(own)))
+        pairs = [[each] for each in alike[:_MOST_PAIRED_SITES]] if len(wrong) > 1 else []
         for group in (*pairs, wrong) if wrong else ():
             yield self._taps.rest_with_errors_of([own, *group])
 
@@ -262,6 +266,10 @@ class _Test:
             raise NoEvidence("the outputs cannot be compared")
         moves.sort(key=lambda pair: size(pair[0].vector - pair[1]))
         return next((pair for pair in moves if size(pair[1]) >= NEGLIGIBLE_MOVE), moves[0])
+
+
+def _error_size(site: Local) -> float:
+    return site.failure.difference.rel_l2 if site.failure and site.failure.difference else 0
 
 
 def _may_account_for(drift: np.ndarray, own_move: np.ndarray, joint_move: np.ndarray) -> bool:

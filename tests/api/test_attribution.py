@@ -24,13 +24,13 @@ def reduced(net, folder, **options):
 
 
 # Without attribution, each of these ends on the hidden fault.
-@pytest.mark.parametrize("seed", [2, 7, 12, 23, 44, 70258])
+@pytest.mark.parametrize("seed", [2, 7, 12, 23, 44, 70258, 90997])
 def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     outcome = two_faults.trial(seed, tmp_path)
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
-@pytest.mark.parametrize("seed", [20508, 20755])
+@pytest.mark.parametrize("seed", [20508, 20755, 90138])
 def test_a_fault_in_a_quantised_model_is_not_taken_for_rounding(tmp_path, seed):
     assert two_faults.trial(seed, tmp_path).verdict == "right"
 

@@ -168,3 +168,14 @@ def test_a_small_fault_that_a_later_node_amplifies_is_a_bug(tmp_path):
 def test_a_sum_that_overflows_is_the_models_problem(tmp_path):
     net = parsed("g (int64[2,2] x) => (int64[1,1] y) { y = ReduceSum(x) }", x=[[-(2**63)] * 2] * 2)
     assert reduce(net, tmp_path, **ON_THE_EVALUATOR).diagnosis.verdict == "model-problem"
+
+
+@ort_faults
+def test_activations_that_onnx_runtime_does_quantise_are_still_rounding():
+    weights = ",".join(map(str, np.random.default_rng(0).integers(-100, 100, 64 * 8)))
+    text = f"""g (float[16,64] x) => (float[16,8] y)
+        <int8[64,8] w = {{{weights}}}, float s = {{0.1}}>
+        {{ d = DequantizeLinear(w, s) y = MatMul(x, d) }}"""
+    net = parsed(text, 21)
+    result = onnxreduce.check(net.model, net.inputs, atol=1e-3, **ON_ORT)
+    assert [each.rounding for each in result.failures] == [True]
