@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from onnxreduce._core.results import Status
+from onnxreduce._core.trial import Sought
 from onnxreduce._search.data_guard import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
 from onnxreduce._search.passes.rewrite import rewrite
@@ -81,12 +82,22 @@ def _find_culprit_despite_rounding(search: Search) -> bool:
     sought = replace(search.sought, failure=replace(search.failure, rounding=False))
     search.enter("tiles")
     with search.guarded(layers.WholeLayers()):
-        with search.fork(sought) as fork:
-            has_a_culprit = probe.adopt_tile(fork)
-            search.take_over(fork)
-        if has_a_culprit:
+        if has_a_culprit := _adopt_tile_beyond_rounding(search, sought):
             probe.probe_tiles(search)
     return has_a_culprit
+
+
+def _adopt_tile_beyond_rounding(search: Search, sought: Sought) -> bool:
+    """A tile may hold a fault beside the tie that excuses it, so its own tiles are tried too."""
+    with search.fork(sought) as fork:
+        if probe.adopt_tile(fork):
+            search.take_over(fork)
+            return True
+    with search.fork() as fork:
+        if probe.adopt_tile(fork) and _adopt_tile_beyond_rounding(fork, sought):
+            search.take_over(fork)
+            return True
+    return False
 
 
 def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:

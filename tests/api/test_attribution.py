@@ -30,7 +30,7 @@ def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")
 
 
-@pytest.mark.parametrize("seed", [20508, 20755, 90138])
+@pytest.mark.parametrize("seed", [20508, 20755, 90138, 92641])
 def test_a_fault_in_a_quantised_model_is_not_taken_for_rounding(tmp_path, seed):
     assert two_faults.trial(seed, tmp_path).verdict == "right"
 
