@@ -18,6 +18,7 @@ FORMAT = {"format": "onnxreduce-summary", "version": 1}
 LABELS = {
     "running": "running",
     "not-fixed": "not fixed",
+    "extra-outputs": "needs extra outputs",
     "reduced": "reduced",
     "partial": "partly reduced",
     "fails": "not yet reduced",
@@ -97,7 +98,8 @@ class Record:
 
     @property
     def is_failing(self) -> bool:
-        return self.state == "not-fixed" or (self.failure is not None and self.state != "fixed")
+        is_left = self.state in ("not-fixed", "extra-outputs")
+        return is_left or (self.failure is not None and self.state != "fixed")
 
     @property
     def has_work_left(self) -> bool:

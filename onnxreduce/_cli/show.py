@@ -112,6 +112,8 @@ def fix_result(result: FixResult) -> None:
     say(f"  {' '.join(fix.summary(result))}")
     for label, value in fix.figures(result):
         say(f"  {label}: {value}")
+    for sentence in fix.further_inputs(result):
+        say(f"  {sentence}")
     for change in result.changes:
         say(f"Change: {change.description}\n  Why: {change.why}")
     for operator, number, reason, examples, hint in fix.blocker_rows(result):
@@ -122,7 +124,7 @@ def fix_result(result: FixResult) -> None:
     _footer(result.notes, result.environment)
     if result.status != "passes":
         say(f"Report: {result.directory / 'report.html'}")
-    if result.status == "fixed":
+    if result.status in ("fixed", "extra-outputs"):
         say(f"Model: {result.file}")
 
 

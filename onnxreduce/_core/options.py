@@ -172,7 +172,7 @@ class Options(BuilderSettings):
     def _conflicts(self) -> Iterator[str]:
         """What is wrong with the options that cannot go together."""
         has_check = self.check is not None
-        compares_nothing = has_check or self.build_only
+        compares_nothing = has_check or (self.build_only and not self.convert)
         narrowed = self.fail_regex or self.fail_code or self.ignore_fail_code
         if narrowed and (not has_check or callable(self.check)):
             yield "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
@@ -186,10 +186,10 @@ class Options(BuilderSettings):
             yield "--provider needs --target onnxruntime."
         if (self.convert or self.freeze) and not self.fix:
             yield "--convert and --freeze go with onnxreduce fix, or batch --fix."
-        if self.convert and (compares_nothing or self.reference_model):
+        if self.convert and (has_check or self.reference_model):
             yield (
-                "--convert holds the target's outputs against the model's own in FP32, so it "
-                "cannot go with --check, --build-only or --reference-model."
+                "--convert holds the outputs against the model's own in FP32, so it cannot go "
+                "with --check or --reference-model."
             )
         if self.reference_provider != "cpu" and self.reference != ORT:
             yield "--reference-provider needs --reference onnxruntime."

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from onnxreduce._core.failure import Difference, Failure
 
 Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
+FixStatus = Literal["fixed", "passes", "extra-outputs", "not-fixed"]
 Cause = Literal[
     "runtime-bug",
     "precision-loss",
@@ -295,18 +296,28 @@ class HeldBack:
     """These did not pass at first, and then joined the search. They are not among `samples`."""
 
 
+@dataclass(frozen=True)
+class FurtherInput:
+    """An input that was derived from the first sample, and how the result fared on it."""
+
+    description: str
+    outcome: Literal["passes", "mended", "set-aside", "not-tried"]
+    """With "mended", it failed at first, and passes now."""
+    reason: str = ""
+
+
 @dataclass(frozen=True, kw_only=True)
 class FixResult:
     """What `fix` changed, and whether the model now passes."""
 
-    status: Literal["fixed", "passes", "not-fixed"]
+    status: FixStatus
     directory: Path
     model: str
     original_nodes: int
     environment: dict[str, Any]
     options: dict[str, Any]
     file: Path | None = None
-    """fixed.onnx, or if it is not fixed, the best so far."""
+    """fixed.onnx; extra_outputs.onnx, which passes only with more outputs; or the best so far."""
     changes: tuple[AppliedChange, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that the build needs beside the `options`."""
@@ -319,6 +330,7 @@ class FixResult:
     """The largest relative L2 error of any output on any sample, if values were compared."""
     samples: int = 0
     held_back: HeldBack | None = None
+    further_inputs: tuple[FurtherInput, ...] = ()
     original_ms: float | None = None
     fixed_ms: float | None = None
     fp32_nodes: tuple[str, ...] = ()
@@ -334,4 +346,4 @@ class FixResult:
 
     @property
     def passes(self) -> bool:
-        return self.status != "not-fixed"
+        return self.status in ("fixed", "passes")

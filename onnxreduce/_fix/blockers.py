@@ -1,7 +1,7 @@
 """A fault that no remedy gets past, as a row of the table: where it is, and what to do."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 import onnx
@@ -14,6 +14,7 @@ from onnxreduce._explain.lab import Lab
 from onnxreduce._fix import cures
 from onnxreduce._fix.remedies.constants import FOLD, FREEZE
 from onnxreduce._fix.remedies.remedy import Draft
+from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
 
 _SMALL_INPUT = 64
@@ -31,9 +32,10 @@ _BY_MESSAGE = {
 _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
     "unsupported": "Export the model without this, write a plugin, or try a newer release.",
-    "reference-bug": "The target is right here. Choose another --reference.",
-    "model-problem": "Correct the model, or its exporter.",
-    "precision-loss": "Loosen the tolerance. If this model is in FP16, --convert its FP32 form.",
+    "reference-bug": "The reference is wrong here, not the target. Choose another --reference.",
+    "model-problem": "The mistake is the model's own, and no bug. Correct it, or its exporter.",
+    "precision-loss": "This is rounding, and no bug. Loosen the tolerance, or judge by your task "
+    "with --metric. If the model is in FP16, --convert its FP32 form.",
 }
 
 
@@ -59,6 +61,28 @@ def blocker(
         hint=next(filter(None, hints)),
         declined=tuple(cures.declined(lab.case, host.scratch.folder)),
         repro=repro.directory,
+    )
+
+
+def without_casts_of_ours(
+    sites: Sequence[frozenset[int]], host: Source, users_names: Set[str]
+) -> list[frozenset[int]]:
+    """A conversion, or a node in FP32, adds Casts that the user would not find in the model."""
+    nodes = host.case.model.graph.node
+    ours = {at for at, e in enumerate(nodes) if e.op_type == "Cast" and e.name not in users_names}
+    return [site - ours for site in sites if site - ours]
+
+
+def unfinished(failure: Failure, repro: Case, result: Result) -> Blocker:
+    """For a fault that was found when time ran out."""
+    nodes = repro.model.graph.node
+    return Blocker(
+        operator=" + ".join(dict.fromkeys(node.op_type for node in nodes)),
+        reason=reason(failure),
+        count=1,
+        nodes=(nodes[-1].name,),
+        hint="It was stopped before it found a remedy. Run the same command again.",
+        repro=result.directory,
     )
 
 

@@ -2,23 +2,29 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onnx
 
 from onnxreduce._core.errors import Stopped
-from onnxreduce._core.files import FIXED, PARTLY_FIXED
-from onnxreduce._core.results import AppliedChange, FixResult
+from onnxreduce._core.files import FIXED, PARTLY_FIXED, WITH_EXTRA_OUTPUTS
+from onnxreduce._core.results import AppliedChange, FixResult, FixStatus, FurtherInput
 from onnxreduce._fix import latency, metadata, report
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import Build, Plan, PlanBuilder, description, groups, with_values_of
+from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
+from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph import load, weights
+from onnxreduce._graph.case import Case
 from onnxreduce._graph.widen import fp32_nodes, nodes_around
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import require_verdict
-from onnxreduce._session.session import Model
+from onnxreduce._session.session import Model, Session
+
+_STATUS_BY_FILE: dict[str, FixStatus] = {FIXED: "fixed", WITH_EXTRA_OUTPUTS: "extra-outputs"}
 
 
 def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -> FixResult:
@@ -27,18 +33,22 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
     session.scheduler.abandon()
     draft, sample, plan, verdict = session.folder.new_draft(), session.cases[0], loop.plan, None
 
-    def save(plan: Plan, name: str) -> Path:
+    def save(plan: Plan, name: str = "") -> Path:
+        name = name or _file_for(plan)
         original = given if isinstance(given, onnx.ModelProto) else load.parse(Path(given))
         finish = partial(metadata.restore, loaded=sample.model, given=original)
         weights.save(builder.build(plan).case.model, session.folder.scratch, draft / name, finish)
         return draft / name
 
+    verdicts = {**loop.further}
     is_needless = loop.passing == [()] and not (unchanged.fails or builder.converts)
     if loop.passing and not is_needless:
-        plan, verdict = _verified(repairs, loop, partial(save, name=FIXED))
-    if verdict is None:
-        draft = session.folder.new_draft()  # Without any model that failed its verification.
-    name = FIXED if verdict else save(plan, PARTLY_FIXED).name if plan else None
+        plan, verdict = _verified(repairs, loop, save, verdicts)
+    for unverified in {FIXED, WITH_EXTRA_OUTPUTS} - {verdict and _file_for(plan)}:
+        for path in draft.glob(f"{unverified}*"):
+            path.unlink()
+    name = _file_for(plan) if verdict else save(plan, PARTLY_FIXED).name if plan else None
+    status: FixStatus = _STATUS_BY_FILE.get(name or "", "not-fixed")
     build, in_fp32 = builder.build(plan), _in_fp32(builder, plan)
     original_ms = fixed_ms = None
     if verdict and session.judge.compares_values:
@@ -49,17 +59,18 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
     is_the_last_plan = verdict is not None and plan == loop.plan
     result = FixResult(
         **session.result_fields(),
-        status="passes" if is_needless else "fixed" if verdict else "not-fixed",
+        status="passes" if is_needless else status,
         directory=session.folder.path,
         file=session.folder.path / name if name else None,
-        changes=tuple(_changes(plan)),
+        changes=(*_kept_exact(builder, plan), *_changes(plan)),
         settings=build.settings,
         minimal=is_the_last_plan and loop.is_minimal,
-        failure=unchanged.failure,
+        failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),
         error_before=unchanged.error,
         error_after=verdict.error if verdict else None,
-        samples=len(session.cases),
+        samples=len(session.samples.feeds),
         held_back=loop.held_back if is_the_last_plan else None,
+        further_inputs=tuple(_further(session, loop, verdicts) if verdict or is_needless else ()),
         original_ms=original_ms,
         fixed_ms=fixed_ms,
         fp32_nodes=tuple(in_fp32),
@@ -75,23 +86,64 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
 
 
 def _verified(
-    repairs: Repairs, loop: FixLoop, save: Callable[[Plan], Path]
+    repairs: Repairs,
+    loop: FixLoop,
+    save: Callable[[Plan], Path],
+    verdicts: dict[Case, Verdict | None],
 ) -> tuple[Plan, Verdict | None]:
-    """The smallest plan whose written file passes on every sample, or else the latest one."""
+    """The smallest plan whose written file passes on every input, or else the latest one.
+
+    `verdicts` gets the one for each input.
+    """
     session, judge = repairs.session, repairs.session.judge
     builds = 1 if judge.reuses_engine else max(judge.repeats, judge.tries(repairs.is_flaky))
+    further = [case for case, known in loop.further.items() if not known or known.passes]
+
+    def is_final(verdict: Verdict) -> bool:
+        verdicts[verdict.sample] = replace(verdict, evidence=None)
+        return not verdict.passes
+
     for plan in dict.fromkeys([loop.passing[-1], loop.passing[0]]):
         session.report_progress("verify")
-        verdict = judge.verify(repairs.builder.jobs(plan, session.cases, save(plan)), builds)
+        jobs = repairs.builder.jobs(plan, [*session.cases, *loop.joined, *further], save(plan))
+        verdict = judge.verify(jobs, builds, until=is_final)
         if verdict.passes:
-            if verdict.seen.forgiven:
-                require_verdict(session, verdict)
+            for own in filter(None, map(verdicts.get, session.samples_only)):
+                if own.seen.forgiven:
+                    require_verdict(session, own)
             return plan, verdict
-    session.note("A changed model passed, but not again in a fresh process, on every sample.")
+    session.note("A changed model passed, but not again in a fresh process, on every input.")
     loop.is_complete = False
     if verdict.fails:
         repairs.give_up(verdict)
     return loop.plan, None
+
+
+def _file_for(plan: Plan) -> str:
+    return WITH_EXTRA_OUTPUTS if any(each.remedy == MARK_OUTPUTS for each in plan) else FIXED
+
+
+def _further(
+    session: Session, loop: FixLoop, verdicts: dict[Case, Verdict | None]
+) -> Iterator[FurtherInput]:
+    for case in (*session.further.sizes, *loop.joined, *loop.further):
+        description, verdict = session.further.description(case), verdicts.get(case)
+        if verdict and not verdict.passes:
+            yield FurtherInput(description, "not-tried", verdict.why)
+        elif verdict and verdict.seen.void:
+            yield FurtherInput(description, "set-aside", verdict.seen.void)
+        else:
+            yield FurtherInput(description, "mended" if case in loop.joined else "passes")
+    for description, reason in session.further.left_out.items():
+        yield FurtherInput(description, "not-tried", reason)
+
+
+def _kept_exact(builder: PlanBuilder, plan: Plan) -> Iterator[AppliedChange]:
+    for why, nodes in builder.kept_exact(plan).items():
+        text = description(IN_FP32, nodes)
+        yield AppliedChange(
+            remedy=IN_FP32.name, description=text, why=why, nodes=tuple(nodes), is_last_resort=False
+        )
 
 
 def _in_fp32(builder: PlanBuilder, plan: Plan) -> list[str]:

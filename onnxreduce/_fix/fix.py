@@ -10,10 +10,12 @@ from onnxreduce._fix.deliver import deliver
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import PlanBuilder
 from onnxreduce._fix.remedies.constants import FREEZE
+from onnxreduce._fix.remedies.exactness import Known
 from onnxreduce._fix.remedies.lowering import Lowering
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
+from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import admit_checks, first_check
@@ -31,8 +33,9 @@ def fix_session(session: RunSession, given: Model) -> FixResult:
     loop = FixLoop(repairs, asked_for, session.cases, _held_back(session, builder))
     unchanged = _with_no_change(repairs, loop.samples)
     session.report_progress("first check", unchanged.failure)
+    further = list(session.further.for_a_fix())
     try:
-        loop.run(unchanged)
+        loop.run(unchanged, further)
     except Stopped:
         pass
     except (InputError, Uncarvable) as error:
@@ -45,13 +48,11 @@ def _builder(session: Session) -> PlanBuilder:
     case, kind = session.cases[0], session.options.convert
     if kind is None:
         return PlanBuilder(case, session.judge)
-    if case.size.dynamic_dims:
-        session.note(
-            "The precisions suit the sizes of the samples. A sum can overflow at larger ones, so "
-            "give a sample of the largest size that you will use."
-        )
     case = without_functions(case)
-    return PlanBuilder(case, session.judge, Lowering(case, kind, session.sides.scratch.folder))
+    random = random_tensors(session.sides.source(case))
+    known = Known.of(session.samples_only, session.samples.generated, random)
+    lowering = Lowering(case, kind, session.sides.scratch.folder, known)
+    return PlanBuilder(case, session.judge, lowering)
 
 
 def _held_back(session: Session, builder: PlanBuilder) -> list[Case]:

@@ -1,7 +1,7 @@
 """The tensors that overflow FP16 on some sample, or would on inputs a few times as large."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import networkx as nx
 import numpy as np
@@ -9,9 +9,11 @@ import numpy as np
 from onnxreduce._core.thresholds import HEADROOM
 from onnxreduce._fix.plan import Plan, PlanBuilder
 from onnxreduce._fix.remedies import precision, scaling
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import injected
 from onnxreduce._graph.hazards import FP16_MAX, beyond
+from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import nodes_around, widen
 from onnxreduce._judge.criterion import compare
@@ -28,16 +30,25 @@ _MOST_FOR_A_MEDIAN = 1 << 16
 class Headroom:
     """What the recorder's values say about FP16's range. It takes no build."""
 
-    def __init__(self, samples: Sequence[Case], metric: Metric, fp32_as_fp16: bool) -> None:
-        self._metric = metric
+    def __init__(
+        self,
+        samples: Sequence[Case],
+        metric: Metric,
+        fp32_as_fp16: bool,
+        in_fp32: Set[str] = frozenset(),
+        report_progress: Callable[[], None] = lambda: None,
+    ) -> None:
+        """The nodes `in_fp32` stay so anyway, and what passes between them needs no room."""
+        self._in_fp32_anyway = in_fp32
+        self._metric, self._report_progress = metric, report_progress
         self._peaks: dict[str, float] = {}
         self._medians: dict[str, float] = {}
         self._powers: dict[str, float] = {}
         harmful: set[str] = set()
         for source in map(metric.sides.source, samples):
-            for group in _groups(source, self._large(source, fp32_as_fp16)):
-                if not harmful.isdisjoint(group) or self._does_harm(source, group):
-                    harmful |= group
+            report_progress()
+            groups = list(_groups(source, self._large(source, fp32_as_fp16)))
+            harmful.update(*self._harmful(source, [e for e in groups if harmful.isdisjoint(e)]))
         self._groups = [each for each in _groups(source, self._peaks) if each & harmful]
         self.tensors = [name for name in self._peaks if any(name in e for e in self._groups)]
         """Those whose overflow would change an output."""
@@ -83,10 +94,13 @@ class Headroom:
         constants = {each.name for each in graph.initializer}
         constants |= {node.output[0] for node in graph.node if node.op_type == "Constant"}
         # An input that is FP16 already has not overflowed.
-        given = {name for name, each in source.case.feeds.items() if each.dtype == np.float16}
+        safe = {name for name, each in source.case.feeds.items() if each.dtype == np.float16}
+        nodes = (node for node in graph.node if node.op_type not in ops.SHAPE_READERS)
+        lowered = (node for node in nodes if node.name not in self._in_fp32_anyway)
+        at_risk = {name for node in lowered for name in (*node.input, *node.output)} - safe
         for name, low, high in beyond(source, _LIMIT, fp32_as_fp16):
             peak = max(-low, high)
-            if name not in given and (name not in constants or FP16_MAX < peak < _ENDLESS):
+            if name in at_risk and (name not in constants or FP16_MAX < peak < _ENDLESS):
                 large[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
         for name in self._peaks:
             self._medians[name] = min(_median(source, name), self._medians.get(name, math.inf))
@@ -95,9 +109,26 @@ class Headroom:
                 self._powers[name] = float(value.item())
         return large
 
+    def _harmful(self, source: Source, groups: list[set[str]]) -> list[set[str]]:
+        """The groups whose overflow may change an output.
+
+        Each test runs the whole model, so groups that are made in the same way share one.
+        """
+        alike: dict[frozenset[str], list[set[str]]] = {}
+        for group in groups:
+            around = (source.topology.producer.get(name) for name in group)
+            readers = (at for name in group for at in source.topology.consumers.get(name, ()))
+            nodes = source.case.model.graph.node
+            kind = frozenset("" if at is None else nodes[at].op_type for at in (*around, *readers))
+            alike.setdefault(kind, []).append(group)
+        harmful = (e for e in alike.values() if self._does_harm(source, set().union(*e)))
+        return [group for each in harmful for group in each]
+
     def _does_harm(self, source: Source, group: set[str]) -> bool:
         """Whether an output changes once the large values are infinite. For a mask, none does."""
-        if not group <= source.topology.producer.keys():
+        self._report_progress()
+        # What leads to a random output cannot be seen to be harmless.
+        if not group <= source.topology.producer.keys() or random_tensors(source):
             return True
         errors = {}
         for name in group:

@@ -5,8 +5,9 @@ It knows neither ONNX nor a runtime. `Repairs` does, and tests put one of their 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+from onnxreduce._core.errors import Stopped
 from onnxreduce._core.failure import STAGES
 from onnxreduce._core.minimise import first_that_suffices, minimise
 from onnxreduce._core.results import HeldBack
@@ -15,6 +16,7 @@ from onnxreduce._fix.plan import Change, Plan
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.verdict import Verdict
+from onnxreduce._shrink.fault import Fault
 
 _MOST_ROUNDS = 40
 # Each is a build of the whole model, which classic TensorRT takes far longer over.
@@ -28,6 +30,10 @@ class FixLoop:
         self, repairs: Repairs, plan: Plan, samples: Sequence[Case], held_back: Sequence[Case]
     ) -> None:
         """`plan` has what the user asked for. Of the samples, those `held_back` come in last."""
+        self.further: dict[Case, Verdict | None] = {}
+        """Derived inputs that the search does not see, each with its latest verdict."""
+        self.joined: dict[Case, Verdict] = {}
+        """Those that it sees since they failed, each with that verdict."""
         self.plan = plan
         self.passing: list[Plan] = []
         """Plans that passed on the samples of the search, the latest last."""
@@ -36,21 +42,23 @@ class FixLoop:
         self.is_complete = True
         """With the blockers' nodes cut out, the rest was seen to pass."""
         self._repairs, self._all_samples, self._held = repairs, samples, list(held_back)
+        self._withdrawn: set[Change] = set()
 
     @property
     def samples(self) -> list[Case]:
         """Those that the search may see."""
-        return [each for each in self._all_samples if each not in self._held]
+        return [each for each in self._all_samples if each not in self._held] + [*self.joined]
 
-    def run(self, unchanged: Verdict) -> None:
-        """`unchanged` is the verdict on the model with no change."""
+    def run(self, unchanged: Verdict, further: Sequence[Case] = ()) -> None:
+        """`unchanged` is the verdict with no change. The `further` inputs have to pass too."""
+        self.further = dict.fromkeys(further)
         trouble = unchanged if unchanged.fails else None
         self._held = [each for each in self._held if not (trouble and each is trouble.sample)]
         if self._repairs.converts:
             self._adopt(self._repairs.with_headroom(self.plan, self.samples), trouble)
         if self.plan or self._repairs.converts:
             trouble = self._trouble()
-        elif trouble is None:
+        elif not (trouble := trouble or self._check_further()):
             self.passing.append(())
             return
         while self._remove_faults(trouble) and (trouble := self._refine()):
@@ -92,15 +100,33 @@ class FixLoop:
             return True
         if is_numeric and failure.rounding and self._raise_precision(trouble):
             return True
-        if fault := repairs.next_fault(self.plan, trouble.sample):
-            cured = any(self._adopt(plans, trouble) for plans in repairs.cures(fault, self.plan))
-            if cured or repairs.block(fault):
+        fault = repairs.next_fault(self.plan, trouble.sample)
+        if fault and self._deal_with(fault, trouble):
+            return True
+        if is_numeric and self._raise_precision(trouble):
+            return True
+        return self._withdraw(repairs.spoiling(self.plan, trouble.sample))
+
+    def _deal_with(self, fault: Fault, trouble: Verdict) -> bool:
+        repairs = self._repairs
+        try:
+            if any(self._adopt(plans, trouble) for plans in repairs.cures(fault, self.plan)):
                 return True
-        return is_numeric and self._raise_precision(trouble)
+            return self._withdraw(repairs.to_blame(fault, self.plan)) or repairs.block(fault)
+        except Stopped:
+            repairs.note_unfinished(fault, self.plan)
+            raise
+
+    def _withdraw(self, changes: Collection[Change]) -> bool:
+        """Undo changes that do harm, for good. What they mended is then mended in another way."""
+        self._withdrawn.update(changes)
+        self.plan = self._repairs.applicable(tuple(e for e in self.plan if e not in changes))
+        return bool(changes)
 
     def _adopt(self, plans: Sequence[Plan], trouble: Verdict | None) -> bool:
         """Go on with the best of the plans, if any will do."""
-        plans = [each for each in dict.fromkeys(plans) if each != self.plan]
+        new = (each for each in dict.fromkeys(plans) if each != self.plan)
+        plans = [each for each in new if self._withdrawn.isdisjoint(each)]
         keeps = self._repairs.keeps_the_function
         if self._repairs.blockers and trouble:
             # The whole cannot pass, so the next check of the rest has to show whether it helped.
@@ -134,21 +160,38 @@ class FixLoop:
         return plan is not None
 
     def _refine(self) -> Verdict | None:
-        """Take back what a passing plan does not need. Returns a held-back sample's failure."""
+        """Take back what a passing plan does not need. Returns a failure on other inputs."""
         repairs, verdict = self._repairs, self._ask(self.plan)
         if repairs.converts and not verdict.has_margin and self._raise_precision(verdict):
             self.passing.append(self.plan)
-        repairs.report_progress("take back")
-        self.is_minimal = False
-        self._keep(repairs.with_precautions(self.plan, self.samples))
-        self.is_minimal = take_back(self.plan, repairs, self._ask, self._keep)
-        return self._check_held_back() if self._held else None
+        self._keep(full := repairs.with_precautions(self.plan, self.samples))
+        while True:
+            repairs.report_progress("take back")
+            self.is_minimal = False
+            self.is_minimal = take_back(full, repairs, self._ask, self._keep)
+            trouble = self._check_further() or self._check_held_back()
+            if trouble is None or full == self.plan or not self._ask(full).passes:
+                return trouble
+            self._keep(full)  # Too much was taken back.
 
     def _keep(self, plan: Plan) -> None:
         self.plan = plan
         self.passing.append(plan)
 
+    def _check_further(self) -> Verdict | None:
+        self._repairs.report_progress("further inputs")
+        for case in self.further:
+            if (verdict := self._repairs.ask(self.plan, [case])).fails:
+                del self.further[case]
+                self.joined[case] = verdict
+                self.passing.clear()
+                return verdict
+            self.further[case] = verdict
+        return None
+
     def _check_held_back(self) -> Verdict | None:
+        if not self._held:
+            return None
         self._repairs.report_progress("held-back samples")
         verdict, cases = self._repairs.ask(self.plan, self._held), self._all_samples
         failed = self.held_back.failed if self.held_back else ()

@@ -88,6 +88,10 @@ class PlanBuilder:
     def draft(self, plan: Plan) -> Draft:
         return self._made(plan)[0]
 
+    def kept_exact(self, plan: Plan) -> dict[str, list[str]]:
+        """By the reason, the nodes that a conversion leaves in FP32 whatever the plan says."""
+        return self._lowering.kept_exact(self.draft(plan).case) if self._lowering else {}
+
     def unconverted(self, plan: Plan, sample: Case) -> Case:
         return with_values_of(sample, self.draft(plan).case)
 

@@ -1,6 +1,8 @@
 """All that the loop of `fix` needs of the model: its faults, plans for them, and their verdicts."""
 
+import itertools
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,12 +17,14 @@ from onnxreduce._fix import blockers, cures, higher_precision, latency
 from onnxreduce._fix.headroom import Headroom
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder, with_values_of
 from onnxreduce._fix.remedies.barriers import opposite
-from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
-from onnxreduce._graph import provenance
+from onnxreduce._fix.remedies.remedy import WHOLE, Remedy, at_nodes
+from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source
+from onnxreduce._inputs.derived import Derived
+from onnxreduce._judge.excuses import has_to_fit
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import require_verdict
 from onnxreduce._session.run import RunSession
@@ -39,7 +43,7 @@ class Repairs:
         self.session, self.builder, self.scheduler = session, builder, session.scheduler
         self.converts, self.applicable = builder.converts, builder.applicable
         self.builds_are_slow = session.sides.times_tactics
-        self.report_progress = session.report_progress
+        self._phase, self._reporting = "first check", threading.Lock()
         self.faults = Faults()
         self.blockers: dict[str, Blocker] = {}
         """By the operators and the failure."""
@@ -49,8 +53,15 @@ class Repairs:
         # Only the latest is kept, as it holds the values of all tensors.
         self._changed = lru_cache(1)(self._as_the_users_model)
 
+    def report_progress(self, phase: str = "") -> None:
+        """With no phase, that the same one goes on."""
+        with self._reporting:
+            self._phase = phase or self._phase
+            self.session.report_progress(self._phase)
+
     def ask(self, plan: Plan, samples: Sequence[Case]) -> Verdict:
         judge = self.session.judge
+        self.report_progress()
         return judge.ask(self.builder.jobs(plan, samples), judge.tries(self.is_flaky))
 
     def require_verdict(self, verdict: Verdict) -> None:
@@ -80,6 +91,7 @@ class Repairs:
     def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
         """Plans for every tensor that FP16 is too small for, once for each set of samples."""
         builder, options = self.builder, self.session.options
+        samples = list(filter(has_to_fit, samples))
         if not builder.has_low_precision or self._room_for == samples or options.check is not None:
             return []
         self.report_progress("ranges")
@@ -87,7 +99,9 @@ class Repairs:
         plan = self.applicable(tuple(each for each in plan if each.basis != "headroom"))
         changed = [builder.unconverted(plan, each) for each in samples]
         fp32_as_fp16 = options.convert == "fp16" or options.fp16
-        room = Headroom(changed, self.session.judge.metric, fp32_as_fp16)
+        in_fp32 = {name for names in builder.kept_exact(plan).values() for name in names}
+        metric = self.session.judge.metric
+        room = Headroom(changed, metric, fp32_as_fp16, in_fp32, self.report_progress)
         if not (room.overflows or (room.tensors and (self.converts or self.room))):
             return []
         self.room = room
@@ -116,17 +130,45 @@ class Repairs:
 
     def next_fault(self, plan: Plan, sample: Case) -> Fault | None:
         """None if the model agrees with its own outputs on the reference, or fails too rarely."""
+        if isinstance(sample, Derived) and not self.session.judge.compares_values:
+            return None  # The target never sees it.
         fault = next(self.faults.each(*self._changed(plan, sample)), None)
-        self.scheduler.budget.enforce()
         if fault is None or not fault.result.verified:
+            self.scheduler.budget.enforce()
             return None
         self.is_flaky |= fault.result.failed_builds < fault.result.builds
         self.faults.keep(fault)
         self.report_progress("remedies")
         return fault
 
+    def to_blame(self, fault: Fault, plan: Plan) -> list[Change]:
+        """The latest remedy that added one of the repro's nodes, at all of its places."""
+        nodes = protos.all_nodes(fault.lab().case.model) if fault.has_a_culprit else ()
+        added = {node.name for node in nodes} - self.session.judge.names
+        places = {name.rpartition("/")[0] for name in added} - {WHOLE}
+        makers = [each for each in plan if each.place in places]
+        return [e for e in plan if makers and e.step == makers[-1].step and not e.is_firm]
+
+    def spoiling(self, plan: Plan, sample: Case) -> list[Change]:
+        """The first changes with which the model no longer computes what the original does."""
+        made: Plan = ()
+        for _, together in itertools.groupby(plan, lambda each: each.step):
+            changes = list(together)
+            made = (*made, *changes)
+            if self.keeps_the_function(made, sample) is False:
+                return [e for e in changes if not (e.is_firm or e.remedy.costs_speed)]
+        return []
+
+    def note_unfinished(self, fault: Fault, plan: Plan) -> None:
+        """Put a fault into the table for which time ran out before a remedy was found."""
+        if fault.has_a_culprit and not self.to_blame(fault, plan):
+            first = self.faults.distinct[fault.likeness].result
+            row = blockers.unfinished(fault.failure, fault.lab().case, first)
+            self.blockers["unfinished"] = row
+
     def cures(self, fault: Fault, plan: Plan) -> Iterator[list[Plan]]:
         """Plans with what makes the repro pass: rewrites, then settings, then extra outputs."""
+        self.scheduler.budget.enforce()
         lab, first = fault.lab(), self.faults.distinct[fault.likeness]
         diagnosis, why = first.result.diagnosis, blockers.reason(fault.failure)
         if diagnosis and diagnosis.verdict != "unknown" and lab.is_mismatch:
@@ -144,6 +186,8 @@ class Repairs:
             return list(dict.fromkeys(e for _, e in sorted(ranked, key=lambda e: e[0])))[:most]
 
         yield finalists(cures.rewrites(lab) if fault.has_a_culprit else ())
+        if self.to_blame(fault, plan):
+            return  # No last resort is spent on a node of our own.
         if first.helpful_settings is None and not self.session.judge.check:
             first.helpful_settings = explain(lab, None, None)[1]
         yield finalists(cures.settings(first.helpful_settings or ()))
@@ -155,6 +199,9 @@ class Repairs:
             return False
         lab, first = fault.lab(), self.faults.distinct[fault.likeness].result
         sites = self.faults.cut_out(fault, everywhere=True)
+        sites = blockers.without_casts_of_ours(sites, fault.source, self.session.judge.names)
+        if not sites:
+            return False
         row = blockers.blocker(fault.failure, lab, fault.source, sites, first)
         known = self.blockers.setdefault(key := f"{row.operator} {lab.failure.signature}", row)
         if known is not row:

@@ -54,6 +54,7 @@ def _markdown(result: FixResult) -> str:
     )
     sections = {
         "What is left": table and markdown.paragraphs(table, completeness(result)),
+        "Further inputs": markdown.bullets(further_inputs(result)),
         "Changes": "\n".join(changes),
         "Repros": "\n".join(repros),
         "Notes": markdown.bullets(result.notes),
@@ -75,6 +76,8 @@ def headline(result: FixResult) -> str:
         return "Nothing to fix"
     if result.status == "not-fixed":
         return "Not fixed yet" if result.is_cut_short else "Not fixed"
+    if result.status == "extra-outputs":
+        return "Passes only with extra outputs"
     if any(each.is_last_resort for each in result.changes):
         return "Fixed, with a last resort"
     kind = result.options.get("convert")
@@ -92,7 +95,12 @@ def summary(result: FixResult) -> list[str]:
         best = f"{result.file.name} has the changes so far, and still fails." if result.file else ""
         return [best or f"No change was found that gets the model past {target}.", *again]
     name, reference = result.file.name, wording.reference(result)
-    if "build_only" in options or "check" in options:
+    if "build_only" in options and "convert" in options:
+        sentences = [
+            f"{name} builds with {target}, and was not run there. It passes on {samples} on "
+            f"{reference}, with each node's result rounded."
+        ]
+    elif "build_only" in options or "check" in options:
         builds = f"builds with {target}, and was not run there"
         does = "passes your check" if "check" in options else builds
         sentences = [
@@ -105,13 +113,27 @@ def summary(result: FixResult) -> list[str]:
     if compared := options.get("outputs"):
         names = ", ".join(map(repr, compared))
         sentences.append(f"Only {names} was compared: any other output may be wrong.")
-    if all(each.remedy != "extra-outputs" for each in result.changes):
+    if result.status == "extra-outputs":
+        sentences.append("It has more outputs than the original: your application has to change.")
+    else:
         sentences.append("Its inputs and outputs are the original's.")
     if "layer_precisions" in result.settings:
         sentences.append("Its build needs the layer precisions in report.json.")
     if not (result.minimal or result.is_cut_short):
         sentences.append("Some of the changes may be needless.")
     return [*sentences, *again]
+
+
+def further_inputs(result: FixResult) -> list[str]:
+    """Sentences on the inputs that were derived from the first sample."""
+    inputs = result.further_inputs
+    passing = "; ".join(e.description for e in inputs if e.outcome in ("passes", "mended"))
+    mended = "; ".join(each.description for each in inputs if each.outcome == "mended")
+    sentences = [f"It also passes on derived inputs: {passing}."] if passing else []
+    sentences += [f"These failed at first, and were mended: {mended}."] if mended else []
+    leads = {"set-aside": "No evidence from", "not-tried": "Not tried on"}
+    others = (each for each in inputs if each.outcome in leads)
+    return sentences + [f"{leads[e.outcome]} {e.description}, as {e.reason}." for e in others]
 
 
 def figures(result: FixResult) -> wording.Rows:

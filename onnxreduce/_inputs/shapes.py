@@ -1,7 +1,7 @@
 """The sizes of dynamic dimensions: those that the user states, and guesses for the rest."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnx import ModelProto
 
@@ -98,10 +98,21 @@ class Dimensions:
         for (name, axis), size in sizes.items():
             shapes[name][axis] = size
         for (name, axis), terms in self._sums.items():
-            if (name, axis) not in sizes:
-                places = (each for each in terms if not isinstance(each, int))
+            if name in shapes and (name, axis) not in sizes:
+                places = (e for e in terms if not isinstance(e, int) and e[0] in shapes)
                 shapes[name][axis] += sum(shapes[n][i] - usual[n][i] for n, i in places)
         return shapes
+
+    def resized(
+        self, shapes: Shapes, resize: Callable[[int], int], is_chosen: Callable[[int], bool]
+    ) -> Shapes:
+        """With another size for each dynamic dimension whose axis is chosen."""
+        stated: Stated = {name: [None] * len(shape) for name, shape in shapes.items()}
+        for (name, axis), dim in self._dynamic.items():
+            first_axis = self._first[dim][1] if dim else axis
+            if name in shapes and (name, axis) not in self._sums and is_chosen(first_axis):
+                stated[name][axis] = resize(shapes[name][axis])
+        return self.completed(stated, shapes)
 
     def by_dimension(self, shapes: Shapes) -> dict[str, int]:
         """The size of each named dimension that is no sum of others."""

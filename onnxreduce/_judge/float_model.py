@@ -13,6 +13,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._inputs.declared import allows, dtype_of, required_inputs
+from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.conversion.comparison import Comparison
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.metric import Metric
@@ -51,6 +52,8 @@ class FloatModel(Reference):
         """A fault of the target stands. Rounding is judged by what it costs against this model."""
         if not evidence.actual or not all(e.rounding for e in evidence.observation.failures):
             return evidence
+        if isinstance(job.sample, Derived):  # The scales were not calibrated for it.
+            return evidence.seeing(failures=(), reading={"has_margin": True})
         comparison = self.comparison(job.case)
         failures = comparison.failures(evidence.actual)
         lost = tuple(replace(each, rounding=True) for each, _ in failures)

@@ -21,7 +21,9 @@ from onnxreduce._core.trial import Observation, Sought, Trial, short_key
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._graph.rounding import Precision
+from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.criterion import Criterion, compare, differences
+from onnxreduce._judge.excuses import with_excuses
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.reference import Reference
 from onnxreduce._judge.signature import signature
@@ -30,9 +32,6 @@ from onnxreduce._judge.verdict import Evidence, Job, Verdict
 from onnxreduce._run import layer_settings
 from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
-
-# TensorRT's limit for an input whose values are a shape.
-_SHAPE_INPUT_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -113,8 +112,9 @@ class Judge:
 
         def runs() -> Iterator[Verdict]:
             for attempt, job in itertools.product(range(tries), jobs):
-                evidence = self.examine(job, attempt)
-                yield Verdict(job.sample, evidence.observation, sought, evidence)
+                if not (attempt and _needs_an_engine_of_its_own(job)):
+                    evidence = self.examine(job, attempt)
+                    yield Verdict(job.sample, evidence.observation, sought, evidence)
 
         with self.sides.workers.fresh():
             return _concluded(runs(), until)
@@ -180,6 +180,9 @@ class Judge:
 
     def examine(self, job: Job, attempt: int = 0) -> Evidence:
         """Run the job once. If memory runs out, it runs again with nothing beside it."""
+        if job.original and isinstance(job.original, Derived) and not self.compares_values:
+            # There is nothing new to build, and a check of the user's may hold saved values.
+            return with_excuses(job, self._as_a_change(job, Evidence(Observation())), self.metric)
         workers, settings = self.sides.workers, self._build_settings(job, attempt)
         with workers.beside_others():
             evidence = self._run(job, settings)
@@ -188,9 +191,10 @@ class Judge:
                 evidence = self._run(job, settings)
         if job.is_reviewed:
             evidence = self.reference.review(job, evidence)
-        if job.is_whole:
-            return self._keep(job.case, evidence, settings.get("engine", ""))
-        return evidence if job.original is None else self._as_a_change(job, evidence)
+        evidence = evidence if job.original is None else self._as_a_change(job, evidence)
+        evidence = with_excuses(job, evidence, self.metric)
+        engine = settings.get("engine", "")
+        return self._keep(job.case, evidence, engine) if job.is_whole else evidence
 
     def _build_settings(self, job: Job, attempt: int) -> dict[str, Any]:
         """The job's own, and whether TensorRT times its tactics anew or may reuse an engine."""
@@ -273,11 +277,11 @@ class Judge:
 
     def _as_a_change(self, job: Job, evidence: Evidence) -> Evidence:
         """A changed model also gets figures: its error, and whether it has a margin."""
-        if not self.compares_values:
-            if evidence.observation.passed and not self.keeps_the_function(job.case, job.sample):
-                reason = "change: the model's function is not seen to be kept"
-                return Evidence(Observation(unresolved=reason))
-            return evidence
+        is_vouched_for = self.compares_values and not self.sides.hides_rounding
+        if job.conversion and evidence.observation.passed and not is_vouched_for:
+            evidence = self._as_defined(job)
+        elif not self.compares_values:
+            return self._if_the_function_is_kept(job, evidence)
         evidence = self.reference.review(job, evidence)
         seen, criteria = evidence.observation, evidence.criteria
         measured = differences(evidence.expected, evidence.actual, criteria).values()
@@ -291,6 +295,23 @@ class Judge:
             failures = tuple(replace(each, rounding=True) for each in wrong if each)
             evidence = evidence.seeing(failures=failures)
         return evidence.seeing(reading=figures)
+
+    def _as_defined(self, job: Job) -> Evidence:
+        """A converted model with each result rounded, for a target that cannot show the effect."""
+        yardstick, baseline = self.reference.baseline(job)
+        run = self.sides.run_as_defined(job.case)
+        if stopped := next((each for each in (baseline, run) if each.problem), None):
+            reason = f"reference: the conversion is judged on the reference: {stopped.message}"
+            return Evidence(Observation(unresolved=reason))
+        return self.metric.compare(yardstick, baseline.outputs, run.outputs)
+
+    def _if_the_function_is_kept(self, job: Job, evidence: Evidence) -> Evidence:
+        is_kept = not evidence.observation.passed or self.keeps_the_function(job.case, job.sample)
+        if is_kept is False and isinstance(job.sample, Derived):
+            message = "A change alters what the model computes."
+            return Evidence(Observation((Failure("values", "wrong values", message),)))
+        reason = "change: the model's function is not seen to be kept"
+        return evidence if is_kept else Evidence(Observation(unresolved=reason))
 
 
 def _concluded(runs: Iterable[Verdict], until: Callable[[Verdict], bool]) -> Verdict:
@@ -310,16 +331,15 @@ def _concluded(runs: Iterable[Verdict], until: Callable[[Verdict], bool]) -> Ver
     return verdict
 
 
+def _needs_an_engine_of_its_own(job: Job) -> bool:
+    """For a changed model at a size outside any profile, one build has to do."""
+    sample = job.original
+    return isinstance(sample, Derived) and sample.kind == "size" and not sample.profile
+
+
 def _what_is_built(case: Case) -> str:
-    """A key that is equal for two cases if one engine serves both."""
-
-    def part(name: str, value: Any) -> object:
-        if name in case.profile:
-            return case.profile[name]
-        may_be_a_shape = value.dtype.kind in "iub" and value.size <= _SHAPE_INPUT_SIZE
-        return value.shape, value.tolist() if may_be_a_shape else None
-
-    parts = [(name, part(name, value)) for name, value in sorted(case.feeds.items())]
+    """A key that is equal for two cases if one engine serves both, shape inputs apart."""
+    parts = [(name, case.profile.get(name, e.shape)) for name, e in sorted(case.feeds.items())]
     return hashlib.sha256(case.serialized + repr(parts).encode()).hexdigest()[:32]
 
 

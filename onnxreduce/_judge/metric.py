@@ -57,7 +57,8 @@ class Metric:
                     f"--ignore-padding needs an output of numbers whose shape starts with that of "
                     f"{mask!r}, {list(case.feeds[mask].shape)}, and there is none. Leave it out."
                 )
-        random = set() if options.build_only else random_tensors(self.sides.source(case))
+        compares = options.convert or not options.build_only
+        random = random_tensors(self.sides.source(case)) if compares else set()
         if skipped := sorted(random.intersection(options.outputs or outputs)):
             return [f"Not compared, as random operators feed them: {quoted(skipped)}."]
         return []

@@ -9,6 +9,7 @@ from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import TF32_BITS
 from onnxreduce._core.trial import Observation
 from onnxreduce._graph.case import Case
+from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.criterion import Criterion, compare
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.reference import Reference
@@ -26,6 +27,8 @@ class SavedOutputs(Reference):
     def review(self, job: Job, evidence: Evidence) -> Evidence:
         """Hold the target against the saved outputs. The remark is what they say of the export."""
         case, seen = job.sample, evidence.observation
+        if isinstance(case, Derived):
+            return evidence
         if seen.unresolved or any(each.output is None for each in seen.failures):
             return evidence.seeing(reference_error="")
         saved = self._outputs(case)

@@ -264,7 +264,7 @@ def _merit(report: dict[str, Any]) -> tuple[int, ...]:
     """Of two reports of one run, the greater is of more use. Empty if nothing in it is verified."""
     with contextlib.suppress(KeyError, TypeError):
         if report["format"] == "onnxreduce-fix":
-            passes = report["status"] != "not-fixed"
+            passes = {"not-fixed": 0, "extra-outputs": 1}.get(report["status"], 2)
             changes = sum(len(each["nodes"]) for each in report["changes"]) if passes else 0
             return passes, not report["is_cut_short"], -changes, len(report["faults"])
         if report["verified"]:

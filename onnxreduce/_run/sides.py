@@ -31,11 +31,12 @@ from onnxreduce._core.side import EVALUATOR, IN_FP32, ON_THE_EVALUATOR, Side
 from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.rounding import Precision
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
-from onnxreduce._graph.widen import narrowed, widen
+from onnxreduce._graph.widen import narrowed, widen, widen_nodes
 from onnxreduce._run import layer_settings
 from onnxreduce._run.timings import SharedTimings
 from onnxreduce._run.workers import Workers
@@ -136,6 +137,11 @@ class Sides:
         return not self.has_users_check and self.target.runtime == TRT
 
     @property
+    def hides_rounding(self) -> bool:
+        """Whether the target computes FP16 in FP32, as ONNX Runtime mostly does on a CPU."""
+        return self.target.runtime == ORT and not self.target.uses_gpu
+
+    @property
     def traits(self) -> Mapping[str, Any]:
         """What the target can do, where its runner says so."""
         return self._described(self.given).get("traits", {}) if self.is_tensorrt else {}
@@ -226,6 +232,15 @@ class Sides:
         if any(map(np.ma.is_masked, run.outputs.values())):
             return Run(problem="error", stage="run", message="It never writes one of the outputs.")
         return run
+
+    def run_as_defined(self, case: Case) -> Run:
+        """With each FP16 or BF16 result rounded, which ONNX Runtime does not do between nodes."""
+        case = without_functions(Case(case.model, case.feeds))
+        case = widen_nodes(case, [node.name for node in case.model.graph.node], rounds_each=True)
+        run = self.run(case, self.recorder)
+        is_refused = run.problem == "error" and self.baseline != self.recorder
+        run = self.run(case, self.baseline) if is_refused else run
+        return self._or_stand_in(run, case, self.baseline)
 
     def record(self, case: Case, store: Path | None = None, *, insist: bool = True) -> Run:
         """With `insist`, the baseline is asked for what the recorder cannot run: a plugin, say."""

@@ -20,7 +20,8 @@ _TIMED_RUNS = 10
 class _Kept:
     """What this process holds on to between requests."""
 
-    engine: tuple[str, Any] | None = None
+    engine: tuple[str, Any, dict[str, Any]] | None = None
+    """Its key, itself, and the values of the inputs for which alone it was built."""
     timings: ClassVar[dict[bool, tuple[bytes, Any]]] = {}
     """The latest timing cache that began empty, and the latest that did not, with their bytes.
     Read back from those, one would lack 8.5's Myelin part."""
@@ -67,9 +68,9 @@ class _TimedContext:
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> None:
-    if not _kept_engine(settings):
+    if not _kept_engine(settings, feeds):
         _plan(model, feeds, settings, stage)
-        _keep_engine(settings, True)
+        _keep_engine(settings, True, feeds)
 
 
 def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
@@ -118,22 +119,26 @@ def _layers(engine: Any, settings: Any) -> str:
 
 def _engine(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     cuda_driver()
-    engine = _kept_engine(settings)
+    engine = _kept_engine(settings, feeds)
     if engine is None:
         engine = runner.load_engine(_plan(model, feeds, settings, stage), settings, stage)
-        _keep_engine(settings, engine)
+        _keep_engine(settings, engine, feeds)
     return engine
 
 
-def _kept_engine(settings: Any) -> Any:
-    if _Kept.engine and _Kept.engine[0] != settings.get("engine"):
-        _Kept.engine = None
+def _kept_engine(settings: Any, feeds: Any) -> Any:
+    if _Kept.engine:
+        key, _, pinned = _Kept.engine
+        has_other_values = any(feeds[n].tolist() != e for n, e in pinned.items() if n in feeds)
+        if key != settings.get("engine") or has_other_values:
+            _Kept.engine = None
     return _Kept.engine and _Kept.engine[1]
 
 
-def _keep_engine(settings: Any, engine: Any) -> None:
+def _keep_engine(settings: Any, engine: Any, feeds: Any) -> None:
     if "engine" in settings:
-        _Kept.engine = settings["engine"], engine
+        pinned = {name: feeds[name].tolist() for name in _Kept.pinned or ()}
+        _Kept.engine = settings["engine"], engine, pinned
 
 
 def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:

@@ -1,7 +1,7 @@
 """The check of the user's whole model on its samples, with which every command starts."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from onnxreduce._core.thresholds import HARMLESS_ROUNDING
 from onnxreduce._core.words import quoted
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.float_model import Loss
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Job, Verdict
@@ -53,21 +54,21 @@ def first_check(session: Session) -> FirstCheck:
         histories = (cursor.history(judge.trial(Job(case))) for case in session.cases)
         slowest = max(seen.seconds for history in histories for seen in history)
         session.sides.time_limit.pace(verdict.seen.failures[0], slowest)
-    if session.sizes:
 
-        def judged(case: Case) -> Verdict:
-            return Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True))))
+    def judged(case: Case) -> Verdict:
+        return Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True))))
 
-        session.notes += session.sizes.tried(verdict, judged)
+    if not session.options.fix:  # Its report is about the changed model.
+        session.notes += session.further.tried(verdict, judged)
     if session.saved and session.purpose in ("diagnose", "shrink") and not verdict.fails:
-        for case in session.cases:
+        for case in session.samples_only:
             if failure := _reviewed(judge, case).failure:
                 raise InputError(
                     f"The target differs from --expected in {failure.output!r} "
                     f"({failure.message}), but it is within the tolerance of the reference, so "
                     "there is nothing to reduce."
                 )
-    cases = [verdict.sample] if verdict.fails else session.cases
+    cases = [e for e in session.samples_only if e is verdict.sample or not verdict.fails]
     return FirstCheck(verdict, _worst_loss(session, cases))
 
 
@@ -122,9 +123,12 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
         refusal = f"The reference, {name}, cannot run this model"
         session.note(f"{refusal}, so cuts rest on inferred shapes.")
     # A repro's right output may well be all NaN, or empty.
-    if seen.void and case in session.cases and session.purpose != "replay":
+    if seen.void and isinstance(case, Derived) and case in session.cases:
+        size = session.further.description(case)
+        session.note(f"The result at {size} does not count, as {seen.void}.")
+    elif seen.void and case in session.cases and session.purpose != "replay":
         session.void_cases.add(case)
-        if len(session.void_cases) == len(session.cases):
+        if len(session.void_cases) == len(session.samples_only):
             raise session.samples.refusal(
                 f"Nothing can be compared, as {seen.void}. Give other inputs, make an output of a "
                 "tensor that has values, or use --build-only to see only whether it builds."
@@ -156,8 +160,8 @@ def _reviewed(judge: Judge, sample: Case) -> Verdict:
     return Verdict(sample, evidence.observation, evidence=evidence)
 
 
-def _worst_loss(session: Session, cases: Iterable[Case]) -> Loss | None:
-    if session.float_model is None:
+def _worst_loss(session: Session, cases: Sequence[Case]) -> Loss | None:
+    if session.float_model is None or not cases:
         return None
     worst = None
     for case in cases:

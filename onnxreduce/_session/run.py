@@ -52,7 +52,7 @@ class RunSession(Session):
         other = copy.copy(self)
         known = {name: value for name, value in settings.items() if name in DEFAULTS}
         other.options = replace(self.options, **known, fix=False, convert=None, freeze=())
-        other.notes, other.sizes, other.saved, other.conversion = [], None, None, None
+        other.notes, other.saved, other.conversion = [], None, None
         if settings or case not in self.cases:
             target = self.sides.target.having(**settings)
             variant = repr(sorted(settings.items())) if settings else ""

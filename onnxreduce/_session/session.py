@@ -21,6 +21,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._hosted import system
+from onnxreduce._inputs.derived import Derived
 from onnxreduce._inputs.expected import load_expected
 from onnxreduce._inputs.profile import profile_for
 from onnxreduce._inputs.samples import Inputs, load_samples
@@ -38,8 +39,8 @@ from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
 from onnxreduce._run.workers import Workers, temporary_workers
 from onnxreduce._session.check_probe import CheckProbe
+from onnxreduce._session.further_inputs import FurtherInputs
 from onnxreduce._session.shape_inputs import ranges_of_the_samples
-from onnxreduce._session.sizes import Sizes
 from onnxreduce._session.unsuitable_settings import require_frozen_inputs, require_two_sides
 
 Model = str | os.PathLike[str] | onnx.ModelProto
@@ -86,11 +87,10 @@ class Session:
         reference = self._reference(metric)
         self.float_model = reference if isinstance(reference, FloatModel) else None
         self.saved = reference if isinstance(reference, SavedOutputs) else None
-        self.sizes: Sizes | None = None
-        if self.samples.generated and options.check is None and not options.build_only:
-            self.sizes = Sizes(first, options, sides, self.float_model)
-            self.cases += self.sizes.others
-            self.notes += self.sizes.notes
+        self.further = FurtherInputs(self.cases, options, reference)
+        if options.check is None and not options.build_only and purpose != "replay":
+            self.further.add_sizes(self.samples.generated)
+            self.cases += self.further.sizes
 
         jobs = _checks_at_once(first, options, sides)
         self.scheduler = Scheduler(Journal(), workers.budget, jobs)
@@ -115,6 +115,11 @@ class Session:
             machine = system.describe(with_gpu="gpu" in target)
         versions = {"onnxreduce": onnxreduce.__version__, "onnx": onnx.__version__}
         return {**versions, "target": target, "reference": sides.baseline_details, **machine}
+
+    @property
+    def samples_only(self) -> list[Case]:
+        """The cases, without those that were derived from one."""
+        return [each for each in self.cases if not isinstance(each, Derived)]
 
     def sample_label(self, case: Case) -> str:
         """How to refer to a sample, as in "Sample 2 of 4". With one sample, an empty string."""

@@ -32,6 +32,8 @@ class Fault:
     """What its repro suggests, right or wrong. Each is the changes of one plan."""
     sample: str = ""
     """The only one that shows it, if not all do."""
+    made_by: str = ""
+    """The change that brings it about, if the model itself is free of it."""
 
 
 @dataclass
@@ -75,6 +77,12 @@ class MemoryRepairs:
         self.blockers[fault.name] = fault
         return True
 
+    def to_blame(self, fault, plan):
+        return [each for each in plan if words([each]) == {fault.made_by}]
+
+    def spoiling(self, plan, sample):
+        return []
+
     def give_up(self, verdict):
         self.blockers[""] = verdict
 
@@ -93,6 +101,7 @@ class MemoryRepairs:
     def _left(self, plan, sample, cut_out):
         made = words(self.applicable(plan))
         shown = (each for each in self.faults if each.sample in ("", sample))
+        shown = (each for each in shown if each.made_by in ("", *made))
         return [each for each in shown if each.cured_by not in made and each.name not in cut_out]
 
 
@@ -100,7 +109,7 @@ def _failing(fault, sample):
     return Verdict(sample, Observation((Failure("error", fault.name, fault.name, "build"),)))
 
 
-def fixed(repairs, plan=(), samples=("one",), held_back=()):
+def fixed(repairs, plan=(), samples=("one",), held_back=(), further=()):
     loop = FixLoop(repairs, plan, samples, held_back)
-    loop.run(repairs.ask((), loop.samples))
+    loop.run(repairs.ask((), loop.samples), further)
     return loop

@@ -1,17 +1,46 @@
-"""An operator as ONNX itself defines it: its function body, in simpler operators."""
+"""An operator in simpler ones: ONNX's function body for it, or a form of our own.
+
+A body defines a function in exact arithmetic, and may overflow or cancel in floating point.
+"""
+
+from collections.abc import Collection
+from dataclasses import replace
 
 import onnx
 import onnx.inliner
 from onnx import NodeProto, ValueInfoProto, helper
 
-from onnxreduce._fix.remedies.remedy import Draft, at_nodes
+from onnxreduce._fix.remedies import stable_forms
+from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
 
+# The tests hold each of these against its operator, on extreme values too.
+SOUND_BODIES = frozenset(
+    """Attention AffineGrid CastLike CenterCropPad Clip Elu Gelu GreaterOrEqual HardSigmoid
+    HardSwish LeakyRelu LessOrEqual LogSoftmax PRelu ReduceL1 ReduceLogSum ReduceSumSquare Relu
+    RMSNormalization RotaryEmbedding Selu Shrink Softmax Softsign Swish
+    ThresholdedRelu""".split()  # noqa: SIM905
+)
+
+
+def _apply(draft: Draft, places: Collection[str]) -> Applied:
+    """A kernel keeps its squares in FP32, so the nodes that stand for it have to as well."""
+    before = {node.name: node.op_type for node in draft.case.model.graph.node}
+    draft, done = draft.rewritten(_defined, places)
+    wide = {name for name in done if before.get(name) in stable_forms.WITH_SQUARES}
+    names = (node.name for node in draft.case.model.graph.node if node.name not in before)
+    added = (name for name in names if name.rpartition("/")[0] in wide)
+    return replace(draft, in_fp32=draft.in_fp32.union(added)), done
+
 
 def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
-    body = _body(scope, node)
+    if node.domain:
+        return None
+    if node.op_type in stable_forms.FORMS:
+        return stable_forms.in_a_stable_form(scope, node)
+    body = _body(scope, node) if node.op_type in SOUND_BODIES else None
     if body is None:
         return None
     graph = body.model.graph
@@ -28,8 +57,6 @@ def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
 def _body(scope: Scope, node: NodeProto) -> Case | None:
     """As a model of its own, with the node's names for its inputs and outputs."""
     operands = protos.reads(node)
-    if node.domain:
-        return None
     if not all(map(scope.element, operands)):
         raise Inapplicable("the type of an operand is unknown")
     inputs = [helper.make_value_info(name, scope.types[name]) for name in operands]
@@ -48,7 +75,6 @@ def _body(scope: Scope, node: NodeProto) -> Case | None:
     # Bodies are written for any type and rank, in ways that parsers refuse.
     draft, _ = Draft(Case(model, {}), scope.folder).rewritten(_with_plain_casts, names)
     case = draft.rewritten(_with_constants, names)[0].case
-    # LayerNormalization's, for one, does not broadcast a scale as the operator does.
     if not case.infers:
         raise Inapplicable("ONNX's definition does not fit these shapes")
     return case
@@ -68,4 +94,4 @@ def _with_constants(scope: Scope, node: NodeProto) -> list[str] | None:
     return scope.again(*(name if value is None else value for name, value in pairs))
 
 
-DEFINITION = at_nodes("definition", "Replace {} with ONNX's definition of it.", _defined)
+DEFINITION = Remedy("definition", "Replace {} with simpler operators that define it.", _apply)

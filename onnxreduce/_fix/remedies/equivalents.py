@@ -16,9 +16,10 @@ def _pairwise(scope: Scope, node: NodeProto) -> str | None:
     op, count = _BINARY.get(node.op_type), len(node.input)
     if not op or (op == node.op_type and count < 3):
         return None
-    total: str = reduce(partial(scope.add, op), node.input)
-    is_mean = node.op_type == "Mean"
-    return scope.add("Div", total, scope.like(node.input[0], count)) if is_mean else total
+    terms = list(node.input)
+    if node.op_type == "Mean":  # The sum of the operands themselves could overflow.
+        terms = [scope.add("Div", name, scope.like(name, count)) for name in terms]
+    return reduce(partial(scope.add, op), terms)
 
 
 def _clip(scope: Scope, node: NodeProto) -> str | None:
@@ -59,7 +60,7 @@ def _gemm(scope: Scope, node: NodeProto) -> str | None:
         for name, flag in zip(node.input, ("transA", "transB"), strict=False)
     )
     product = scaled(scope.add("MatMul", *sides), "alpha")
-    has_bias = any(node.input[2:])
+    has_bias = any(node.input[2:]) and protos.attribute(node, "beta", 1.0) != 0
     return scope.add("Add", product, scaled(node.input[2], "beta")) if has_bias else product
 
 

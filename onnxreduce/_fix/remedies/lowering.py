@@ -5,6 +5,7 @@ all weights in memory, and clips each to 10,000.
 """
 
 from collections.abc import Sequence, Set
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,37 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
+from onnxreduce._fix.remedies.exactness import Exactness, Fit, Known
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor, tidy
 from onnxreduce._graph.scope import Scope
+from onnxreduce._graph.widen import fp32_nodes
+from onnxreduce._inputs.derived import is_whole
 
 _TYPE_BY_NAME = {"fp16": int(TensorProto.FLOAT16), "bf16": int(TensorProto.BFLOAT16)}
 _FLOAT = int(TensorProto.FLOAT)
+_MOST_KEPT = 4
 
 
 class Lowering:
     """Converts a model, and any rewrite of it. Large weights are converted once, on disk."""
 
-    def __init__(self, case: Case, kind: str, folder: Path) -> None:
+    def __init__(self, case: Case, kind: str, folder: Path, known: Known | None = None) -> None:
         self._kind, self._half, self._folder = kind, _TYPE_BY_NAME[kind], folder
-        stored = (each for each in _constants(case).values() if each.external_data)
-        self._stored = {_place(each): weights.append(self._value(each), folder) for each in stored}
+        self._known, self._dtype = known or Known(), helper.tensor_dtype_to_np_dtype(self._half)
+        self._limits = ml_dtypes.finfo(self._dtype)  # type: ignore[no-untyped-call]
+        stored = {_place(each): each for each in _constants(case).values() if each.external_data}
+        self._stored = {at: weights.append(self._value(e), folder) for at, e in stored.items()}
+        self._stored_fits = {at: self._fit(weights.array(e, folder)) for at, e in stored.items()}
+        self._exactness = lru_cache(_MOST_KEPT)(self._follow)
+
+    def kept_exact(self, case: Case) -> dict[str, list[str]]:
+        """By the reason, the nodes that stay in FP32 for one. Casts and shapes do not count."""
+        reasons, kept = self._exactness(case).reasons, dict[str, list[str]]()
+        for name in filter(reasons.__contains__, fp32_nodes(case)):
+            kept.setdefault(reasons[name], []).append(name)
+        return kept
 
     def __call__(self, case: Case, in_fp32: Set[str]) -> Case:
         editor, half, constants = Editor(case), self._half, _constants(case)
@@ -73,21 +89,40 @@ class Lowering:
     def _lowered_operands(self, case: Case, in_fp32: Set[str]) -> dict[str, set[int]]:
         """For each node that is converted, the positions of the inputs that are."""
         graph, opset = case.model.graph, protos.opset(case.model)
-        fixed, lowered = ops.fixed_tensors(graph), {}
-        counted, exact = _counted(case, fixed), set[str]()
-        cheap = fixed | counted
+        exactness, lowered = self._exactness(case), {}
+        exact = set(protos.names(graph.output))
         for node in reversed(graph.node):
-            # It costs no time, and it may be a size or an index, which FP16 would round.
-            is_exact = cheap.issuperset(node.output) and not exact.isdisjoint(node.output)
-            # Such an angle grows with the position, beyond what any sample may show.
-            is_rotary = node.op_type in ("Sin", "Cos") and node.input[0] in counted
-            is_kept = is_exact or is_rotary or node.name in in_fp32
+            is_exact = exactness.cheap.issuperset(node.output) and not exact.isdisjoint(node.output)
+            is_kept = is_exact or node.name in exactness.reasons or node.name in in_fp32
             positions = None if is_kept else self._positions(case, node, opset)
             if positions is not None:
                 lowered[node.name] = positions
             if node.op_type not in ops.SHAPE_READERS:
                 exact.update(n for at, n in enumerate(node.input) if at not in (positions or ()))
         return lowered
+
+    def _follow(self, case: Case) -> Exactness:
+        fits = {}
+        for name, tensor in _constants(case).items():
+            known = self._stored_fits.get(_place(tensor)) if tensor.external_data else None
+            fits[name] = known or self._fit(weights.array(tensor, self._folder))
+        for node in case.model.graph.node:
+            for name in ("value_float", "value_floats") if node.op_type == "Constant" else ():
+                if (value := protos.attribute(node, name)) is not None:
+                    fits[node.output[0]] = self._fit(np.array(value, np.float32))
+            if node.op_type == "ConstantOfShape" and (tensor := protos.attribute(node, "value")):
+                fits[node.output[0]] = self._fit(weights.array(tensor, self._folder).astype("f4"))
+        editor = Editor(case, self._folder)
+        return Exactness(case, editor.scope(editor.graphs[0]), self._known, fits)
+
+    def _fit(self, value: np.ndarray) -> Fit:
+        finite = value[np.isfinite(value)]
+        low, high = float(finite.min(initial=0)), float(finite.max(initial=0))
+        peak, largest_count = max(-low, high), 2 ** (self._limits.nmant + 1)
+        is_lost = peak > float(self._limits.max)
+        if not is_lost and peak > largest_count and is_whole(finite):
+            is_lost = not np.array_equal(finite.astype(self._dtype).astype(np.float32), finite)
+        return Fit(is_lost, 0 < peak < float(self._limits.smallest_normal), high <= largest_count)
 
     def _positions(self, case: Case, node: NodeProto, opset: int) -> set[int] | None:
         names = [name for name in (*node.input, *node.output) if name]
@@ -118,23 +153,11 @@ class Lowering:
     def _value(self, tensor: TensorProto) -> np.ndarray:
         """A mask of -3e38 stays finite, as in TensorRT's own conversion, and an epsilon above 0."""
         value = weights.array(tensor, self._folder)
-        dtype = helper.tensor_dtype_to_np_dtype(self._half)
-        limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        dtype, limits = self._dtype, self._limits
         least = float(limits.smallest_subnormal) if value.size == 1 else 0
         sizes = np.clip(np.abs(value), np.float32(least), np.float32(limits.max))
         is_kept = (value == 0) | ~np.isfinite(value)
         return np.asarray(np.where(is_kept, value, np.copysign(sizes, value)).astype(dtype))
-
-
-def _counted(case: Case, fixed: Set[str]) -> set[str]:
-    """The FP32 tensors that are computed from integers, such as positions, and fixed ones alone."""
-    counted: set[str] = set()
-    for node in case.model.graph.node:
-        floats = {name for name in node.input if case.element_type(name) == _FLOAT}
-        starts = node.op_type == "Range" or (node.op_type == "Cast" and not floats)
-        if starts or (floats & counted and all(e in counted or e in fixed for e in floats)):
-            counted.update(name for name in node.output if case.element_type(name) == _FLOAT)
-    return counted
 
 
 def _constants(case: Case) -> dict[str, TensorProto]:

@@ -3,11 +3,13 @@
 from functools import partial
 
 import onnx
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from onnxreduce._fix.remedies.remedy import Remedy, of_the_model
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.scope import Inapplicable, Scope
 
 _MOST_OPSETS = 2
 _OLDEST = 11
@@ -15,6 +17,10 @@ _OLDEST = 11
 _GRID_SAMPLE_RENAMED = 20
 _OLD_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 _HIDDEN = "onnxreduce.hidden"
+# These changed their meaning at that opset, and the converter does not always make up for it.
+_REDEFINED = {"Resize": 11, "Upsample": 11, "RoiAlign": 16, "DFT": 20, "GroupNormalization": 21}
+# Before this opset they work on all axes from `axis` on, and by default from the second.
+_SOFTMAXES, _ALONG_ONE_AXIS = ("Softmax", "LogSoftmax", "Hardmax"), 13
 
 
 def conversions(case: Case) -> list[Remedy]:
@@ -32,9 +38,16 @@ def conversions(case: Case) -> list[Remedy]:
 
 
 def _at(opset: int, case: Case) -> Case | None:
-    model = protos.copy(case.model)
-    if model.functions or protos.opset(model) == opset:
+    low, high = sorted((protos.opset(case.model), opset))
+    changes = (_REDEFINED.get(node.op_type, 0) for node in protos.all_nodes(case.model))
+    if case.model.functions or low == high or any(low < each <= high for each in changes):
         return None
+    editor = Editor(case)
+    if low < _ALONG_ONE_AXIS <= high:
+        editor.rewrite(_along_the_last_axis)
+    if editor.declined:
+        return None
+    model = editor.model
     if opset < _GRID_SAMPLE_RENAMED <= protos.opset(model):
         _hide_grid_samples(model)
     try:
@@ -51,6 +64,16 @@ def _at(opset: int, case: Case) -> Case | None:
         node.domain = "" if node.domain == _HIDDEN else node.domain
     result = Case(model, case.feeds, case.profile)
     return result if result.infers or not case.infers else None
+
+
+def _along_the_last_axis(scope: Scope, node: NodeProto) -> list[str] | None:
+    """Only there do the two meanings of a Softmax agree."""
+    if node.op_type not in _SOFTMAXES:
+        return None
+    axis = protos.attribute(node, "axis", 1 if scope.opset < _ALONG_ONE_AXIS else -1)
+    if axis not in (-1, len(scope.dims(node.input[0]) or ()) - 1):
+        raise Inapplicable("its meaning would change")
+    return scope.again(axis=axis)
 
 
 def _hide_grid_samples(model: ModelProto) -> None:

@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Difference, Failure
-from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import (
     BROKEN_PLACE,
     BROKEN_PLACE_SHARE,
@@ -23,10 +23,8 @@ from onnxreduce._core.thresholds import (
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import injected
-from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.source import Uncarvable
-from onnxreduce._graph.widen import widen_nodes
 from onnxreduce._judge.conversion.ranking import Damage, ranked, relative_error, with_errors
 from onnxreduce._judge.conversion.twins import Place, Twins
 from onnxreduce._judge.criterion import Criterion, compare, differences
@@ -69,7 +67,7 @@ class Comparison:
     @cached_property
     def as_defined(self) -> Tensors | None:
         """The converted model's outputs with no runtime's doing in them."""
-        run = self._run_as_defined(self.case)
+        run = self._sides.run_as_defined(self.case)
         return None if run.problem else run.outputs
 
     def error(self, outputs: Tensors, against: Tensors | None = None) -> float:
@@ -134,7 +132,7 @@ class Comparison:
             correction = (right - damage.result).astype(dtype)
         if not all_finite(correction):
             return None
-        run = self._run_as_defined(injected(self.case, {}, {name: correction}))
+        run = self._sides.run_as_defined(injected(self.case, {}, {name: correction}))
         return None if run.problem else self.error(run.outputs)
 
     def _explaining(self, ranking: list[tuple[Damage, float]]) -> list[tuple[Damage, float]]:
@@ -177,7 +175,7 @@ class Comparison:
             cut = self.twins.cut(place)
         except Uncarvable:
             return None
-        result = cut and self._run_as_defined(cut).outputs.get(place.output)
+        result = cut and self._sides.run_as_defined(cut).outputs.get(place.output)
         expected = self.twins.value(place.output)
         if not isinstance(result, np.ndarray) or result.shape != expected.shape:
             return None
@@ -189,14 +187,6 @@ class Comparison:
             return math.inf  # A NaN has become an index, say.
         pairs = zip(self._original.model.graph.output, case.model.graph.output, strict=True)
         return self.error({own.name: run.outputs[new.name] for own, new in pairs})
-
-    def _run_as_defined(self, case: Case) -> Run:
-        """Left to itself, ONNX Runtime keeps FP16 in FP32 between nodes, and hides an overflow."""
-        sides, case = self._sides, without_functions(Case(case.model, case.feeds))
-        case = widen_nodes(case, [node.name for node in case.model.graph.node], rounds_each=True)
-        run = sides.run(case, sides.recorder)
-        is_refused = run.problem == "error" and sides.baseline != sides.recorder
-        return sides.run(case, sides.baseline) if is_refused else run
 
 
 def _lost_part(expected: Any, actual: Any, whole: Criterion) -> Criterion | None:
