@@ -9,7 +9,13 @@ from typing import Any
 
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.options import PYTHON_OPTIONS, Options, python_words, script_and_function
+from onnxreduce._core.options import (
+    PYTHON_OPTIONS,
+    Options,
+    metric_script,
+    python_words,
+    script_and_function,
+)
 from onnxreduce._core.settings import PATH_SETTINGS, flag_of, with_paths
 from onnxreduce._core.words import suggestion
 from onnxreduce._inputs.paths import located
@@ -58,6 +64,8 @@ def anchored(options: Mapping[str, Any], home: Path) -> dict[str, Any]:
         script, function = script_and_function(changed["data_loader_script"])
         script = _existing("data loader script", script, home)
         changed["data_loader_script"] = f"{script}:{function}"
+    if own := metric_script(changed.get("metric")):
+        changed["metric"] = f"{_existing('--metric script', own[0], home)}:{own[1]}"
     return changed
 
 

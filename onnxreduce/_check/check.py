@@ -34,4 +34,5 @@ def check_session(session: Session) -> CheckResult:
         environment=session.environment,
         notes=tuple(session.notes),
         conversion=session.conversion,
+        score=verdict.score,
     )

@@ -72,7 +72,7 @@ def _naming_the_failure(
 
     def updated(state: Progress) -> None:
         nonlocal named
-        if state.failure is not None and state.failure != named:
+        if state.failure is not None and named is None:
             named = state.failure
             brief = named if named.output else replace(named, message=reason(named.message))
             say(f"The model fails: {show.failure_line(brief)}")

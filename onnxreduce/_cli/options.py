@@ -47,6 +47,7 @@ _TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}.
 _PYTHON = "The Python that has the target: old/bin/python, 'ssh orin python3'."
 _REFERENCE = "onnxruntime (default, unoptimised), tensorrt (in FP32) or onnx-reference."
 _ATOL = "Absolute tolerance. Default: by precision and scale."
+_METRIC = "Judge by your task: top1, top5, tokens, cosine, or FILE.py with score(expected, actual)."
 _STAT = "elemwise, max, mean, median or quantile."
 _CHECK = (
     "Run this in place of the target; non-zero fails. Unquoted, it takes the rest of the line. "
@@ -69,6 +70,8 @@ _SHARED = {
         _Flag("data_loader_script", "FILE[:FUNC]", "Python whose load_data() yields samples."),
     ],
     "Comparison": [
+        _Flag("metric", "M", _METRIC),
+        _Flag("min_score", "S", "Fail below this score of --metric. Default: 0.99.", kind=float),
         _Flag("outputs", "NAME...", "Compare only these outputs. Default: all."),
         _Flag("ignore_padding", "INPUT", "Leave out the positions where this input is 0."),
         _Flag("check_error_stat", "[NAME:]STAT...", _STAT, values.words_by_name),

@@ -35,9 +35,18 @@ SHAPE_OPTIONS = ("input_shapes", "min_shapes", "opt_shapes", "max_shapes")
 CHECK_RULES = ("fail_regex", "fail_code", "ignore_fail_code")
 PYTHON_OPTIONS = ("target_python", "reference_python")
 PATH_OPTIONS = (*PATH_SETTINGS, "reference_model", "expected")
+_OF_A_COMPARISON = (
+    "outputs",
+    "ignore_padding",
+    "metric",
+    "reference",
+    "reference_model",
+    "expected",
+)
 
 Shapes = Mapping[str, Sequence[int]]
 Predicate = Callable[[Any, dict[str, Any]], bool]
+ScoreFunction = Callable[[dict[str, Any], dict[str, Any]], Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +65,8 @@ class Options(BuilderSettings):
     rtol: float | Mapping[str, float] | None = None
     check_error_stat: str | Mapping[str, str] | None = None
     min_cosine: float | None = None
+    metric: str | os.PathLike[str] | ScoreFunction | None = None
+    min_score: float | None = None
     outputs: Sequence[str] = ()
     ignore_padding: str | None = None
 
@@ -115,14 +126,13 @@ class Options(BuilderSettings):
         """What differs from the defaults, as JSON would hold it. Only `check` keeps its paths."""
         defaults = vars(Options())
         changed = {name: value for name, value in vars(self).items() if value != defaults[name]}
-        if callable(self.check):
-            changed["check"] = "<function>"
+        changed |= {name: "<function>" for name, value in changed.items() if callable(value)}
         # These name hosts and users.
         changed |= dict.fromkeys(changed.keys() & PYTHON_OPTIONS, "<command>")
         for name in changed.keys() & PATH_OPTIONS:
             changed[name] = with_paths(changed[name], os.path.basename)
-        if self.data_loader_script is not None:
-            changed["data_loader_script"] = os.path.basename(self.data_loader_script)
+        for name in changed.keys() & {"data_loader_script", "metric"}:
+            changed[name] = os.path.basename(changed[name])
         return dict(json.loads(json.dumps(changed)))
 
     def _check_values(self) -> None:
@@ -152,6 +162,14 @@ class Options(BuilderSettings):
         if self.convert is not None:
             _one_of("--convert", self.convert, ("fp16", "bf16"))
         _within("--min-cosine", self.min_cosine, -1, 1)
+        if isinstance(self.metric, str) and not metric_script(self.metric):
+            if self.metric not in ("tokens", "cosine") and not choices_of(self.metric):
+                raise InputError(
+                    "--metric must be top1, another topK, tokens, cosine or FILE.py[:FUNCTION], "
+                    f"not {self.metric!r}."
+                )
+            _within("--min-score", self.min_score, 0, 1)
+        _within("--min-score", self.min_score, -math.inf)
         _within("--seed", self.seed, 0)
         _within("--iterations", self.iterations, 1, MOST_SAMPLES)
         for limits in by_name(self.val_range).values():
@@ -176,7 +194,9 @@ class Options(BuilderSettings):
         narrowed = self.fail_regex or self.fail_code or self.ignore_fail_code
         if narrowed and (not has_check or callable(self.check)):
             yield "--fail-regex, --fail-code and --ignore-fail-code need a --check command."
-        for name in ("outputs", "ignore_padding", "reference", "reference_model", "expected"):
+        if self.min_score is not None and self.metric is None:
+            yield "--min-score needs a --metric, such as top1."
+        for name in _OF_A_COMPARISON:
             if compares_nothing and getattr(self, name) != getattr(Options, name):
                 yield f"--check and --build-only compare nothing. Leave {flag_of(name)} out."
         for name in ("build_only", "target_python"):
@@ -222,12 +242,26 @@ class Options(BuilderSettings):
 _TYPES = get_type_hints(Options)
 
 
-def script_and_function(setting: str | os.PathLike[str]) -> tuple[str, str]:
-    """The parts of `--data-loader-script FILE[:FUNCTION]`."""
+def script_and_function(
+    setting: str | os.PathLike[str], default: str = "load_data"
+) -> tuple[str, str]:
+    """The parts of `FILE[:FUNCTION]`."""
     script, _, function = os.fspath(setting).rpartition(":")
     if script and function.isidentifier():
         return script, function
-    return os.fspath(setting), "load_data"
+    return os.fspath(setting), default
+
+
+def metric_script(metric: object) -> tuple[str, str] | None:
+    """The file and the function, if --metric names any."""
+    parts = script_and_function(metric, "score") if isinstance(metric, str) else ("", "")
+    return parts if parts[0].endswith(".py") else None
+
+
+def choices_of(metric: str) -> int:
+    """The K of topK, or else 0."""
+    match = re.fullmatch(r"top-?(\d{1,6})", metric)
+    return int(match[1]) if match else 0
 
 
 def by_name(setting: Any) -> dict[str, Any]:

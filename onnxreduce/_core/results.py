@@ -86,6 +86,8 @@ class CheckResult:
     environment: dict[str, Any]
     notes: tuple[str, ...] = ()
     conversion: Conversion | None = None
+    score: float | None = None
+    """With `metric`: that of all samples together."""
 
     @property
     def fails(self) -> bool:
@@ -292,6 +294,7 @@ class HeldBack:
 
     samples: tuple[int, ...]
     error: float | None
+    score: float | None = None
     failed: tuple[int, ...] = ()
     """These did not pass at first, and then joined the search. They are not among `samples`."""
 
@@ -328,6 +331,12 @@ class FixResult:
     error_before: float | None = None
     error_after: float | None = None
     """The largest relative L2 error of any output on any sample, if values were compared."""
+    score_before: float | None = None
+    score_after: float | None = None
+    """With `metric`: that of all samples together."""
+    quantised_before: float | None = None
+    quantised_after: float | None = None
+    """For a model with Q/DQ nodes: the share of multiplications that have quantised operands."""
     samples: int = 0
     held_back: HeldBack | None = None
     further_inputs: tuple[FurtherInput, ...] = ()

@@ -21,6 +21,7 @@ TOLERATED_ULPS, LEAST_TOLERANCE = 10, 1e-4
 PEAK_TOLERANCE_FACTOR = 4
 # Polygraphy's value for whichever of atol and rtol is not given.
 DEFAULT_ATOL_AND_RTOL = 1e-5
+DEFAULT_MIN_SCORE = 0.99
 
 # A part of an output lies so many octaves below the values above it, and holds this share of all.
 # Single values are held to more than slices, which the small end of a bell curve is not.

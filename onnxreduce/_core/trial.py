@@ -15,6 +15,16 @@ the repro without ruling it out, so the search looks for a better one."""
 
 
 @dataclass(frozen=True)
+class Score:
+    """How well one output does the user's task."""
+
+    output: str
+    value: float
+    rows: int
+    """Its weight in the mean over several samples."""
+
+
+@dataclass(frozen=True)
 class Observation:
     """What one run of a trial saw. The journal stores it."""
 
@@ -36,6 +46,8 @@ class Observation:
     """What gave the right outputs, if the reference lacks a kernel for this model."""
     pinned: Sequence[str] = ()
     """The inputs for whose present values alone the engine was built."""
+    scores: Sequence[Score] = ()
+    """With --metric, for the whole model. The `failures` still say what the tolerance does."""
     reading: Any = None
     """What an experiment measured beside the verdict, as JSON."""
 

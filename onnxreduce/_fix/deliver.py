@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -14,11 +15,13 @@ from onnxreduce._core.results import AppliedChange, FixResult, FixStatus, Furthe
 from onnxreduce._fix import latency, metadata, report
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import Build, Plan, PlanBuilder, description, groups, with_values_of
+from onnxreduce._fix.quantised_work import quantised_products, quantised_share, work_by_product
 from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
 from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph import load, weights
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import fp32_nodes, nodes_around
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import require_verdict
@@ -68,6 +71,9 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),
         error_before=unchanged.error,
         error_after=verdict.error if verdict else None,
+        score_before=unchanged.score,
+        score_after=verdict.score if verdict else None,
+        **_quantised_shares(session, build.case),
         samples=len(session.samples.feeds),
         held_back=loop.held_back if is_the_last_plan else None,
         further_inputs=tuple(_further(session, loop, verdicts) if verdict or is_needless else ()),
@@ -117,6 +123,16 @@ def _verified(
     if verdict.fails:
         repairs.give_up(verdict)
     return loop.plan, None
+
+
+def _quantised_shares(session: Session, changed: Case) -> dict[str, Any]:
+    sample = session.cases[0]
+    if quantised_products(sample.model):
+        with contextlib.suppress(Uncarvable, Stopped):
+            work = work_by_product(session.sides.source(sample))
+            before, after = (quantised_share(each.model, work) for each in (sample, changed))
+            return {"quantised_before": before, "quantised_after": after}
+    return {}
 
 
 def _file_for(plan: Plan) -> str:

@@ -71,11 +71,13 @@ def _with_no_change(repairs: Repairs, samples: Sequence[Case]) -> Verdict:
             repairs.require_verdict(verdict)
         return verdict
     first = first_check(repairs.session)
-    if failure := first.verdict.failure:
+    if (failure := first.verdict.failure) and not (first.harm and failure.rounding):
         repairs.is_flaky = first.verdict.builds > len(repairs.session.cases)
         difference = failure.difference if failure.kind == "values" else None
         return replace(first.verdict, error=difference.rel_l2 if difference else None)
     if harm := first.harm:
         seen = Observation((replace(harm.failures[0][0], rounding=True),))
-        return Verdict(harm.comparison.case, seen, error=harm.figures.error)
+        return Verdict(
+            harm.comparison.case, seen, error=harm.figures.error, score=first.verdict.score
+        )
     return first.verdict

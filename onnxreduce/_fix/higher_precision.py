@@ -5,46 +5,78 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from onnxreduce._core.thresholds import APPROXIMATION_ERROR, BROKEN_PLACE_SHARE
 from onnxreduce._fix.plan import Plan, PlanBuilder
+from onnxreduce._fix.quantised_work import quantised_products, work_by_product
 from onnxreduce._fix.remedies import precision
 from onnxreduce._fix.remedies.quantization import left_in_float
-from onnxreduce._graph import ops, weights
+from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.case import Case
+from onnxreduce._judge.conversion.comparison import Comparison
 from onnxreduce._judge.float_model import FloatModel
+from onnxreduce._session.session import Session
 
 # For each value of its result, against a node that only reads and writes memory.
 _PRODUCT_COST = 16
+_ROUNDING = "With these in the lower precision, rounding takes the error too near the tolerance."
+_SHARES_IN_FLOAT = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 
 
-def guesses(
-    builder: PlanBuilder, plan: Plan, sample: Case, float_model: FloatModel | None
-) -> Iterator[Plan]:
-    """Plans that give up more and more speed. What one does not need is taken back later."""
-    case = builder.unconverted(plan, sample)
-    if float_model and ops.has_qdq(case.model):
-        remedy, nodes = left_in_float(_weights_of(float_model, case)), case.model.graph.node
-        ranking = float_model.comparison(case).ranking
-        worst = [[nodes[index].name for index in sorted(each.place.nodes)] for each, _ in ranking]
-        why = "With these quantised, too much is lost against the float model."
-        for places in (worst[:1], worst, [[node.name for node in nodes]]):
-            names = (name for place in places for name in place)
-            yield builder.extended(plan, remedy, names, why=why)
-    if builder.has_low_precision:
-        why = "With these in the lower precision, rounding takes the error too near the tolerance."
-        products = {n.name for n in case.model.graph.node if n.op_type in ops.TENSOR_CORE}
-        every = precision.float_nodes(case)
-        for some in ([each for each in every if each not in products], every):
-            yield builder.extended(plan, precision.IN_FP32, some, why=why)
+class HigherPrecision:
+    """Plans that give up more and more speed, and what each of their changes costs."""
 
+    def __init__(self, builder: PlanBuilder, session: Session) -> None:
+        self._builder, self._session = builder, session
+        self._worth: dict[str, float] = {}
+        """By a node that reads a product's quantised operands: the work for each unit of error."""
 
-def cost_by_node(case: Case) -> Callable[[str], tuple[str, float]]:
-    """A node's operator, and a rough measure of its time. A dynamic size counts as 1."""
-    costs: dict[str, tuple[str, float]] = {}
-    for node in case.model.graph.node:
-        size = math.prod(dim for dim in case.dims(node.output[0]) or () if isinstance(dim, int))
-        weight = _PRODUCT_COST if node.op_type in ops.TENSOR_CORE else 1
-        costs[node.name] = node.op_type, size * weight
-    return lambda name: costs.get(name, ("", 0))
+    def guesses(self, plan: Plan, sample: Case) -> Iterator[Plan]:
+        """What one does not need is taken back later."""
+        builder, float_model = self._builder, self._session.float_model
+        case = builder.unconverted(plan, sample)
+        if float_model and ops.has_qdq(case.model):
+            remedy = left_in_float(_weights_of(float_model, case))
+            why = "With these quantised, too much is lost against the float model."
+            for places in self._to_leave_in_float(float_model.comparison(case, sample)):
+                yield builder.extended(plan, remedy, places, why=why)
+        if builder.has_low_precision:
+            products = {n.name for n in case.model.graph.node if n.op_type in ops.TENSOR_CORE}
+            every = precision.float_nodes(case)
+            for some in ([each for each in every if each not in products], every):
+                yield builder.extended(plan, precision.IN_FP32, some, why=_ROUNDING)
+
+    def costs(self, plan: Plan) -> Callable[[str], tuple[str, float]]:
+        """A node's operator, and a rough measure of its time. A dynamic size counts as 1."""
+        if self._worth:
+            return lambda name: ("", self._worth.get(name, 0))
+        case, costs = self._builder.draft(plan).case, dict[str, tuple[str, float]]()
+        for node in case.model.graph.node:
+            size = math.prod(dim for dim in case.dims(node.output[0]) or () if isinstance(dim, int))
+            weight = _PRODUCT_COST if node.op_type in ops.TENSOR_CORE else 1
+            costs[node.name] = node.op_type, size * weight
+        return lambda name: costs.get(name, ("", 0))
+
+    def _to_leave_in_float(self, comparison: Comparison) -> Iterator[list[str]]:
+        """The one worst place; all that feed no product; and then more and more products."""
+        graph = comparison.case.model.graph
+        for worst, effect in comparison.ranking[:1]:
+            if effect > BROKEN_PLACE_SHARE * comparison.error(comparison.as_defined or {}):
+                nodes = (graph.node[index] for index in sorted(worst.place.nodes))
+                yield [each.name for each in nodes if each.op_type in ops.QDQ]
+        products = quantised_products(comparison.case.model)
+        work, each = work_by_product(comparison.twins.converted), self._session.scheduler.each
+        effects = each(lambda name: comparison.effect_of_operands({*products[name]}), [*products])
+        for (name, readers), effect in zip(products.items(), effects, strict=True):
+            # Independent errors add up in their squares.
+            worth = work[name] / min(max(effect, APPROXIMATION_ERROR), 1) ** 2
+            self._worth |= dict.fromkeys(readers, worth)
+        ranked = sorted(products.values(), key=lambda readers: self._worth[readers[0]])
+        outputs = set(protos.names(graph.output))
+        others = (n.name for n in graph.node if n.op_type not in ops.QDQ or n.output[0] in outputs)
+        free = [name for name in others if name not in self._worth]
+        for share in _SHARES_IN_FLOAT:
+            given_up = ranked[: math.ceil(share * len(ranked))]
+            yield free + [name for own in given_up for name in own]
 
 
 def _weights_of(float_model: FloatModel, case: Case) -> Callable[[str], np.ndarray | None]:

@@ -5,7 +5,7 @@ It knows neither ONNX nor a runtime. `Repairs` does, and tests put one of their 
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.failure import STAGES
@@ -200,8 +200,8 @@ class FixLoop:
             self.passing.clear()
             failed += (cases.index(verdict.sample) + 1,)
         numbers = tuple(cases.index(each) + 1 for each in self._held)
-        error = verdict.error if verdict.passes else None
-        self.held_back = HeldBack(samples=numbers, error=error, failed=failed)
+        error, score = (verdict.error, verdict.score) if verdict.passes else (None, None)
+        self.held_back = HeldBack(samples=numbers, error=error, score=score, failed=failed)
         return verdict if verdict.fails else None
 
 
@@ -234,7 +234,7 @@ def take_back(
     rewrites = _by_remedy(each for each in optional if not each.remedy.costs_speed)
     builds, is_minimal = _MOST_TIMED_BUILDS if repairs.builds_are_slow else _MOST_BUILDS, True
     kept = list(plan)
-    for chunks in (rewrites, _by_cost(costly, repairs.costs(plan)) if costly else []):
+    for chunks in (rewrites, *(_by_cost(costly, repairs.costs(plan)) if costly else ())):
         least = minimise(
             kept,
             suffices,
@@ -258,9 +258,13 @@ def _by_remedy(changes: Iterable[Change]) -> list[list[Change]]:
     return list(chunks.values())
 
 
-def _by_cost(changes: list[Change], cost: Callable[[str], tuple[str, float]]) -> list[list[Change]]:
-    """A chunk for each operator, the dearest first."""
-    chunks: dict[str, list[Change]] = {}
-    for change in sorted(changes, key=lambda each: -cost(each.place)[1]):
-        chunks.setdefault(cost(change.place)[0], []).append(change)
-    return sorted(chunks.values(), key=lambda chunk: -sum(cost(e.place)[1] for e in chunk))
+def _by_cost(
+    changes: list[Change], cost: Callable[[str], tuple[str, float]]
+) -> Iterator[list[list[Change]]]:
+    """A chunk for each operator, the dearest first. What costs nothing gets the margin left."""
+    for is_free in (False, True):
+        chunks: dict[str, list[Change]] = {}
+        for change in sorted(changes, key=lambda each: -cost(each.place)[1]):
+            if is_free == (cost(change.place)[1] == 0):
+                chunks.setdefault(cost(change.place)[0], []).append(change)
+        yield sorted(chunks.values(), key=lambda chunk: -sum(cost(e.place)[1] for e in chunk))

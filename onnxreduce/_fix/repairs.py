@@ -4,7 +4,7 @@ import itertools
 import math
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -13,8 +13,9 @@ from onnx import NodeProto
 from onnxreduce._core.results import Blocker
 from onnxreduce._core.thresholds import FP32_BITS, LEAST_SPEED_GAIN, TF32_BITS
 from onnxreduce._explain.causes import explain
-from onnxreduce._fix import blockers, cures, higher_precision, latency
+from onnxreduce._fix import blockers, cures, latency
 from onnxreduce._fix.headroom import Headroom
+from onnxreduce._fix.higher_precision import HigherPrecision
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder, with_values_of
 from onnxreduce._fix.remedies.barriers import opposite
 from onnxreduce._fix.remedies.remedy import WHOLE, Remedy, at_nodes
@@ -42,6 +43,8 @@ class Repairs:
     def __init__(self, session: RunSession, builder: PlanBuilder) -> None:
         self.session, self.builder, self.scheduler = session, builder, session.scheduler
         self.converts, self.applicable = builder.converts, builder.applicable
+        higher = HigherPrecision(builder, session)
+        self.higher_precisions, self.costs = higher.guesses, higher.costs
         self.builds_are_slow = session.sides.times_tactics
         self._phase, self._reporting = "first check", threading.Lock()
         self.faults = Faults()
@@ -81,12 +84,6 @@ class Repairs:
         times = [each or math.inf for each in measured]
         limit = (1 + LEAST_SPEED_GAIN) * min(times)
         return next(plan for plan, own in zip(plans, times, strict=True) if own <= limit)
-
-    def costs(self, plan: Plan) -> Callable[[str], tuple[str, float]]:
-        return higher_precision.cost_by_node(self.builder.draft(plan).case)
-
-    def higher_precisions(self, plan: Plan, sample: Case) -> Iterator[Plan]:
-        return higher_precision.guesses(self.builder, plan, sample, self.session.float_model)
 
     def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
         """Plans for every tensor that FP16 is too small for, once for each set of samples."""

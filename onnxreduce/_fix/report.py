@@ -110,6 +110,8 @@ def summary(result: FixResult) -> list[str]:
     else:
         against = "the float model" if "reference_model" in options else "the original"
         sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
+    if metric := options.get("metric"):
+        sentences.append(f"It was judged by --metric {metric}, and not by a tolerance.")
     if compared := options.get("outputs"):
         names = ", ".join(map(repr, compared))
         sentences.append(f"Only {names} was compared: any other output may be wrong.")
@@ -146,9 +148,12 @@ def figures(result: FixResult) -> wording.Rows:
         rows.append((label, brief))
     if result.error_after is not None:
         rows.append(("Error after", f"{result.error_after:.2g}"))
+    scores = {"Score before": result.score_before, "Score after": result.score_after}
+    rows += [(label, f"{score:.5g}") for label, score in scores.items() if score is not None]
     if held and held.error is not None:
         label = f"On {count(len(held.samples), 'sample')} that the search never saw"
-        rows.append((label, f"{held.error:.2g}"))
+        score = "" if held.score is None else f", and a score of {held.score:.5g}"
+        rows.append((label, f"{held.error:.2g}{score}"))
     if held and held.failed:
         rows.append(("Held-back samples that failed, and joined the search", str(len(held.failed))))
     if result.fixed_ms is not None:
@@ -156,6 +161,8 @@ def figures(result: FixResult) -> wording.Rows:
         change = f" ({own / original - 1:+.1%})" if original else ""
         rows.append(("Latency before", f"{original:.3g} ms" if original else "it does not run"))
         rows.append(("Latency after", f"{own:.3g} ms{change}"))
+    if (before := result.quantised_before) is not None:
+        rows.append(("Quantised work", f"{before:.0%} before, {result.quantised_after:.0%} after"))
     if result.fp32_nodes or "convert" in result.options:
         rows.append(("Nodes in FP32", f"{len(result.fp32_nodes):,}"))
     return rows

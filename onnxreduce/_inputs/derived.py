@@ -17,6 +17,7 @@ from onnxreduce._inputs.shapes import Dimensions
 Kind = Literal["size", "other values", "shuffled", "larger", "masked"]
 
 _MOST_BYTES = 1 << 30
+_MOST_SWITCHES = 8
 # A list of integers this short may be a shape, an axis or a switch.
 _SHORT_LIST = 64
 # A mask that is added to scores holds 0, and a value below this.
@@ -90,6 +91,15 @@ class Derivation:
         # Some masks are 0 where a position is masked, and some are not.
         yield Proposal("masked", "a row of 0 in each mask", by(partial(_with_a_row, False)))
         yield Proposal("masked", "a row with no 0 in each mask", by(partial(_with_a_row, True)))
+        switches = [name for name, value in self._free.items() if _is_a_switch(value)]
+        for name in switches[:_MOST_SWITCHES]:
+            yield Proposal(
+                "other values", f"{name!r} switched over", [partial(self._switched, name)]
+            )
+
+    def _switched(self, name: str) -> Tensors:
+        value = self._free[name]
+        return self._sample.feeds | {name: np.asarray(value == 0, value.dtype)}
 
     def _each(self, rule: Callable[..., Any], feeds: Tensors) -> Tensors:
         random = np.random.default_rng(self._seed)
@@ -117,6 +127,11 @@ def _holds_data(value: np.ndarray) -> bool:
     if not value.size or value.dtype.kind in "OSUc":
         return False
     return _is_float(value) or value.ndim > 1 or value.size > _SHORT_LIST
+
+
+def _is_a_switch(value: np.ndarray) -> bool:
+    """One integer that is 0 or 1 is more often a size or an axis."""
+    return value.size == 1 and (value.dtype == bool or (_is_float(value) and is_binary(value)))
 
 
 def _mask_level(value: np.ndarray) -> float | None:

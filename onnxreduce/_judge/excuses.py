@@ -11,7 +11,7 @@ from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.verdict import Evidence, Job
 
-_LIKE_THE_USERS = ("size", "other values", "masked")
+_LIKE_THE_USERS = ("size", "other values")
 
 
 def has_to_fit(sample: Case) -> bool:

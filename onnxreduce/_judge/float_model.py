@@ -2,10 +2,11 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Difference, Failure
-from onnxreduce._core.request import Run
+from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.results import Conversion
 from onnxreduce._core.thresholds import ORDINARY_FP16_LOSS
 from onnxreduce._graph import protos
@@ -17,7 +18,7 @@ from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.conversion.comparison import Comparison
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.metric import Metric
-from onnxreduce._judge.reference import Reference
+from onnxreduce._judge.reference import MOST_KEPT_SAMPLES, Reference
 from onnxreduce._judge.verdict import Evidence, Job
 
 
@@ -42,7 +43,11 @@ class FloatModel(Reference):
         self.folder.mkdir()
         self._model, weights_digest, _ = load(path, self.folder)
         self.identity = {"float model": Case(self._model, {}).key + weights_digest}
+        self._beside = replace(self.sides, scratch=Scratch(self.folder))
         self._latest: Comparison | None = None
+        self._float_run = lru_cache(MOST_KEPT_SAMPLES)(
+            lambda sample: self._beside.record(self.on_inputs_of(sample))
+        )
 
     def baseline(self, job: Job) -> tuple[Case, Run]:
         """A change may take the model nearer to the float one, so it is its own baseline."""
@@ -54,11 +59,15 @@ class FloatModel(Reference):
             return evidence
         if isinstance(job.sample, Derived):  # The scales were not calibrated for it.
             return evidence.seeing(failures=(), reading={"has_margin": True})
-        comparison = self.comparison(job.case)
+        comparison = self.comparison(job.case, job.sample)
         failures = comparison.failures(evidence.actual)
         lost = tuple(replace(each, rounding=True) for each, _ in failures)
         figures = {"error": comparison.error(evidence.actual), "has_margin": not lost}
         return evidence.seeing(failures=lost, reading=figures)
+
+    def right_outputs(self, job: Job, evidence: Evidence) -> Tensors:
+        is_derived = isinstance(job.sample, Derived)
+        return evidence.expected if is_derived else self._float_run(job.sample).outputs
 
     def on_inputs_of(self, case: Case) -> Case:
         feeds = {}
@@ -77,26 +86,26 @@ class FloatModel(Reference):
         inputs = required_inputs(self._model)
         return all(allows(protos.dims(each.type), case.feeds[each.name].shape) for each in inputs)
 
-    def comparison(self, case: Case) -> Comparison:
-        """Only the latest is kept, as each holds every tensor of both models."""
+    def comparison(self, case: Case, sample: Case | None = None) -> Comparison:
+        """`case` may be a changed `sample`. Only the latest is kept, as it holds every tensor."""
         latest = self._latest
         if latest is None or latest.case is not case:
-            beside = replace(self.sides, scratch=Scratch(self.folder))
-            latest = self._latest = Comparison(self.metric, case, beside, self.on_inputs_of(case))
+            original, run = self.on_inputs_of(case), self._float_run(sample or case)
+            latest = self._latest = Comparison(self.metric, case, self._beside, original, run)
         return latest
 
-    def loss(self, case: Case, evidence: Evidence) -> Loss:
+    def loss(self, case: Case, evidence: Evidence, low_score: Failure | None) -> Loss:
         """`evidence` is from the usual check of the case, against itself on the reference."""
         comparison, usual = self.comparison(case), evidence.observation.failures
         actual, defined = evidence.actual, comparison.as_defined
         own = comparison.error(defined) if defined else None
         added = comparison.error(actual, defined) if actual and defined else None
+        lost = partial(comparison.failures, low_score=low_score)
         is_wrong = any(not each.rounding for each in usual)
         is_the_targets = usual and (
-            not defined
-            or ((added or 0) > (own or 0) and (is_wrong or not comparison.failures(defined)))
+            not defined or ((added or 0) > (own or 0) and (is_wrong or not lost(defined)))
         )
-        failures = comparison.failures(actual) if actual and not is_the_targets else []
+        failures = lost(actual) if actual and not is_the_targets else []
         figures = Conversion(
             matched=len(comparison.twins.of),
             tensors=len(comparison.twins.tensors),

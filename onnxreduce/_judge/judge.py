@@ -94,12 +94,20 @@ class Judge:
 
     def ask(self, jobs: Sequence[Job], tries: int = 1, sought: Sought | None = None) -> Verdict:
         """Run each job this many times, up to the first run that does not pass."""
-        return _concluded(self.runs(jobs, tries, sought), lambda verdict: not verdict.passes)
+        rounds = (self._round(jobs, attempt, sought) for attempt in range(tries))
+        return self._concluded(rounds, sought, lambda verdict: not verdict.passes)
 
     def runs(self, jobs: Sequence[Job], tries: int, sought: Sought | None) -> Iterator[Verdict]:
         """The verdict of each of those runs by itself."""
-        for attempt, job in itertools.product(range(tries), jobs):
+        return (run for attempt in range(tries) for run in self._round(jobs, attempt, sought))
+
+    def _round(self, jobs: Sequence[Job], attempt: int, sought: Sought | None) -> Iterator[Verdict]:
+        for job in jobs:
             yield Verdict(job.sample, self.scheduler.result(self.trial(job), attempt), sought)
+
+    def by_the_task(self, runs: Iterable[Verdict]) -> Iterable[Verdict]:
+        """One run of each sample, as --metric sees them."""
+        return self.metric.task.judged(runs) if self.metric.task else runs
 
     def verify(
         self,
@@ -110,14 +118,14 @@ class Judge:
     ) -> Verdict:
         """The last word on written files: in new processes, with no journal and no deadline."""
 
-        def runs() -> Iterator[Verdict]:
-            for attempt, job in itertools.product(range(tries), jobs):
+        def runs(attempt: int) -> Iterator[Verdict]:
+            for job in jobs:
                 if not (attempt and _needs_an_engine_of_its_own(job)):
                     evidence = self.examine(job, attempt)
                     yield Verdict(job.sample, evidence.observation, sought, evidence)
 
         with self.sides.workers.fresh():
-            return _concluded(runs(), until)
+            return self._concluded(map(runs, range(tries)), sought, until)
 
     def failing_evidence(self, job: Job, sought: Sought | None, tries: int) -> Evidence | None:
         """The outputs and the log of a run that shows the failure, or with no `sought` any.
@@ -192,9 +200,16 @@ class Judge:
         if job.is_reviewed:
             evidence = self.reference.review(job, evidence)
         evidence = evidence if job.original is None else self._as_a_change(job, evidence)
-        evidence = with_excuses(job, evidence, self.metric)
+        evidence = self._scored(job, with_excuses(job, evidence, self.metric))
         engine = settings.get("engine", "")
         return self._keep(job.case, evidence, engine) if job.is_whole else evidence
+
+    def _scored(self, job: Job, evidence: Evidence) -> Evidence:
+        task = self.metric.task
+        if task is None or job.sample.model is not task.model or not evidence.actual:
+            return evidence
+        right = self.reference.right_outputs(job, evidence)
+        return evidence.seeing(scores=task.scores(right, evidence.actual, evidence.criteria))
 
     def _build_settings(self, job: Job, attempt: int) -> dict[str, Any]:
         """The job's own, and whether TensorRT times its tactics anew or may reuse an engine."""
@@ -313,22 +328,28 @@ class Judge:
         reason = "change: the model's function is not seen to be kept"
         return evidence if is_kept else Evidence(Observation(unresolved=reason))
 
-
-def _concluded(runs: Iterable[Verdict], until: Callable[[Verdict], bool]) -> Verdict:
-    """The verdict of the last run, with the counts and the figures of all up to it."""
-    errors, failed, has_margin = [], 0, True
-    for builds, run in enumerate(runs, 1):
-        figures = run.seen.reading if isinstance(run.seen.reading, dict) else {}
-        if figures.get("error") is not None:
-            errors.append(figures["error"])
-        failed += run.failure is not None
-        has_margin = has_margin and run.passes and figures.get("has_margin", True)
-        error = max(errors, default=None)
-        verdict = replace(run, builds=builds, failed_builds=failed, error=error)
-        verdict = replace(verdict, has_margin=has_margin)
-        if until(verdict):
-            break
-    return verdict
+    def _concluded(
+        self,
+        rounds: Iterable[Iterable[Verdict]],
+        sought: Sought | None,
+        until: Callable[[Verdict], bool],
+    ) -> Verdict:
+        """The verdict of the last run, with the counts and the figures of all up to it."""
+        # A failure that is sought was found by the tolerance.
+        runs = itertools.chain.from_iterable(rounds if sought else map(self.by_the_task, rounds))
+        errors, failed, has_margin = [], 0, True
+        for builds, run in enumerate(runs, 1):
+            figures = run.seen.reading if isinstance(run.seen.reading, dict) else {}
+            if figures.get("error") is not None:
+                errors.append(figures["error"])
+            failed += run.failure is not None
+            has_margin = has_margin and run.passes and figures.get("has_margin", True)
+            error = max(errors, default=None)
+            verdict = replace(run, builds=builds, failed_builds=failed, error=error)
+            verdict = replace(verdict, has_margin=has_margin)
+            if until(verdict):
+                break
+        return verdict
 
 
 def _needs_an_engine_of_its_own(job: Job) -> bool:

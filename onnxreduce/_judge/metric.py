@@ -19,6 +19,7 @@ from onnxreduce._graph.randomness import random_tensors
 from onnxreduce._judge import rounding
 from onnxreduce._judge.criterion import Criterion, compare
 from onnxreduce._judge.parts import parts
+from onnxreduce._judge.task import Task
 from onnxreduce._judge.verdict import Evidence
 from onnxreduce._run.sides import Sides
 
@@ -33,6 +34,7 @@ class Metric:
     sides: Sides
     own_outputs: Set[str]
     """Those of the user's model."""
+    task: Task | None = None
     former_names: Mapping[str, str] = field(default_factory=dict)
     """For an anonymised model: the user's name for each tensor."""
 
@@ -57,6 +59,14 @@ class Metric:
                     f"--ignore-padding needs an output of numbers whose shape starts with that of "
                     f"{mask!r}, {list(case.feeds[mask].shape)}, and there is none. Leave it out."
                 )
+        if self.task and (values := self.sides.record(case).outputs):
+            criteria = self.criteria(case, values)
+            if not self.task.covered(values, criteria):
+                raise InputError(
+                    f"--metric {options.metric} fits no output: it needs rows of several values "
+                    "along the last axis. Leave it out, or give a function of your own."
+                )
+            self.task.scores(values, values, criteria)  # A faulty function raises before any build.
         compares = options.convert or not options.build_only
         random = random_tensors(self.sides.source(case)) if compares else set()
         if skipped := sorted(random.intersection(options.outputs or outputs)):

@@ -44,6 +44,9 @@ class SavedOutputs(Reference):
         is_firm = not all(each.is_default for each in direct.criteria.values())
         return direct if is_firm else replace(direct, observation=seen)
 
+    def right_outputs(self, job: Job, evidence: Evidence) -> Tensors:
+        return self._outputs(job.sample) if job.sample in self._values else evidence.expected
+
     def require_agreement(self, examine: Callable[[Job], Evidence]) -> None:
         """Raise unless the baseline gives them too: it alone can say what a cut should give."""
         for case in self._values:

@@ -80,6 +80,8 @@ class Verdict:
     """For a changed model: the largest relative L2 error of any run, if values were compared."""
     has_margin: bool = False
     """For a changed model: every run passed with room for other inputs."""
+    score: float | None = None
+    """With --metric: that of all samples together."""
 
     @property
     def answer(self) -> bool | None:

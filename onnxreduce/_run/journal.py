@@ -14,7 +14,7 @@ from onnxreduce._core.trial import Observation, Trial
 # model is then checked again, as is whatever ended in an error. The other answers stay, unless a
 # model that is checked again now gets another verdict.
 _RULES = 6
-_OPTIONAL = ("forgiven", "void", "is_cut_short", "fused", "stand_in", "pinned")
+_OPTIONAL = ("forgiven", "void", "is_cut_short", "fused", "stand_in", "pinned", "scores")
 
 
 class Journal:

@@ -7,7 +7,7 @@ import uuid
 from pathlib import Path
 
 from onnxreduce._core import files
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import Options, metric_script
 from onnxreduce._core.settings import PATH_SETTINGS, paths_in
 from onnxreduce._judge.users_check import programs_of
 from onnxreduce._session.session import Session
@@ -32,7 +32,7 @@ def fingerprint(session: Session) -> str:
     names = _ALWAYS_COUNTED.union(options.portable()) - EFFORT_OPTIONS
     settings = {name: getattr(options, name) for name in names}
     # What a function depends on cannot be known, so its answers are never reused.
-    settings["check"] = uuid.uuid4().hex if callable(options.check) else options.check
+    settings |= {name: uuid.uuid4().hex for name, value in settings.items() if callable(value)}
     parts = {
         # The samples at other sizes follow from the first.
         "cases": [case.key for case in session.cases[: len(session.samples.feeds)]],
@@ -50,4 +50,5 @@ def programs(options: Options) -> list[Path]:
     """The files that settings name, such as plugins, and the check's own."""
     paths = [Path(each) for name in PATH_SETTINGS for each in paths_in(getattr(options, name))]
     paths += programs_of(options)
+    paths += [Path(script[0])] if (script := metric_script(options.metric)) else []
     return [path for path in paths if os.path.isfile(path)]

@@ -3,17 +3,20 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.failure import Failure
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.thresholds import HARMLESS_ROUNDING
-from onnxreduce._core.words import quoted
+from onnxreduce._core.words import count, quoted
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.float_model import Loss
 from onnxreduce._judge.judge import Judge
+from onnxreduce._judge.task import LOW_SCORE
 from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._report import wording
 from onnxreduce._run.validity import is_unsupported
@@ -49,48 +52,67 @@ def admit_checks(session: Session) -> None:
 def first_check(session: Session) -> FirstCheck:
     """Judge the model, and give the session its notes on what was tried."""
     judge, cursor = session.judge, session.cursor
-    verdict = first_failure(session, session.cases)
+    verdict = first_failure(session, session.cases, by_the_task=True)
+    if judge.metric.task and verdict.score is not None and not session.options.fix:
+        sentence = judge.metric.task.sentence(verdict.score)
+        session.note(f"On {count(len(session.samples_only), 'sample')}, {sentence}.")
     if verdict.fails and session.purpose == "shrink":
         histories = (cursor.history(judge.trial(Job(case))) for case in session.cases)
         slowest = max(seen.seconds for history in histories for seen in history)
         session.sides.time_limit.pace(verdict.seen.failures[0], slowest)
 
     def judged(case: Case) -> Verdict:
-        return Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True))))
+        run = Verdict(case, cursor.observe(judge.trial(Job(case, is_whole=True))))
+        return next(iter(judge.by_the_task([run])))
 
     if not session.options.fix:  # Its report is about the changed model.
         session.notes += session.further.tried(verdict, judged)
     if session.saved and session.purpose in ("diagnose", "shrink") and not verdict.fails:
         for case in session.samples_only:
-            if failure := _reviewed(judge, case).failure:
+            if failure := next(iter(judge.by_the_task([_reviewed(judge, case)]))).failure:
                 raise InputError(
                     f"The target differs from --expected in {failure.output!r} "
                     f"({failure.message}), but it is within the tolerance of the reference, so "
                     "there is nothing to reduce."
                 )
     cases = [e for e in session.samples_only if e is verdict.sample or not verdict.fails]
-    return FirstCheck(verdict, _worst_loss(session, cases))
+    first = FirstCheck(verdict, _worst_loss(session, cases, low := _low_score(verdict)))
+    is_to_be_shrunk = session.purpose in ("diagnose", "shrink") and not session.options.fix
+    if low and low is verdict.failure and is_to_be_shrunk and not first.harm:
+        raise InputError(
+            f"In {low.output!r}, {low.message}. But every value is within the tolerance, so there "
+            "is nothing to reduce. Set a tighter one with --atol and --rtol."
+        )
+    return first
 
 
-def first_failure(session: Session, cases: Sequence[Case]) -> Verdict:
+def first_failure(session: Session, cases: Sequence[Case], *, by_the_task: bool = False) -> Verdict:
     """The verdict on the first case that fails. Passes are repeated, as builds differ."""
-    judge, cursor = session.judge, session.cursor
+    judge, cursor, builds = session.judge, session.cursor, itertools.count(1)
     is_reviewed = session.saved is not None and session.purpose in ("check", "replay")
-    runs = itertools.product(range(judge.repeats), cases)
-    for builds, (attempt, case) in enumerate(runs, 1):
+
+    def run(attempt: int, case: Case) -> Verdict:
         ahead = judge.repeats - attempt if attempt and not judge.reuses_engine else 1
         trial = judge.trial(Job(case, is_whole=True, is_reviewed=is_reviewed))
         seen = cursor.observe_again(trial, ahead)
-        verdict = Verdict(case, seen, evidence=judge.kept_evidence(case), builds=builds)
-        require_verdict(session, verdict)
-        if session.purpose == "check" and verdict.evidence and verdict.evidence.remark:
-            session.note(verdict.evidence.remark)
-        if counts(session, verdict):
-            if verdict.evidence:
-                # The search starts from the tactics that fail.
-                session.sides.timings.begin(verdict.evidence.details.get("timings", b""))
-            return verdict
+        return Verdict(case, seen, evidence=judge.kept_evidence(case), builds=next(builds))
+
+    for attempt in range(judge.repeats):
+        runs = map(partial(run, attempt), cases)
+        for verdict in judge.by_the_task(runs) if by_the_task else runs:
+            require_verdict(session, verdict)
+            if session.purpose == "check" and verdict.evidence and verdict.evidence.remark:
+                session.note(verdict.evidence.remark)
+            if _low_score(verdict) or counts(session, verdict):
+                if verdict.evidence:
+                    # The search starts from the tactics that fail.
+                    session.sides.timings.begin(verdict.evidence.details.get("timings", b""))
+                return verdict
     return replace(verdict, seen=replace(verdict.seen, failures=()))
+
+
+def _low_score(verdict: Verdict) -> Failure | None:
+    return next((each for each in verdict.seen.failures if each.signature == LOW_SCORE), None)
 
 
 def counts(session: Session, verdict: Verdict) -> bool:
@@ -156,11 +178,12 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
 
 def _reviewed(judge: Judge, sample: Case) -> Verdict:
     """The sample's latest run against the user's saved outputs or float model."""
-    evidence = judge.reference.review(Job(sample), judge.evidence_of_whole(sample))
+    own = judge.evidence_of_whole(sample)
+    evidence = judge.reference.review(Job(sample), own).seeing(scores=own.observation.scores)
     return Verdict(sample, evidence.observation, evidence=evidence)
 
 
-def _worst_loss(session: Session, cases: Sequence[Case]) -> Loss | None:
+def _worst_loss(session: Session, cases: Sequence[Case], low: Failure | None) -> Loss | None:
     if session.float_model is None or not cases:
         return None
     worst = None
@@ -168,7 +191,7 @@ def _worst_loss(session: Session, cases: Sequence[Case]) -> Loss | None:
         evidence = session.judge.evidence_of_whole(case)
         if evidence.observation.unresolved:
             require_verdict(session, Verdict(case, evidence.observation))
-        loss = session.float_model.loss(case, evidence)
+        loss = session.float_model.loss(case, evidence, low)
         if worst is None or loss.failures or (loss.figures.error or 0) > (worst.figures.error or 0):
             worst = loss
         if loss.failures:

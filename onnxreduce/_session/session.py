@@ -16,6 +16,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
+from onnxreduce._core.thresholds import DEFAULT_MIN_SCORE
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.load import load
@@ -31,6 +32,8 @@ from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.reference import Reference
 from onnxreduce._judge.saved_outputs import SavedOutputs
+from onnxreduce._judge.scores import scorer
+from onnxreduce._judge.task import Task
 from onnxreduce._judge.users_check import reads_fixed_path, users_check
 from onnxreduce._run import layer_settings
 from onnxreduce._run.cursor import JournalCursor
@@ -80,7 +83,9 @@ class Session:
         if ranges := ranges_of_the_samples(self.cases, sides):
             self.options = options = replace(options, **ranges)
             sides = replace(sides, target=target.having(**ranges), given=target.having(**ranges))
-        metric = Metric(options, sides, set(protos.names(proto.graph.output)))
+        metric = Metric(
+            options, sides, set(protos.names(proto.graph.output)), _task(options, proto)
+        )
         self.notes = [*self.samples.notes, *notes]
         self.notes += metric.admit(first) if options.check is None else []
         self.notes += require_two_sides(sides, first)
@@ -157,6 +162,11 @@ def open_session(
         session = Session(model, inputs, options, workers, purpose)
         with session.scheduler:
             yield session
+
+
+def _task(options: Options, model: onnx.ModelProto) -> Task | None:
+    least = DEFAULT_MIN_SCORE if options.min_score is None else options.min_score
+    return None if options.metric is None else Task(scorer(options.metric), least, model)
 
 
 def _checks_at_once(case: Case, options: Options, sides: Sides) -> int:

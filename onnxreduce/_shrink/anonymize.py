@@ -32,6 +32,7 @@ _FILE_NAMES = {
     "reference_model": _HIDDEN,
     "expected": _HIDDEN,
     "data_loader_script": _HIDDEN,
+    "metric": _HIDDEN,
 }
 _SHOWN_VALUES = 8
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Min", "Max", "Equal", "Less", "Greater")

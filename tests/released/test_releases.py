@@ -59,7 +59,8 @@ def test_a_fix_goes_on_from_its_journal(old, monkeypatch):
     result = onnxreduce.fix(model, inputs, output_dir=old / "fix", target="onnx-reference")
     assert result.status == "fixed" and not (old / "fix" / "previous").exists()
     # All of its checks were of the whole model, and newer rules make each of those once more.
-    assert set(before) <= set(report(old / "fix")) and result.checks == 2 * before["checks"]
+    checks = 2 * before["checks"] + len(result.further_inputs)
+    assert set(before) <= set(report(old / "fix")) and result.checks == checks
 
 
 @ort_faults

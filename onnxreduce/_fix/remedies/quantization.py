@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._fix.remedies.remedy import Remedy, at_nodes
-from onnxreduce._graph import protos
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable, Operand, Scope
 
 _LEVELS = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16, TensorProto.UINT16)
@@ -58,15 +58,24 @@ def _parameters(scope: Scope, node: NodeProto) -> tuple[Operand, Operand] | None
     return scale.astype(np.float32).reshape(shape), zero.astype(np.float32).reshape(shape)
 
 
-def _unquantized(float_weight: FloatWeight, scope: Scope, node: NodeProto) -> str | None:
-    if node.op_type != "DequantizeLinear":
-        return None
-    if quantize := scope.producer(node.input[0], "QuantizeLinear"):
+def _unquantized(
+    float_weight: FloatWeight, scope: Scope, node: NodeProto
+) -> str | list[str] | None:
+    """At a DequantizeLinear, all of its readers get floats. At another node, only that does."""
+    if node.op_type == "DequantizeLinear":
+        return _float_of(float_weight, scope, node)
+    makers = filter(None, (scope.producer(name, "DequantizeLinear") for name in node.input))
+    floats = {each.output[0]: _float_of(float_weight, scope, each) for each in makers}
+    return scope.again_reading(floats) if floats and node.op_type not in ops.QDQ else None
+
+
+def _float_of(float_weight: FloatWeight, scope: Scope, dequantize: NodeProto) -> str:
+    if quantize := scope.producer(dequantize.input[0], "QuantizeLinear"):
         return str(quantize.input[0])
-    weight = float_weight(node.output[0])
-    if weight is None or list(weight.shape) != scope.dims(node.input[0]):
+    weight = float_weight(dequantize.output[0])
+    if weight is None or list(weight.shape) != scope.dims(dequantize.input[0]):
         raise Inapplicable("the float model has no such weight")
-    return scope.constant(scope.like(node.input[1], weight))
+    return scope.constant(scope.like(dequantize.input[1], weight))
 
 
 _ACTION = "Compute the quantisation at {} in floating point, which gives up INT8 kernels there."

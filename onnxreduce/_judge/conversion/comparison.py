@@ -1,7 +1,7 @@
 """One sample of a converted model, held against the float model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from onnx import NodeProto
 
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Difference, Failure
-from onnxreduce._core.request import Tensors
+from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.thresholds import (
     BROKEN_PLACE,
     BROKEN_PLACE_SHARE,
@@ -41,11 +41,13 @@ _LISTING = ("TopK", "NonMaxSuppression", "NonZero", "Unique")
 class Comparison:
     """Says how far outputs lie from the float model's, and which places are to blame."""
 
-    def __init__(self, metric: Metric, case: Case, beside: Sides, original: Case) -> None:
-        """`beside` are the same sides, in the folder that has the `original`'s weights."""
+    def __init__(self, metric: Metric, case: Case, beside: Sides, original: Case, run: Run) -> None:
+        """`beside` are the same sides, in the folder that has the `original`'s weights.
+
+        `run` is the original's.
+        """
         self.case = case
         self._sides, self._beside, self._original = metric.sides, beside, original
-        run = beside.record(original)
         if run.problem:
             raise InputError(f"The reference cannot run --reference-model: {run.message}")
         own = {each.name for each in case.model.graph.output}
@@ -56,6 +58,7 @@ class Comparison:
                 f"The model and --reference-model share no output to compare: one has "
                 f"{sorted(own)}, and the other {sorted(run.outputs)}."
             )
+        self._scored = metric.task.covered(self.expected, self._criteria) if metric.task else []
         operators = {node.op_type for node in protos.all_nodes(case.model)}
         is_quantised = any(word in each for each in operators for word in _QUANTISED)
         self._ordinary = ORDINARY_QUANTISED_LOSS if is_quantised else ORDINARY_FP16_LOSS
@@ -76,8 +79,13 @@ class Comparison:
         judged = self._judged.items()
         return max(_error(expected[name], outputs.get(name), each) for name, each in judged)
 
-    def failures(self, outputs: Tensors) -> list[tuple[Failure, Criterion]]:
-        """The outputs that have lost more than is ordinary, the worst first."""
+    def failures(
+        self, outputs: Tensors, low_score: Failure | None = None
+    ) -> list[tuple[Failure, Criterion]]:
+        """The outputs that have lost more than is ordinary, or than the score allows."""
+        if low_score and (name := low_score.output):
+            error = _error(self.expected[name], outputs.get(name), self._criteria[name])
+            return [(low_score, Criterion(min(error, 1) / 2, math.inf))]
         lost = self._beyond(outputs, self._ordinary)
         if lost and self.near_ties:
             # What follows from those choices is excused, and no more.
@@ -124,6 +132,19 @@ class Comparison:
         """The worst places, each with the error that it alone gives the output."""
         return self._explaining(ranked(self._damages, self._effect))
 
+    def effect_of_operands(self, readers: Set[str]) -> float:
+        """The error that the output gets if only these nodes read converted values."""
+        nodes = [each for each in self.case.model.graph.node if each.name in readers]
+        operands = {name for node in nodes for name in node.input}
+        results = {name for node in nodes for name in node.output}
+        # A weight's error shows in its reader's own result.
+        own = [
+            e
+            for e in self._damages
+            if e.place.output in (operands if e.place.only_converts else results)
+        ]
+        return self._effect(own, readers)
+
     def error_without(self, damage: Damage) -> float | None:
         """The converted model's, once the error of one place is taken out of its result."""
         name, right = damage.place.output, self.twins.value(damage.place.output)
@@ -146,7 +167,8 @@ class Comparison:
     def _judged(self) -> dict[str, Criterion]:
         """By output: the whole of it, unless the conversion has kept that and lost a part."""
         criteria = dict(self._criteria)
-        for name, whole in self._criteria.items() if self.as_defined else ():
+        unscored = [each for each in criteria.items() if each[0] not in self._scored]
+        for name, whole in unscored if unscored and self.as_defined else ():
             expected, actual = self.expected[name], (self.as_defined or {}).get(name)
             if whole.is_default and _error(expected, actual, whole) <= self._ordinary:
                 criteria[name] = _lost_part(expected, actual, whole) or whole
@@ -159,6 +181,8 @@ class Comparison:
         for name, criterion in self._judged.items():
             expected, actual = (right or self.expected)[name], outputs.get(name)
             error = _error(expected, actual, criterion)
+            if name in self._scored and error < math.inf:
+                continue
             whole = replace(criterion, rel_l2=limit, rel_max=math.inf)
             wide = criterion if criterion.part else whole
             is_suspect = error > limit or not criterion.is_default
@@ -181,8 +205,8 @@ class Comparison:
             return None
         return Damage(place, result, relative_error(expected, result))
 
-    def _effect(self, damages: Sequence[Damage]) -> float:
-        run = self._beside.record(case := with_errors(self.twins, damages))
+    def _effect(self, damages: Sequence[Damage], readers: Set[str] | None = None) -> float:
+        run = self._beside.record(case := with_errors(self.twins, damages, readers))
         if run.problem:
             return math.inf  # A NaN has become an index, say.
         pairs = zip(self._original.model.graph.output, case.model.graph.output, strict=True)

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,13 +54,17 @@ def ranked(
     return sorted(worst, key=lambda each: (-each[1], min(each[0].place.nodes)))
 
 
-def with_errors(twins: Twins, damages: Sequence[Damage]) -> Case:
-    """The float model, in which each tensor has its places' errors for the nodes that they feed."""
+def with_errors(twins: Twins, damages: Sequence[Damage], only: Set[str] | None = None) -> Case:
+    """The float model, in which each tensor has its places' errors for the nodes that they feed.
+
+    With `only`, no other nodes read what a Q/DQ pair or a Cast gives.
+    """
     editor = Editor(twins.original.case)
     by_twin: dict[str, list[Damage]] = {}
     for each in damages:
         by_twin.setdefault(twins.of[each.place.output], []).append(each)
     readers = {each: twins.readers(each.place) for each in damages}
+    readers |= {each: only for each in damages if only and each.place.only_converts}
     made: dict[tuple[str, Damage], str] = {}
 
     def damaged(scope: Scope, name: str, damage: Damage) -> str:
