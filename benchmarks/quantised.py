@@ -22,7 +22,7 @@ import onnxreduce
 from benchmarks.measure import print_header, print_row
 
 NAME = "Xenova/all-MiniLM-L6-v2"
-BATCH, TOKENS, SAMPLES = 32, 32, 4
+BATCH, TOKENS, SAMPLES = 16, 32, 4
 POOLING = """<ir_version: 6, opset_import: ["" : 13]>
 pool (float[B,S,384] last_hidden_state, int64[B,S] attention_mask) => (float[B,384] embedding)
 <int64[1] tokens = {1}, int64[1] last = {2}> {

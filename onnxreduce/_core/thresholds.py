@@ -90,5 +90,7 @@ HEADROOM = 4
 FIX_MARGIN = 0.8
 # A change is needed, even within the tolerance, if without it the error grows by this factor.
 MOST_ERROR_GROWTH = 1.5
+# A conversion that passes anyway may take so much longer, if its error falls by this share.
+PRICE_OF_ACCURACY, GAIN_IN_ACCURACY = 0.1, 0.2
 # A smaller gain in latency is within the noise of the measurement.
 LEAST_SPEED_GAIN = 0.02

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from onnxreduce._core.thresholds import APPROXIMATION_ERROR, BROKEN_PLACE_SHARE
+from onnxreduce._core.thresholds import APPROXIMATION_ERROR
 from onnxreduce._fix.plan import Plan, PlanBuilder
 from onnxreduce._fix.quantised_work import quantised_products, work_by_product
 from onnxreduce._fix.remedies import precision
@@ -57,12 +57,11 @@ class HigherPrecision:
         return lambda name: costs.get(name, ("", 0))
 
     def _to_leave_in_float(self, comparison: Comparison) -> Iterator[list[str]]:
-        """The one worst place; all that feed no product; and then more and more products."""
+        """One broken place; all that feed no product; and then more and more products."""
         graph = comparison.case.model.graph
-        for worst, effect in comparison.ranking[:1]:
-            if effect > BROKEN_PLACE_SHARE * comparison.error(comparison.as_defined or {}):
-                nodes = (graph.node[index] for index in sorted(worst.place.nodes))
-                yield [each.name for each in nodes if each.op_type in ops.QDQ]
+        if broken := comparison.broken_place(comparison.as_defined or {}):
+            nodes = (graph.node[index] for index in sorted(broken.nodes))
+            yield [each.name for each in nodes if each.op_type in ops.QDQ]
         products = quantised_products(comparison.case.model)
         work, each = work_by_product(comparison.twins.converted), self._session.scheduler.each
         effects = each(lambda name: comparison.effect_of_operands({*products[name]}), [*products])

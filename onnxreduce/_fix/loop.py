@@ -152,7 +152,9 @@ class FixLoop:
         """Give more of the model a higher precision, if that makes it pass or gives it a margin."""
         self._repairs.report_progress("precision")
         guesses = self._repairs.higher_precisions(self.plan, verdict.sample)
-        first, again = itertools.tee(each for each in guesses if each != self.plan)
+        first, again, ahead = itertools.tee((each for each in guesses if each != self.plan), 3)
+        if (scheduler := self._repairs.scheduler).jobs > 1:
+            scheduler.each(self._ask, list(ahead))
         plan = first_that_suffices(first, lambda each: self._ask(each).has_margin)
         if plan is None and verdict.fails:
             plan = first_that_suffices(again, lambda each: self._ask(each).answer)
@@ -161,9 +163,11 @@ class FixLoop:
 
     def _refine(self) -> Verdict | None:
         """Take back what a passing plan does not need. Returns a failure on other inputs."""
-        repairs, verdict = self._repairs, self._ask(self.plan)
-        if repairs.converts and not verdict.has_margin and self._raise_precision(verdict):
-            self.passing.append(self.plan)
+        repairs = self._repairs
+        if repairs.converts:
+            self._keep(repairs.with_free_accuracy(self.plan, self.samples))
+            if not (verdict := self._ask(self.plan)).has_margin and self._raise_precision(verdict):
+                self.passing.append(self.plan)
         self._keep(full := repairs.with_precautions(self.plan, self.samples))
         while True:
             repairs.report_progress("take back")
@@ -234,14 +238,16 @@ def take_back(
     rewrites = _by_remedy(each for each in optional if not each.remedy.costs_speed)
     builds, is_minimal = _MOST_TIMED_BUILDS if repairs.builds_are_slow else _MOST_BUILDS, True
     kept = list(plan)
-    for chunks in (rewrites, *(_by_cost(costly, repairs.costs(plan)) if costly else ())):
+    dear, free = _by_cost(costly, repairs.costs(plan)) if costly else ([], [])
+    # What gains no time is not worth many builds.
+    for chunks, most in ((rewrites, builds), (dear, builds), (free, builds // 8)):
         least = minimise(
             kept,
             suffices,
             chunks,
             # With no change at all, it is the original, which is known to fail.
             may_be_empty=repairs.converts,
-            most_tests=builds,
+            most_tests=min(builds, most),
             at_once=repairs.scheduler.jobs,
             each=repairs.scheduler.each,
             on_smaller=lambda changes: keep(repairs.applicable(tuple(changes))),
@@ -261,7 +267,7 @@ def _by_remedy(changes: Iterable[Change]) -> list[list[Change]]:
 def _by_cost(
     changes: list[Change], cost: Callable[[str], tuple[str, float]]
 ) -> Iterator[list[list[Change]]]:
-    """A chunk for each operator, the dearest first. What costs nothing gets the margin left."""
+    """A chunk for each operator, the dearest first; and then those of what costs nothing."""
     for is_free in (False, True):
         chunks: dict[str, list[Change]] = {}
         for change in sorted(changes, key=lambda each: -cost(each.place)[1]):

@@ -122,7 +122,8 @@ class PlanBuilder:
         is_pinned = self.pins_layers and draft.in_fp32 and settings.get("fp16") is not False
         pins = fp32_pins(case, draft.in_fp32, self._own) if is_pinned else {}
         in_its_precisions = self._lowering or widen_nodes
-        return Build(in_its_precisions(case, draft.in_fp32), pins | settings)
+        case = in_its_precisions(case, draft.in_fp32)
+        return Build(widen_nodes(case, draft.summed_in_fp32, rounds_each=True), pins | settings)
 
 
 def with_values_of(sample: Case, changed: Case) -> Case:

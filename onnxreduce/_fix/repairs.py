@@ -6,26 +6,32 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from onnx import NodeProto
 
 from onnxreduce._core.results import Blocker
-from onnxreduce._core.thresholds import FP32_BITS, LEAST_SPEED_GAIN, TF32_BITS
+from onnxreduce._core.thresholds import (
+    FP32_BITS,
+    GAIN_IN_ACCURACY,
+    LEAST_SPEED_GAIN,
+    PRICE_OF_ACCURACY,
+    TF32_BITS,
+)
 from onnxreduce._explain.causes import explain
 from onnxreduce._fix import blockers, cures, latency
 from onnxreduce._fix.headroom import Headroom
 from onnxreduce._fix.higher_precision import HigherPrecision
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder, with_values_of
 from onnxreduce._fix.remedies.barriers import opposite
+from onnxreduce._fix.remedies.precision import FP32_SUMS
 from onnxreduce._fix.remedies.remedy import WHOLE, Remedy, at_nodes
-from onnxreduce._graph import protos, provenance
+from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source
 from onnxreduce._inputs.derived import Derived
-from onnxreduce._judge.excuses import has_to_fit
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import require_verdict
 from onnxreduce._session.run import RunSession
@@ -34,6 +40,7 @@ from onnxreduce._shrink.faults import Faults
 
 # Each costs a build of the whole model, and another if it is timed.
 _FEWEST_FINALISTS, _MOST_FINALISTS = 3, 6
+_SUMS = "That makes the error smaller, and costs little or no time."
 _PRECAUTION = "This looks like the place of a fault, and no sample would show if it were wrong too."
 
 
@@ -79,16 +86,36 @@ class Repairs:
         """Of plans that are about as fast, the earliest, which is the plainest."""
         if len(plans) == 1 or not self.session.judge.compares_values:
             return plans[0]
+        return self._first_within(LEAST_SPEED_GAIN, plans)
+
+    def with_free_accuracy(self, plan: Plan, samples: Sequence[Case]) -> Plan:
+        """Have matrix products sum in FP32, where that lowers the error and costs little time."""
+        session, builder = self.session, self.builder
+        if not (session.sides.is_tensorrt and session.judge.compares_values):
+            return plan
+        graph = builder.draft(plan).case.model.graph
+        # Casts inside an attention may stop its fusion, so it is tried without them too.
+        fixed = ops.fixed_tensors(graph)
+        choices = graph.node, [node for node in graph.node if not fixed.isdisjoint(node.input[:2])]
+        extended = partial(builder.extended, plan, FP32_SUMS, why=_SUMS, basis="precaution")
+        plans = [*dict.fromkeys([plan, *(extended(e.name for e in each) for each in choices)])]
+        verdicts = self.scheduler.each(lambda each: self.ask(each, samples), plans)
+        errors = {p: e.error or 0 for p, e in zip(plans, verdicts, strict=True) if e.passes}
+        better = [each for each in errors if errors[each] < (1 - GAIN_IN_ACCURACY) * errors[plan]]
+        ranked = [*sorted(better, key=errors.__getitem__), plan]
+        return self._first_within(PRICE_OF_ACCURACY, ranked) if better else plan
+
+    def _first_within(self, share: float, plans: list[Plan]) -> Plan:
+        """The first plan that takes at most this share longer than the fastest."""
         builds = list(map(self.builder.build, plans))
         measured = latency.milliseconds(builds, self.session.sides, self.scheduler)
         times = [each or math.inf for each in measured]
-        limit = (1 + LEAST_SPEED_GAIN) * min(times)
+        limit = (1 + share) * min(times)
         return next(plan for plan, own in zip(plans, times, strict=True) if own <= limit)
 
     def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
         """Plans for every tensor that FP16 is too small for, once for each set of samples."""
         builder, options = self.builder, self.session.options
-        samples = list(filter(has_to_fit, samples))
         if not builder.has_low_precision or self._room_for == samples or options.check is not None:
             return []
         self.report_progress("ranges")

@@ -14,11 +14,6 @@ from onnxreduce._judge.verdict import Evidence, Job
 _LIKE_THE_USERS = ("size", "other values")
 
 
-def has_to_fit(sample: Case) -> bool:
-    """Whether an overflow of FP16 on these inputs has to be mended."""
-    return not isinstance(sample, Derived) or sample.kind in ("size", "masked")
-
-
 def with_excuses(job: Job, evidence: Evidence, metric: Metric) -> Evidence:
     """What is excused is no failure, and `void` says why. Only the user's inputs give figures."""
     sample, seen = job.sample, evidence.observation
@@ -49,12 +44,16 @@ def _hazard(job: Job, sample: Derived, metric: Metric) -> str:
     own, usual = (_undefined(sides.source(each)) for each in (sample, sample.base))
     if new := sorted(own - usual):
         return new[0]
-    if has_to_fit(sample):
+    if sample.kind in ("size", "masked"):
         return ""
     sources = (sides.source(Case(job.case.model, each.feeds)) for each in (sample, sample.base))
-    may_lower = sides.target.settings.fp16
-    own, usual = ({name for name, *_ in beyond(each, FP16_MAX, may_lower)} for each in sources)
-    return f"it overflows FP16, beyond the headroom of {HEADROOM} times" if own - usual else ""
+    # A square grows by this much when the inputs grow by the headroom.
+    growth, may_lower = HEADROOM**2, sides.target.settings.fp16
+    overflowing, near = (
+        {name for name, *_ in beyond(source, limit, may_lower)}
+        for source, limit in zip(sources, (FP16_MAX, FP16_MAX / growth), strict=True)
+    )
+    return "a tensor overflows FP16 by growing beyond the headroom" if overflowing - near else ""
 
 
 def _undefined(source: Source) -> set[str]:

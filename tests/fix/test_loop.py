@@ -75,3 +75,15 @@ def test_a_held_back_sample_that_fails_joins_the_search():
     loop = fixed(repairs, samples=("one", "two", "three"), held_back=("two", "three"))
     assert all(words(plan) == {"cure a", "cure b"} for plan in loop.passing) and loop.passing
     assert (loop.held_back.failed, loop.held_back.samples) == ((2,), (3,))
+
+
+def test_a_further_input_that_fails_joins_the_search_and_keeps_its_cure():
+    repairs = MemoryRepairs([curable("a", "cure b"), curable("b", sample="larger")])
+    loop = fixed(repairs, further=("other", "larger"))
+    assert words(loop.passing[-1]) == {"cure a", "cure b"} and list(loop.joined) == ["larger"]
+
+
+def test_a_change_that_brings_a_fault_is_withdrawn_and_never_blamed_on_the_model():
+    first = Fault("a", "cure a", (("cure a", "cast a"),))
+    repairs = MemoryRepairs([first, Fault("ours", made_by="cast a")])
+    assert words(fixed(repairs).passing[-1]) == {"cure a"} and not repairs.blockers

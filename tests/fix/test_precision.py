@@ -151,9 +151,9 @@ def test_only_the_pair_with_a_bad_scale_is_left_in_float(which, tmp_path):
     net, path = rescaled(sound, bad, 0.05), original.save(tmp_path)[0]
     result = fix(net, tmp_path, reference_model=path, **ORT)
     shipped(result, net)
-    assert remedies(result) == ["leave-in-float"] and bad.name in result.changes[0].nodes
-    # Between two pairs, ONNX Runtime would quantise a float weight itself, and wrongly.
-    assert len(result.changes[0].nodes) == (2 if bad.name.startswith("w") else 1)
+    # Beside a quantised activation, ONNX Runtime would quantise a float weight itself, and wrongly.
+    place = "c1" if bad.name.startswith("w") else bad.name
+    assert remedies(result) == ["leave-in-float"] and result.changes[0].nodes == (place,)
     assert result.error_after < 0.05 < result.error_before
     rescaled(sound, bad, 0.05).save(tmp_path)
     again = fix(net, tmp_path, reference_model=path, **ORT)

@@ -4,7 +4,7 @@ A remedy need not help, or even suit the target: each is tried on the repro, and
 the original's outputs.
 """
 
-from onnxreduce._fix.remedies import barriers, equivalents, opsets
+from onnxreduce._fix.remedies import barriers, equivalents, opsets, windows
 from onnxreduce._fix.remedies.constants import FOLD
 from onnxreduce._fix.remedies.declarations import DROP_VALUE_INFO, INLINE
 from onnxreduce._fix.remedies.definitions import DEFINITION
@@ -18,5 +18,6 @@ from onnxreduce._graph.case import Case
 def remedies_for(case: Case) -> list[Remedy]:
     """The least intrusive come first, and win a tie."""
     apart = barriers.NEG, barriers.MAX, barriers.OWN_OUTPUT
-    light = DROP_VALUE_INFO, INLINE, FOLD, *apart, *equivalents.REMEDIES
-    return [*light, *opsets.conversions(case), DEFINITION, GATHERS, WIDER_TYPE, IN_ARITHMETIC]
+    light = DROP_VALUE_INFO, INLINE, FOLD, *apart, *equivalents.REMEDIES, *windows.REMEDIES
+    heavy = DEFINITION, GATHERS, WIDER_TYPE, IN_ARITHMETIC, barriers.SCAN
+    return [*light, *opsets.conversions(case), *heavy]

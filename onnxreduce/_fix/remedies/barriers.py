@@ -58,6 +58,18 @@ def _maximum(scope: Scope, name: str, result: str) -> str | None:
     return scope.add("Max", result, scope.like(name, -np.inf))
 
 
+def _scanned(scope: Scope, name: str, result: str) -> str | None:
+    """Neg and Max are fused into a reduction's kernel, but a running sum needs one of its own."""
+    element = scope.element(name)
+    if element not in ops.NEGATABLE_TYPES or scope.opset < (
+        14 if element in ops.HALF_TYPES else 13
+    ):
+        return None
+    last = np.array([-1])
+    total = scope.add("CumSum", scope.add("Unsqueeze", result, last), np.int64(-1))
+    return scope.add("Squeeze", total, last)
+
+
 def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
     action = f"Put {nodes} after {{}}, so that no fusion crosses there."
     return at_nodes(name, action, partial(_after, barrier, _is_inner), acts_on="result")
@@ -65,6 +77,7 @@ def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
 
 NEG = _barrier("neg-barrier", "two Neg nodes", _negated)
 MAX = _barrier("max-barrier", "a Max with -Inf", _maximum)
+SCAN = _barrier("scan-barrier", "a CumSum along a new axis of size 1", _scanned)
 OWN_OUTPUT = at_nodes(
     "own-output",
     "Put two Neg nodes after {}, so that its output is a tensor of its own.",

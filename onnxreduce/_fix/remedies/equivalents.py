@@ -3,13 +3,14 @@
 from functools import partial, reduce
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable, Operand, Scope
 
 _BINARY = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
+_ARITHMETIC_OF_LOGIC = {"And": "Mul", "Or": "Add", "Xor": "Sub"}
 
 
 def _pairwise(scope: Scope, node: NodeProto) -> str | None:
@@ -62,6 +63,33 @@ def _gemm(scope: Scope, node: NodeProto) -> str | None:
     product = scaled(scope.add("MatMul", *sides), "alpha")
     has_bias = any(node.input[2:]) and protos.attribute(node, "beta", 1.0) != 0
     return scope.add("Add", product, scaled(node.input[2], "beta")) if has_bias else product
+
+
+def _with_matrices(scope: Scope, node: NodeProto) -> str | None:
+    if node.op_type != "MatMul":
+        return None
+    is_a_row, is_a_column = (len(scope.dims(name) or ()) == 1 for name in node.input)
+    if not (is_a_row or is_a_column):
+        return None
+    _require_opset(scope, 11)
+
+    def along(op: str, name: str, *axes: int) -> str:
+        if scope.opset < 13:
+            return scope.add(op, name, axes=axes)
+        return scope.add(op, name, np.array(axes))
+
+    left = along("Unsqueeze", node.input[0], 0) if is_a_row else node.input[0]
+    right = along("Unsqueeze", node.input[1], 1) if is_a_column else node.input[1]
+    (product,) = scope.again(left, right)
+    return along("Squeeze", product, *[-2] * is_a_row, *[-1] * is_a_column)
+
+
+def _in_integers(scope: Scope, node: NodeProto) -> str | None:
+    if not (op := _ARITHMETIC_OF_LOGIC.get(node.op_type)):
+        return None
+    _require_opset(scope, 7)
+    numbers = (scope.add("Cast", name, to=TensorProto.INT32) for name in node.input)
+    return scope.add("Cast", scope.add(op, *numbers), to=TensorProto.BOOL)
 
 
 def _pool(scope: Scope, node: NodeProto) -> list[str] | None:
@@ -131,6 +159,8 @@ REMEDIES = (
     at_nodes("min-max", "Replace {} with a Max and a Min.", _clip),
     at_nodes("keep-nan", "Pass NaN around {} with IsNaN and Where.", _keeping_nan),
     at_nodes("matmul", "Replace {} with a MatMul and an Add.", _gemm),
+    at_nodes("matrices", "Give {} a matrix in place of its 1-D operand.", _with_matrices),
+    at_nodes("integer-logic", "Compute {} in integers, between Casts.", _in_integers),
     at_nodes("explicit-pads", "Give {} explicit pads in place of ceil_mode.", _pool),
     at_nodes("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize),
     at_nodes("one-hot", "Replace {} with a sum over one-hot indices.", _scatter_add),

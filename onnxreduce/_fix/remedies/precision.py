@@ -27,3 +27,13 @@ def _noted(draft: Draft, places: Collection[str]) -> Applied:
 
 
 IN_FP32 = Remedy("fp32", "Compute {} in FP32.", _noted, costs_speed=True)
+
+
+def _summed(draft: Draft, places: Collection[str]) -> Applied:
+    nodes = (node for node in draft.case.model.graph.node if node.op_type in ("MatMul", "Gemm"))
+    done = [node.name for node in nodes if node.name in places and node.name not in draft.in_fp32]
+    return replace(draft, summed_in_fp32=draft.summed_in_fp32.union(done)), done
+
+
+FP32_SUMS = Remedy("fp32-sums", "Put Casts around {}, so that TensorRT sums in FP32.", _summed)
+"""TensorRT fuses the Casts, and still multiplies in FP16."""

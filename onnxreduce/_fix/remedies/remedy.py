@@ -24,6 +24,8 @@ class Draft:
     """Where its large weights lie."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     in_fp32: frozenset[str] = frozenset()
+    summed_in_fp32: frozenset[str] = frozenset()
+    """Products whose operands and result keep the lower precision."""
     declined: Mapping[str, str] = field(default_factory=dict)
     """By node, why the latest remedy did not apply there, though it is meant for that operator."""
 

@@ -92,10 +92,15 @@ class Comparison:
             left = {e.output for e, _ in self._beyond(outputs, self._ordinary, self._with_its_ties)}
             lost = [each for each in lost if each[0].output in left or not each[1].is_default]
         if not lost and (lost := self._beyond(outputs, ORDINARY_FP16_LOSS)):
-            broken = [each for each in self._damages if each.error > BROKEN_PLACE]
-            worst = self._explaining(ranked(broken, self._effect))[:1]
-            return lost if worst and worst[0][1] > BROKEN_PLACE_SHARE * self.error(outputs) else []
+            return lost if self.broken_place(outputs) else []
         return lost
+
+    def broken_place(self, outputs: Tensors) -> Place | None:
+        """One that is far off by itself, as with a bad scale, and makes most of this loss."""
+        broken = [each for each in self._damages if each.error > BROKEN_PLACE]
+        worst = self._explaining(ranked(broken, self._effect))[:1]
+        is_telling = worst and worst[0][1] > BROKEN_PLACE_SHARE * self.error(outputs)
+        return worst[0][0].place if is_telling else None
 
     @cached_property
     def near_ties(self) -> list[NodeProto]:

@@ -241,3 +241,39 @@ def test_no_opset_is_crossed_that_redefines_an_operator(tmp_path):
     case = model_of("float[1,1,3,3] x", node, 10, "<float[4] s = {1, 1, 2, 2}>")
     conversions = [each for each in remedies_for(case) if each.name.startswith("opset")]
     assert conversions and not any(applied(each, case, tmp_path)[1] for each in conversions)
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("shapes", [("3", "2,1,3,4"), ("2,1,4,3", "3"), ("3", "3"), ("1", "1,1")])
+def test_a_product_with_a_vector(shapes, opset, tmp_path):
+    case = model_of("float[{}] x, float[{}] z".format(*shapes), "y = MatMul(x, z)", opset)
+    changed, done = applied("matrices", case, tmp_path)
+    assert done
+    assert_alike(case, changed, kinds=("normal", "constant"))
+
+
+@pytest.mark.parametrize("op", ["And", "Or", "Xor"])
+def test_logic_in_integers(op, tmp_path):
+    case = model_of("bool[2,1] x, bool[2] z", f"y = {op}(x, z)", 17)
+    feeds = {"x": np.array([[False], [True]]), "z": np.array([False, True])}
+    changed, _ = applied("integer-logic", case, tmp_path)
+    assert op not in operators(changed)
+    np.testing.assert_array_equal(outputs(changed, feeds)["y"], outputs(case, feeds)["y"])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_window(seed, tmp_path):
+    random = np.random.default_rng(seed)
+    rank, op = random.integers(1, 4), ["MaxPool", "AveragePool", "Conv"][seed % 3]
+    kernel = random.integers(1, 2 if op == "Conv" and seed % 2 else 8, rank)
+    strides, dilations = random.integers(2, 5, rank), random.integers(1, 3, rank)
+    pads = random.integers(0, np.tile(kernel if op != "Conv" else kernel + 2, 2))
+    sizes = (kernel - 1) * dilations + random.integers(1, 6, rank)
+    given = {"kernel_shape": kernel, "strides": strides, "dilations": dilations, "pads": pads}
+    attributes = ", ".join(f"{name}={each.tolist()}" for name, each in given.items())
+    attributes += f", count_include_pad={seed % 2}" * (op == "AveragePool")
+    inputs = f"float{[2, 3, *sizes.tolist()]} x, float{[2, 3, *kernel.tolist()]} z"
+    case = model_of(inputs, f"y = {op}<{attributes}>(x{', z' * (op == 'Conv')})", 19)
+    changed, done = applied("no-strides" if op == "Conv" else "halved-windows", case, tmp_path)
+    assert done
+    assert_alike(case, changed, ["x"], ("normal", "constant"))

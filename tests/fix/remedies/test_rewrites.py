@@ -38,7 +38,7 @@ def test_whatever_applies_to_a_real_case_keeps_its_function(path, tmp_path):
         assert_same_function(case, changed, ROUNDING)
 
 
-@pytest.mark.parametrize("barrier", ["neg-barrier", "max-barrier"])
+@pytest.mark.parametrize("barrier", ["neg-barrier", "max-barrier", "scan-barrier"])
 def test_a_barrier_changes_no_value(barrier, tmp_path):
     net = parsed("g (float[8] x) => (float[8] y) { t = Identity(x)  y = Identity(t) }", x=ODD)
     assert operators(rewritten(barrier, net, tmp_path)).count("Identity") == 2
