@@ -21,6 +21,7 @@ from onnxreduce._shrink.fault import Fault
 _MOST_ROUNDS = 40
 # Each is a build of the whole model, which classic TensorRT takes far longer over.
 _MOST_BUILDS, _MOST_TIMED_BUILDS = 96, 24
+_SMALL_SHARE = 6
 
 
 class FixLoop:
@@ -168,15 +169,27 @@ class FixLoop:
             self._keep(repairs.with_free_accuracy(self.plan, self.samples))
             if not (verdict := self._ask(self.plan)).has_margin and self._raise_precision(verdict):
                 self.passing.append(self.plan)
-        self._keep(full := repairs.with_precautions(self.plan, self.samples))
+        self._keep(repairs.with_precautions(self.plan, self.samples))
+        builds = most = _MOST_TIMED_BUILDS if repairs.builds_are_slow else _MOST_BUILDS
+        steps = [self.plan]
+
+        def keep(plan: Plan) -> None:
+            steps.append(plan)
+            self._keep(plan)
+
         while True:
             repairs.report_progress("take back")
             self.is_minimal = False
-            self.is_minimal = take_back(full, repairs, self._ask, self._keep)
-            trouble = self._check_further() or self._check_held_back()
-            if trouble is None or full == self.plan or not self._ask(full).passes:
+            self.is_minimal, builds = take_back(self.plan, repairs, self._ask, keep, builds)
+            if (trouble := self._check_further() or self._check_held_back()) is None:
+                return None
+            # Too much may have been taken back.
+            if not self._ask(steps[0]).passes:
                 return trouble
-            self._keep(full)  # Too much was taken back.
+            while steps[1:] and not self._ask(steps[-1]).has_margin:
+                steps.pop()
+            self._keep(steps[-1])
+            builds = max(builds, most // _SMALL_SHARE)
 
     def _keep(self, plan: Plan) -> None:
         self.plan = plan
@@ -215,9 +228,16 @@ def _stage_reached(failing: Verdict) -> int:
 
 
 def take_back(
-    plan: Plan, repairs: Repairs, ask: Callable[[Plan], Verdict], keep: Callable[[Plan], None]
-) -> bool:
-    """Call `keep` with ever smaller plans that pass. Returns whether the last is known minimal."""
+    plan: Plan,
+    repairs: Repairs,
+    ask: Callable[[Plan], Verdict],
+    keep: Callable[[Plan], None],
+    builds: int,
+) -> tuple[bool, int]:
+    """Call `keep` with ever smaller plans that pass.
+
+    Returns whether the last is known to be minimal, and how many of the `builds` are left.
+    """
     full, firm = ask(plan), {each for each in plan if each.is_firm}
     error = math.inf if full.error is None else full.error
     most_error = MOST_ERROR_GROWTH * error + APPROXIMATION_ERROR
@@ -236,11 +256,10 @@ def take_back(
     optional = [each for each in plan if not each.is_firm]
     costly = [each for each in optional if each.remedy.costs_speed]
     rewrites = _by_remedy(each for each in optional if not each.remedy.costs_speed)
-    builds, is_minimal = _MOST_TIMED_BUILDS if repairs.builds_are_slow else _MOST_BUILDS, True
-    kept = list(plan)
+    kept, is_minimal = list(plan), True
     dear, free = _by_cost(costly, repairs.costs(plan)) if costly else ([], [])
     # What gains no time is not worth many builds.
-    for chunks, most in ((rewrites, builds), (dear, builds), (free, builds // 8)):
+    for chunks, most in ((rewrites, builds), (dear, builds), (free, builds // _SMALL_SHARE)):
         least = minimise(
             kept,
             suffices,
@@ -253,7 +272,7 @@ def take_back(
             on_smaller=lambda changes: keep(repairs.applicable(tuple(changes))),
         )
         kept, builds, is_minimal = least.items, builds - least.tests, is_minimal and least.is_proven
-    return is_minimal
+    return is_minimal, builds
 
 
 def _by_remedy(changes: Iterable[Change]) -> list[list[Change]]:

@@ -112,8 +112,9 @@ def test_check_runs_the_corners_of_the_profile_beside_given_inputs():
 def test_a_rewrite(name, operator, tmp_path):
     net, feeds = fixture(name), unseen_inputs(name)
     model = shipped(fix(net, tmp_path, **refusing(operator)), net)
-    # In FP64, as ONNX Runtime takes the wrong border for a grid of 3e38.
-    (own,), right = run(model, feeds, False), in_double(Case(net.model, {}), feeds)
+    # ONNX Runtime takes the wrong border for a grid of 3e38.
+    with np.errstate(over="ignore"):
+        (own,), right = run(model, feeds, False), in_double(Case(net.model, {}), feeds)
     assert np.linalg.norm(own - right) <= 1e-3 * np.linalg.norm(right)
 
 
