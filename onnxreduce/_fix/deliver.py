@@ -163,9 +163,10 @@ def _kept_exact(builder: PlanBuilder, plan: Plan) -> Iterator[AppliedChange]:
 
 
 def _in_fp32(builder: PlanBuilder, plan: Plan) -> list[str]:
-    if builder.converts:
-        return fp32_nodes(builder.build(plan).case)
     draft = builder.draft(plan)
+    if builder.converts:
+        only_summed = draft.summed_in_fp32 - draft.in_fp32
+        return [name for name in fp32_nodes(builder.build(plan).case) if name not in only_summed]
     return [node.name for node in draft.case.model.graph.node if node.name in draft.in_fp32]
 
 

@@ -9,9 +9,10 @@ from benchmarks.networks import Network, fixture
 from onnxreduce._fix.remedies import scaling
 from onnxreduce._fix.remedies.lowering import Lowering
 from onnxreduce._setup.demo import convolutions
-from tests.fix.helpers import fix, remedies, shipped
+from tests.fix.helpers import fix, remedies, run, shipped
 from tests.fix.remedies.rewriting import applied, case_of
-from tests.helpers import not_on_tensorrt_8, parsed, rtx_faults, weak_typing
+from tests.fix.test_precision import RMS_NORM
+from tests.helpers import classic_faults, not_on_tensorrt_8, parsed, rtx_faults, weak_typing
 
 pytestmark = pytest.mark.gpu
 
@@ -64,3 +65,48 @@ def test_an_overflow_in_a_weakly_typed_build(tmp_path):
     print(result.changes, result.settings, result.original_ms, result.fixed_ms, result.seconds)
     assert set(remedies(result)) <= {"fp32", "rescale"}
     assert not onnxreduce.check(result.file, net.inputs, fp16=True, **result.settings).fails
+
+
+@weak_typing
+def test_a_conversion_with_a_weakly_typed_build(tmp_path):
+    net = parsed(RMS_NORM, 16, x=np.linspace(100, 400, 16).reshape(2, 8))
+    options = {"fp16": True, "repeats": 1, "max_shapes": {"x": [16, 8]}}
+    result = fix(net, tmp_path, convert="fp16", **options)
+    shipped(result, net)
+    print(result.changes, result.settings, result.further_inputs, result.seconds)
+    unseen = {"x": np.random.default_rng(0).uniform(0, 900, (11, 8)).astype("f4")}
+    expected = tmp_path / "expected.npz"
+    np.savez(expected, y=next(iter(run(net.model, unseen, False))))
+    assert not onnxreduce.check(
+        result.file, unseen, expected=expected, **options, **result.settings
+    ).fails
+
+
+@classic_faults
+def test_a_rewrite_on_classic_tensorrt(tmp_path):
+    text = "g (float[8] x) => (float[8] y) <float a = {1}, float b = {0}> { y = Clip(x, a, b) }"
+    result = fix(net := parsed(text, 16), tmp_path, repeats=1)
+    print(result.changes, result.further_inputs, result.seconds)
+    assert shipped(result, net) and not onnxreduce.check(result.file, net.inputs, repeats=1).fails
+
+
+@rtx_faults
+@pytest.mark.parametrize(
+    ("remedy", "text"),
+    [
+        ("matrices", "(float[2] v, float[1,2,2,2] m) => (float[1,2,2] y) { y = MatMul(v, m) }"),
+        (
+            "scan-barrier",
+            """(float[2,7,1,1] x) => (float[2,1,1] y) {
+                s = Softmax<axis=0>(x)  y = ReduceMean<axes=[1], keepdims=0>(s) }""",
+        ),
+        (
+            "halved-windows",
+            """(float[1,1,1,297] x) => (float[1,1,1,1] y) {
+                y = MaxPool<kernel_shape=[1,297], strides=[4,4]>(x) }""",
+        ),
+    ],
+)
+def test_a_fault_that_needs_its_own_remedy(remedy, text, tmp_path):
+    result = fix(net := parsed(f"g {text}"), tmp_path, diagnose=False)
+    assert shipped(result, net) and remedies(result) == [remedy]

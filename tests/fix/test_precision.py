@@ -158,3 +158,13 @@ def test_only_the_pair_with_a_bad_scale_is_left_in_float(which, tmp_path):
     rescaled(sound, bad, 0.05).save(tmp_path)
     again = fix(net, tmp_path, reference_model=path, **ORT)
     assert any("held a different run" in note for note in again.notes)
+
+
+def test_sums_in_fp32_are_tried_and_not_kept_where_they_gain_nothing(classic, tmp_path):
+    builds = classic("11")
+    net = parsed(
+        "g (float[4,8] x, float[8,8] w) => (float[4,8] y) { p = MatMul(x, w) y = Tanh(p) }"
+    )
+    result = fix(net, tmp_path, convert="fp16", repeats=1)
+    casts = [each["nodes"].count("Cast") for each in builds()]
+    assert shipped(result, net) and not result.changes and max(casts) == casts[-1] + 3
