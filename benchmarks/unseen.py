@@ -7,6 +7,7 @@ runtimes alone. Exits with 1 if any shipped model is wrong.
 """
 
 import argparse
+import copy
 import sys
 import tempfile
 import time
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_graphsurgeon as gs
 from joblib import Parallel, delayed
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
@@ -133,8 +135,9 @@ def _model(b, blocks):
 
 
 def _feeds(model, random, batch, length, scale, *, is_tame):
+    x = random.standard_normal((batch, length, WIDTH))
     values = {
-        "x": scale * random.standard_normal((batch, length, WIDTH)),
+        "x": 2.5 * scale * x / np.abs(x).max(),
         "mask": np.arange(length) < random.integers(length * is_tame, length + 1, (batch, 1)),
         "ids": random.integers(0, 100 if is_tame else 50_000, (batch, length)),
     }
@@ -154,7 +157,10 @@ class Drawn:
 
 
 def _drawn(b, model, scales):
-    """One small and tame sample. The unseen inputs go to the ends of the profile."""
+    """One small and tame sample. The unseen inputs go to the ends of the profile.
+
+    Their largest value is the sample's, times one of the `scales`.
+    """
     random = b.random
     sample = _feeds(model, random, b.pick([1, 2]), b.pick([1, 3, 6]), 1, is_tame=True)
     sizes = [
@@ -174,19 +180,15 @@ def conversion(seed):
     """FP32 to FP16, on a target that really computes in FP16 and on one that does not."""
     b = Builder(seed)
     model = _model(b, [b.pick(_HAZARDS) for _ in range(b.pick([1, 2, 3]))])
-    network, profile, unseen = _drawn(b, model, [0.3, 1, 3])
+    network, profile, unseen = _drawn(b, model, [0.25, 1, 4])
     options = {"convert": "fp16", "target": b.pick(["onnx-reference", "onnxruntime"]), **profile}
-    plain = convert_float_to_float16(
-        onnx.ModelProto.FromString(model.SerializeToString()), keep_io_types=True, op_block_list=[]
-    )
-    plain = _sorted(plain)
-    return Drawn(network, options, unseen, FP16_LIMIT, _in_true_fp16, plain)
+    return Drawn(network, options, unseen, FP16_LIMIT, _in_true_fp16, _plainly_converted(model))
 
 
-def _sorted(model):
-    import onnx_graphsurgeon
-
-    return onnx_graphsurgeon.export_onnx(onnx_graphsurgeon.import_onnx(model).toposort())
+def _plainly_converted(model):
+    """By ONNX Runtime's converter, which leaves its Casts out of order."""
+    plain = convert_float_to_float16(copy.deepcopy(model), keep_io_types=True, op_block_list=[])
+    return gs.export_onnx(gs.import_onnx(plain).toposort())
 
 
 def _in_true_fp16(network):

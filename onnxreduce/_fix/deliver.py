@@ -103,7 +103,8 @@ def _verified(
     """
     session, judge = repairs.session, repairs.session.judge
     builds = 1 if judge.reuses_engine else max(judge.repeats, judge.tries(repairs.is_flaky))
-    further = [case for case, known in loop.further.items() if not known or known.passes]
+    # An input that gave no evidence would give none again.
+    further = [case for case, e in loop.further.items() if not e or (e.passes and not e.seen.void)]
 
     def is_final(verdict: Verdict) -> bool:
         verdicts[verdict.sample] = replace(verdict, evidence=None)

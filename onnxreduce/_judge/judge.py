@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.request import Run
+from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.side import Side
 from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
@@ -27,6 +27,7 @@ from onnxreduce._judge.excuses import with_excuses
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.reference import Reference
 from onnxreduce._judge.signature import signature
+from onnxreduce._judge.task import Task
 from onnxreduce._judge.users_check import UsersCheck
 from onnxreduce._judge.verdict import Evidence, Job, Verdict
 from onnxreduce._run import layer_settings
@@ -204,9 +205,12 @@ class Judge:
         engine = settings.get("engine", "")
         return self._keep(job.case, evidence, engine) if job.is_whole else evidence
 
-    def _scored(self, job: Job, evidence: Evidence) -> Evidence:
+    def _task_of(self, job: Job) -> Task | None:
         task = self.metric.task
-        if task is None or job.sample.model is not task.model or not evidence.actual:
+        return task if task and job.sample.model is task.model else None
+
+    def _scored(self, job: Job, evidence: Evidence) -> Evidence:
+        if not (evidence.actual and (task := self._task_of(job))):
             return evidence
         right = self.reference.right_outputs(job, evidence)
         return evidence.seeing(scores=task.scores(right, evidence.actual, evidence.criteria))
@@ -243,7 +247,7 @@ class Judge:
         if target.problem or baseline.problem:
             evidence = Evidence(self._stoppage(target, baseline), expected, target.outputs)
         else:
-            evidence = self.metric.compare(yardstick, expected, target.outputs)
+            evidence = self._compared(job, yardstick, expected, target.outputs)
         layers = target.details.get("layer_names", ()) if evidence.observation.failures else ()
         return replace(evidence, log=target.log, details=target.details).seeing(
             seconds=target.seconds,
@@ -252,6 +256,14 @@ class Judge:
             stand_in=baseline.stand_in,
             pinned=target.details.get("pinned", ()),
         )
+
+    def _compared(self, job: Job, yardstick: Case, expected: Tensors, actual: Tensors) -> Evidence:
+        """Probes for rounding take most of a check's time, so a good score does without them."""
+        if job.original and (task := self._task_of(job)):
+            quick = self.metric.compare(yardstick, expected, actual, probes=False)
+            if task.is_content_with(quick):
+                return quick.seeing(failures=())
+        return self.metric.compare(yardstick, expected, actual)
 
     def _stoppage(self, target: Run, baseline: Run) -> Observation:
         """What it means that a side gave no outputs."""
@@ -318,7 +330,7 @@ class Judge:
         if stopped := next((each for each in (baseline, run) if each.problem), None):
             reason = f"reference: the conversion is judged on the reference: {stopped.message}"
             return Evidence(Observation(unresolved=reason))
-        return self.metric.compare(yardstick, baseline.outputs, run.outputs)
+        return self._compared(job, yardstick, baseline.outputs, run.outputs)
 
     def _if_the_function_is_kept(self, job: Job, evidence: Evidence) -> Evidence:
         is_kept = not evidence.observation.passed or self.keeps_the_function(job.case, job.sample)

@@ -13,7 +13,7 @@ from onnxreduce._core.trial import Score
 from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.scores import Scorer
-from onnxreduce._judge.verdict import Verdict
+from onnxreduce._judge.verdict import Evidence, Verdict
 
 LOW_SCORE = "low score"
 
@@ -41,6 +41,12 @@ class Task:
 
     def covered(self, right: Tensors, criteria: Mapping[str, Criterion]) -> list[str]:
         return self.scorer.covered({name: right[name] for name in criteria if name in right})
+
+    def is_content_with(self, evidence: Evidence) -> bool:
+        """Whether the sample's score makes it needless to know why its values differ."""
+        scores = self.scores(evidence.expected, evidence.actual, evidence.criteria)
+        left = _unexcused(evidence.observation.failures, scores)
+        return bool(scores) and not left and all(each.value >= self.least for each in scores)
 
     def judged(self, runs: Iterable[Verdict]) -> Iterator[Verdict]:
         """The runs without the failures that a score replaces, and last the score's own verdict."""
@@ -90,12 +96,17 @@ class Task:
         return replace(worst, seen=replace(worst.seen, failures=(*worst.seen.failures, low)))
 
 
-def _excused(run: Verdict) -> Verdict:
+def _unexcused(failures: Iterable[Failure], scores: Iterable[Score]) -> tuple[Failure, ...]:
     """NaN, a wrong shape and an error stay failures."""
+    covered = {each.output for each in scores}
+    return tuple(each for each in failures if each.kind != "values" or each.output not in covered)
+
+
+def _excused(run: Verdict) -> Verdict:
     seen, covered = run.seen, {each.output for each in run.seen.scores}
     if not covered:
         return run
-    left = tuple(e for e in seen.failures if e.kind != "values" or e.output not in covered)
+    left = _unexcused(seen.failures, seen.scores)
     reading = seen.reading and {**seen.reading, "has_margin": True}
     forgiven = [name for name in seen.forgiven if name not in covered]
     return replace(run, seen=replace(seen, failures=left, reading=reading, forgiven=forgiven))
