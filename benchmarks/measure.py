@@ -1,14 +1,17 @@
 """Running a command for its time and memory, and printing tables."""
 
+import argparse
 import contextlib
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from joblib import Parallel, delayed
 
 
 @dataclass
@@ -56,6 +59,22 @@ def run_onnxreduce(folder, model, inputs, *flags):
     whole = next(each for each in checks if each["nodes"] == report["original_nodes"])
     report["first_check"] = whole["observation"]["seconds"]
     return run, report
+
+
+def over_seeds(trial, description, count):
+    """The results of `trial(seed, folder)` for the seeds that the command line asks for."""
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("--count", type=int, default=count, help="how many seeds")
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--jobs", type=int, default=-1, help="default: one for each core")
+    arguments = parser.parse_args()
+    seeds = range(arguments.first, arguments.first + arguments.count)
+    return Parallel(arguments.jobs)(delayed(_in_a_temporary_folder)(trial, e) for e in seeds)
+
+
+def _in_a_temporary_folder(trial, seed):
+    with tempfile.TemporaryDirectory() as folder:
+        return trial(seed, folder)
 
 
 def print_row(*cells):

@@ -5,9 +5,7 @@
 Exits with 1 if any repro is of the wrong fault.
 """
 
-import argparse
 import sys
-import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
@@ -16,11 +14,10 @@ from typing import Literal
 
 import numpy as np
 import onnx
-from joblib import Parallel, delayed
 
 import onnxreduce
 from benchmarks.hidden_faults import HIDINGS, LIVE_SITE, ROUNDING, error, generate, run
-from benchmarks.measure import print_header, print_row
+from benchmarks.measure import over_seeds, print_header, print_row
 from benchmarks.networks import Network
 
 
@@ -77,11 +74,6 @@ def _objection(path, nodes, live):
     return ""
 
 
-def _trial_in_temporary_folder(seed):
-    with tempfile.TemporaryDirectory() as folder:
-        return trial(seed, folder)
-
-
 def _counts(outcomes):
     verdicts = Counter(each.verdict for each in outcomes)
     confirmed = sum(each.attribution == "confirmed" for each in outcomes)
@@ -102,13 +94,7 @@ def report(outcomes):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--count", type=int, default=1000, help="how many seeds")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int, default=-1, help="default: one for each core")
-    arguments = parser.parse_args()
-    seeds = range(arguments.first, arguments.first + arguments.count)
-    outcomes = Parallel(arguments.jobs)(delayed(_trial_in_temporary_folder)(s) for s in seeds)
+    outcomes = over_seeds(trial, __doc__, 1000)
     report(outcomes)
     return int(any(each.verdict == "wrong" for each in outcomes))
 

@@ -6,10 +6,8 @@ Each seed gives a random model, one sample for `fix`, and other inputs for the t
 runtimes alone. Exits with 1 if any shipped model is wrong.
 """
 
-import argparse
 import copy
 import sys
-import tempfile
 import time
 import warnings
 from collections import Counter
@@ -19,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
-from joblib import Parallel, delayed
 from onnx import TensorProto, helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -27,12 +24,13 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 import onnxreduce
 from benchmarks import hidden_faults
 from benchmarks.fix import interface
-from benchmarks.hidden_faults import Builder, error, run
-from benchmarks.measure import print_header, print_row
+from benchmarks.hidden_faults import CLEARLY_WRONG, Builder, error, run
+from benchmarks.measure import over_seeds, print_header, print_row
 from benchmarks.networks import Network
 
 WIDTH, UNSEEN, LONGEST = 8, 6, 300
 # Relative L2: what `fix` calls harmless rounding in FP16, and ten times its tolerance in FP32.
+# The models of `hidden_faults` have their own limit, as a tie at a Quantize can fall either way.
 FP16_LIMIT, FP32_LIMIT = 0.05, 1e-3
 
 
@@ -225,7 +223,7 @@ def optimiser(seed):
 
     draws = zip(random.integers(1, 6, UNSEEN), random.choice([0.5, 1, 2], UNSEEN), strict=True)
     unseen = [{n: other(e, *draw) for n, e in network.inputs.items()} for draw in draws]
-    return Drawn(network, {"target": "onnxruntime"}, unseen, FP32_LIMIT, run, network.model)
+    return Drawn(network, {"target": "onnxruntime"}, unseen, CLEARLY_WRONG, run, network.model)
 
 
 FAMILIES = (conversion, optimiser, refusal)
@@ -272,11 +270,6 @@ def trial(seed, folder):
     return Outcome(seed, family.__name__, result.status, worst, is_wrong, was_wrong, seconds)
 
 
-def _trial_in_temporary_folder(seed):
-    with tempfile.TemporaryDirectory() as folder:
-        return trial(seed, folder)
-
-
 def report(outcomes):
     print_header("family", "models", "unusable without fix", "shipped", "wrong", "worst error", "s")
     for family in Counter(each.family for each in outcomes):
@@ -292,13 +285,7 @@ def report(outcomes):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--count", type=int, default=300, help="how many seeds")
-    parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--jobs", type=int, default=-1, help="default: one for each core")
-    arguments = parser.parse_args()
-    seeds = range(arguments.first, arguments.first + arguments.count)
-    outcomes = Parallel(arguments.jobs)(delayed(_trial_in_temporary_folder)(s) for s in seeds)
+    outcomes = over_seeds(trial, __doc__, 300)
     report(outcomes)
     return int(any(each.is_wrong for each in outcomes))
 

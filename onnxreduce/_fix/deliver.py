@@ -129,7 +129,7 @@ def _verified(
 def _quantised_shares(session: Session, changed: Case) -> dict[str, Any]:
     sample = session.cases[0]
     if quantised_products(sample.model):
-        with contextlib.suppress(Uncarvable, Stopped):
+        with contextlib.suppress(Uncarvable), session.scheduler.budget.overtime():
             work = work_by_product(session.sides.source(sample))
             before, after = (quantised_share(each.model, work) for each in (sample, changed))
             return {"quantised_before": before, "quantised_after": after}

@@ -1,6 +1,7 @@
 """The tensors that overflow FP16 on some sample, or would on inputs a few times as large."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import networkx as nx
@@ -19,7 +20,8 @@ from onnxreduce._graph.widen import nodes_around, widen
 from onnxreduce._judge.criterion import compare
 from onnxreduce._judge.metric import Metric
 
-_LIMIT = FP16_MAX / HEADROOM
+# A cube grows by less. What grows by more is exponential, and no room would be enough for it.
+_MOST_GROWTH = 2 * HEADROOM**3
 # A weight this large stands for infinity, as in a mask, and does so at FP16's largest value too.
 _ENDLESS = 1e9
 # Once it is rescaled, a tensor's median value must keep 6 bits, with the same headroom below.
@@ -37,16 +39,23 @@ class Headroom:
         fp32_as_fp16: bool,
         in_fp32: Set[str] = frozenset(),
         report_progress: Callable[[], None] = lambda: None,
+        larger: Case | None = None,
     ) -> None:
-        """The nodes `in_fp32` stay so anyway, and what passes between them needs no room."""
+        """The nodes `in_fp32` stay so anyway, and what passes between them needs no room.
+
+        `larger` is the first sample with larger inputs, which shows how fast each tensor grows.
+        """
         self._in_fp32_anyway = in_fp32
         self._metric, self._report_progress = metric, report_progress
         self._peaks: dict[str, float] = {}
         self._medians: dict[str, float] = {}
         self._powers: dict[str, float] = {}
+        self._growth: dict[str, float] = defaultdict(lambda: HEADROOM)
         harmful: set[str] = set()
         for source in map(metric.sides.source, samples):
             report_progress()
+            if larger and source.case is samples[0]:
+                self._growth |= _growth(source, metric.sides.source(larger), fp32_as_fp16)
             groups = list(_groups(source, self._large(source, fp32_as_fp16)))
             harmful.update(*self._harmful(source, [e for e in groups if harmful.isdisjoint(e)]))
         self._groups = [each for each in _groups(source, self._peaks) if each & harmful]
@@ -63,7 +72,8 @@ class Headroom:
     def rescaled(self, builder: PlanBuilder, plan: Plan) -> Plan:
         """With FP32 only where the operators, or the span of the values, allow nothing else."""
         case = builder.draft(plan).case
-        exponents = {n: math.ceil(math.log2(self._peaks[n] / _LIMIT)) for n in self.tensors}
+        excess = {name: self._peaks[name] / self._limit(name) for name in self.tensors}
+        exponents = {name: math.ceil(math.log2(each)) for name, each in excess.items()}
         fitting = {
             name
             for group in self._groups
@@ -77,6 +87,9 @@ class Headroom:
             plan = builder.extended(plan, remedy, places, why=why, basis="headroom")
         return self._in_fp32(builder, plan, [e for e in self.tensors if e not in fitting])
 
+    def _limit(self, name: str) -> float:
+        return FP16_MAX / self._growth[name]
+
     def _in_fp32(self, builder: PlanBuilder, plan: Plan, tensors: list[str]) -> Plan:
         places = nodes_around(builder.draft(plan).case, tensors)
         why = self._why(tensors) if tensors else ""
@@ -85,7 +98,7 @@ class Headroom:
     def _why(self, tensors: list[str]) -> str:
         name = max(tensors, key=self._peaks.__getitem__)
         return (
-            f"Values there pass FP16's {FP16_MAX:,.0f}, or would if they were {HEADROOM} times as "
+            f"Values there pass FP16's {FP16_MAX:,.0f}, or would on inputs {HEADROOM} times as "
             f"large. {name!r} reaches {self._peaks[name]:.3g}."
         )
 
@@ -98,9 +111,9 @@ class Headroom:
         nodes = (node for node in graph.node if node.op_type not in ops.SHAPE_READERS)
         lowered = (node for node in nodes if node.name not in self._in_fp32_anyway)
         at_risk = {name for node in lowered for name in (*node.input, *node.output)} - safe
-        for name, low, high in beyond(source, _LIMIT, fp32_as_fp16):
-            peak = max(-low, high)
-            if name in at_risk and (name not in constants or FP16_MAX < peak < _ENDLESS):
+        for name, peak in _peaks(source, fp32_as_fp16).items():
+            is_large = name in at_risk and peak > self._limit(name)
+            if is_large and (name not in constants or FP16_MAX < peak < _ENDLESS):
                 large[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
         for name in self._peaks:
             self._medians[name] = min(_median(source, name), self._medians.get(name, math.inf))
@@ -133,11 +146,24 @@ class Headroom:
         errors = {}
         for name in group:
             value = np.asarray(source.recording.unrounded(name), np.float32)
-            errors[name] = np.where(np.abs(value) > _LIMIT, np.copysign(np.inf, value), 0)
+            errors[name] = np.where(
+                np.abs(value) > self._limit(name), np.copysign(np.inf, value), 0
+            )
         expected = source.recorded_run.outputs
         actual = self._metric.sides.record(injected(widen(source.case), {}, errors)).outputs
         criteria = self._metric.criteria(source.case, expected).items()
         return any(compare(name, expected[name], actual.get(name), each) for name, each in criteria)
+
+
+def _peaks(source: Source, fp32_as_fp16: bool) -> dict[str, float]:
+    return {name: max(-low, high) for name, low, high in beyond(source, 0, fp32_as_fp16)}
+
+
+def _growth(usual: Source, larger: Source, fp32_as_fp16: bool) -> dict[str, float]:
+    """By tensor, the factor for those that grow faster than the inputs, as a square does."""
+    before, after = (_peaks(each, fp32_as_fp16) for each in (usual, larger))
+    factors = {name: after[name] / before[name] for name in before.keys() & after.keys()}
+    return {name: each for name, each in factors.items() if HEADROOM < each <= _MOST_GROWTH}
 
 
 def _median(source: Source, name: str) -> float:

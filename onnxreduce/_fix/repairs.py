@@ -115,17 +115,19 @@ class Repairs:
 
     def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
         """Plans for every tensor that FP16 is too small for, once for each set of samples."""
-        builder, options = self.builder, self.session.options
+        builder, options, larger = self.builder, self.session.options, self.session.further.larger
+        samples = [each for each in samples if each is not larger]
         if not builder.has_low_precision or self._room_for == samples or options.check is not None:
             return []
         self.report_progress("ranges")
         self._room_for = samples
         plan = self.applicable(tuple(each for each in plan if each.basis != "headroom"))
         changed = [builder.unconverted(plan, each) for each in samples]
+        larger = larger and builder.unconverted(plan, larger)
         fp32_as_fp16 = options.convert == "fp16" or options.fp16
         in_fp32 = {name for names in builder.kept_exact(plan).values() for name in names}
         metric = self.session.judge.metric
-        room = Headroom(changed, metric, fp32_as_fp16, in_fp32, self.report_progress)
+        room = Headroom(changed, metric, fp32_as_fp16, in_fp32, self.report_progress, larger)
         if not (room.overflows or (room.tensors and (self.converts or self.room))):
             return []
         self.room = room

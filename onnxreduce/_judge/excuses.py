@@ -3,7 +3,6 @@
 import contextlib
 
 from onnxreduce._core.failure import BUILD_STAGES
-from onnxreduce._core.thresholds import HEADROOM
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX, beyond, first_to_lose_a_number, undefined
 from onnxreduce._graph.source import Source, Uncarvable
@@ -47,13 +46,9 @@ def _hazard(job: Job, sample: Derived, metric: Metric) -> str:
     if sample.kind in ("size", "masked"):
         return ""
     sources = (sides.source(Case(job.case.model, each.feeds)) for each in (sample, sample.base))
-    # A square grows by this much when the inputs grow by the headroom.
-    growth, may_lower = HEADROOM**2, sides.target.settings.fp16
-    overflowing, near = (
-        {name for name, *_ in beyond(source, limit, may_lower)}
-        for source, limit in zip(sources, (FP16_MAX, FP16_MAX / growth), strict=True)
-    )
-    return "a tensor overflows FP16 by growing beyond the headroom" if overflowing - near else ""
+    may_lower = sides.target.settings.fp16
+    own, usual = ({name for name, *_ in beyond(each, FP16_MAX, may_lower)} for each in sources)
+    return "a tensor overflows FP16 by growing beyond the headroom" if own - usual else ""
 
 
 def _undefined(source: Source) -> set[str]:

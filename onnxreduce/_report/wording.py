@@ -198,7 +198,7 @@ def conversion(figures: Conversion) -> str:
     ):
         sentences += [] if size is None else [f"{subject} {error(size)}."]
     if figures.error and not figures.is_harmful:
-        sentences.append("--min-cosine or --atol sets a firm limit.")
+        sentences.append("--metric, --min-cosine or --atol sets a firm limit.")
     return " ".join(sentences)
 
 

@@ -1,6 +1,7 @@
 """--metric: the scores, and what each command makes of them."""
 
 import json
+import threading
 
 import numpy as np
 import pytest
@@ -140,3 +141,16 @@ def test_the_share_of_quantised_work_is_given_and_follows_the_score(tmp_path):
     assert result.score_before < 0.99 <= result.score_after
     assert result.quantised_before == 1 > result.quantised_after
     assert "100% before" in (tmp_path / "out" / "report.md").read_text()
+
+
+def test_the_share_is_given_when_the_run_is_cut_short(tmp_path):
+    stop = threading.Event()
+
+    def progress(state):
+        if state.phase == "take back":
+            stop.set()
+
+    result = fix(
+        fixture("int8_fix"), tmp_path, metric="cosine", progress=progress, stop=stop, **INT8
+    )
+    assert result.is_cut_short and result.quantised_before == 1 > result.quantised_after
