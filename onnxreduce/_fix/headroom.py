@@ -1,7 +1,6 @@
 """The tensors that overflow FP16 on some sample, or would on inputs a few times as large."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 
 import networkx as nx
@@ -20,8 +19,9 @@ from onnxreduce._graph.widen import nodes_around, widen
 from onnxreduce._judge.criterion import compare
 from onnxreduce._judge.metric import Metric
 
-# A cube grows by less. What grows by more is exponential, and no room would be enough for it.
-_MOST_GROWTH = 2 * HEADROOM**3
+_LIMIT = FP16_MAX / HEADROOM
+# Larger inputs may be spread otherwise too, so a square has the headroom on top of its growth.
+_LIMIT_OF_A_SQUARE = _LIMIT / HEADROOM**2
 # A weight this large stands for infinity, as in a mask, and does so at FP16's largest value too.
 _ENDLESS = 1e9
 # Once it is rescaled, a tensor's median value must keep 6 bits, with the same headroom below.
@@ -39,23 +39,21 @@ class Headroom:
         fp32_as_fp16: bool,
         in_fp32: Set[str] = frozenset(),
         report_progress: Callable[[], None] = lambda: None,
-        larger: Case | None = None,
+        inputs_may_grow: bool = False,
     ) -> None:
         """The nodes `in_fp32` stay so anyway, and what passes between them needs no room.
 
-        `larger` is the first sample with larger inputs, which shows how fast each tensor grows.
+        Floats may grow, unlike token ids and masks.
         """
         self._in_fp32_anyway = in_fp32
         self._metric, self._report_progress = metric, report_progress
         self._peaks: dict[str, float] = {}
         self._medians: dict[str, float] = {}
         self._powers: dict[str, float] = {}
-        self._growth: dict[str, float] = defaultdict(lambda: HEADROOM)
+        self._squares = _squares(metric.sides.source(samples[0])) if inputs_may_grow else set()
         harmful: set[str] = set()
         for source in map(metric.sides.source, samples):
             report_progress()
-            if larger and source.case is samples[0]:
-                self._growth |= _growth(source, metric.sides.source(larger), fp32_as_fp16)
             groups = list(_groups(source, self._large(source, fp32_as_fp16)))
             harmful.update(*self._harmful(source, [e for e in groups if harmful.isdisjoint(e)]))
         self._groups = [each for each in _groups(source, self._peaks) if each & harmful]
@@ -88,7 +86,7 @@ class Headroom:
         return self._in_fp32(builder, plan, [e for e in self.tensors if e not in fitting])
 
     def _limit(self, name: str) -> float:
-        return FP16_MAX / self._growth[name]
+        return _LIMIT_OF_A_SQUARE if name in self._squares else _LIMIT
 
     def _in_fp32(self, builder: PlanBuilder, plan: Plan, tensors: list[str]) -> Plan:
         places = nodes_around(builder.draft(plan).case, tensors)
@@ -111,7 +109,8 @@ class Headroom:
         nodes = (node for node in graph.node if node.op_type not in ops.SHAPE_READERS)
         lowered = (node for node in nodes if node.name not in self._in_fp32_anyway)
         at_risk = {name for node in lowered for name in (*node.input, *node.output)} - safe
-        for name, peak in _peaks(source, fp32_as_fp16).items():
+        for name, low, high in beyond(source, _LIMIT_OF_A_SQUARE, fp32_as_fp16):
+            peak = max(-low, high)
             is_large = name in at_risk and peak > self._limit(name)
             if is_large and (name not in constants or FP16_MAX < peak < _ENDLESS):
                 large[name], self._peaks[name] = peak, max(peak, self._peaks.get(name, 0))
@@ -155,15 +154,15 @@ class Headroom:
         return any(compare(name, expected[name], actual.get(name), each) for name, each in criteria)
 
 
-def _peaks(source: Source, fp32_as_fp16: bool) -> dict[str, float]:
-    return {name: max(-low, high) for name, low, high in beyond(source, 0, fp32_as_fp16)}
-
-
-def _growth(usual: Source, larger: Source, fp32_as_fp16: bool) -> dict[str, float]:
-    """By tensor, the factor for those that grow faster than the inputs, as a square does."""
-    before, after = (_peaks(each, fp32_as_fp16) for each in (usual, larger))
-    factors = {name: after[name] / before[name] for name in before.keys() & after.keys()}
-    return {name: each for name, each in factors.items() if HEADROOM < each <= _MOST_GROWTH}
+def _squares(source: Source) -> set[str]:
+    """Powers, products of two activations, and the sums and means of those."""
+    squares: set[str] = set()
+    for node in source.case.model.graph.node:
+        is_a_product = node.op_type in ("Mul", "MatMul") and source.fixed.isdisjoint(node.input)
+        is_handed_on = node.op_type in scaling.LINEAR and not squares.isdisjoint(node.input)
+        if is_a_product or is_handed_on or node.op_type in ("Pow", "ReduceSumSquare"):
+            squares.add(node.output[0])
+    return squares - source.fixed
 
 
 def _median(source: Source, name: str) -> float:

@@ -123,11 +123,10 @@ class Repairs:
         self._room_for = samples
         plan = self.applicable(tuple(each for each in plan if each.basis != "headroom"))
         changed = [builder.unconverted(plan, each) for each in samples]
-        larger = larger and builder.unconverted(plan, larger)
         fp32_as_fp16 = options.convert == "fp16" or options.fp16
         in_fp32 = {name for names in builder.kept_exact(plan).values() for name in names}
         metric = self.session.judge.metric
-        room = Headroom(changed, metric, fp32_as_fp16, in_fp32, self.report_progress, larger)
+        room = Headroom(changed, metric, fp32_as_fp16, in_fp32, self.report_progress, bool(larger))
         if not (room.overflows or (room.tensors and (self.converts or self.room))):
             return []
         self.room = room

@@ -19,6 +19,7 @@ _PROPORTIONAL = frozenset(
     LeakyRelu ReduceMean ReduceSum ReduceMax ReduceMin AveragePool GlobalAveragePool
     MaxPool""".split()  # noqa: SIM905
 )
+LINEAR = frozenset({*_ALIKE, *_PROPORTIONAL})
 _WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
 _OTHERS = ("Mul", "MatMul", "Div", "Pow", "Sqrt", "Reciprocal")
 # FP16 holds 2 to this power, and to its negative.
@@ -33,7 +34,7 @@ def can_carry(case: Case, tensors: Collection[str], powers: Mapping[str, float])
         return False
     nodes = (n for n in graph.node if any(e in tensors for e in (*protos.reads(n), *n.output)))
     return all(
-        node.op_type in (*_ALIKE, *_PROPORTIONAL, *_WITH_BIAS, *_OTHERS)
+        node.op_type in (*LINEAR, *_WITH_BIAS, *_OTHERS)
         and (node.op_type != "Pow" or powers.get(node.input[1]) in (2, 3))
         and (node.op_type not in ("Sqrt", "Reciprocal") or node.input[0] in tensors)
         and not (node.domain or node.output[1:])
