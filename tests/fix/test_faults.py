@@ -62,10 +62,12 @@ def test_two_faults_and_every_site_of_each(tmp_path):
 def test_a_place_that_only_looks_alike_is_left_alone(tmp_path):
     net = parsed(
         """g (float[3,3] a, float[3] v, float[3,3] m) => (float[3] y, float[3,3] z) {
-            [wrong] t = Transpose(a)  y = MatMul(t, v)  [sound] u = Transpose(m)  z = MatMul(u, a)
+            [wrong] t = Transpose(a)  [product] y = MatMul(t, v)
+            [sound] u = Transpose(m)  z = MatMul(u, a)
         }"""
     )
-    assert [each.nodes for each in fix(net, tmp_path, **ORT).changes] == [("wrong",)]
+    (change,) = fix(net, tmp_path, **ORT).changes
+    assert change.nodes in (("wrong",), ("product",))  # Whichever remedy was timed as faster.
 
 
 @ort_faults
@@ -140,8 +142,9 @@ def test_dynamic_shapes_metadata_and_unused_inputs_stay(tmp_path):
     fixed = shipped(fix(net, tmp_path, **ORT), net)
     larger = {**net.inputs, "a": np.arange(25, dtype="f4").reshape(5, 5), "v": np.ones(5, "f4")}
     assert_right_when_optimized(fixed, net, larger)
-    assert (fixed.graph.doc_string, fixed.graph.node[-1].doc_string) == ("The graph.", "A product.")
-    assert fixed.graph.node[-1].metadata_props == last.metadata_props
+    (product,) = (each for each in fixed.graph.node if each.op_type == "MatMul")
+    assert (fixed.graph.doc_string, product.doc_string) == ("The graph.", "A product.")
+    assert product.metadata_props == last.metadata_props
     for each in (fixed, model):
         each.ClearField("graph")
     assert fixed == model
