@@ -115,8 +115,9 @@ class Repairs:
 
     def with_headroom(self, plan: Plan, samples: Sequence[Case]) -> list[Plan]:
         """Plans for every tensor that FP16 is too small for, once for each set of samples."""
-        builder, options, larger = self.builder, self.session.options, self.session.further.larger
-        samples = [each for each in samples if each is not larger]
+        builder, options, derived = self.builder, self.session.options, self.session.further.by_kind
+        larger, mirrored = derived.get("larger"), derived.get("mirrored")
+        samples = [e for e in dict.fromkeys([*samples, mirrored]) if e and e is not larger]
         if not builder.has_low_precision or self._room_for == samples or options.check is not None:
             return []
         self.report_progress("ranges")

@@ -14,7 +14,7 @@ from onnxreduce._graph.case import Case
 from onnxreduce._inputs.given import require_size
 from onnxreduce._inputs.shapes import Dimensions
 
-Kind = Literal["size", "other values", "shuffled", "larger", "masked"]
+Kind = Literal["size", "other values", "shuffled", "mirrored", "larger", "masked"]
 
 _MOST_BYTES = 1 << 30
 _MOST_SWITCHES = 8
@@ -86,6 +86,7 @@ class Derivation:
 
         yield Proposal("other values", "other values", by(_varied, _scaled_a_little))
         yield Proposal("shuffled", "the values in another order", by(_shuffled))
+        yield Proposal("mirrored", "the values with their signs flipped", by(_mirrored))
         larger = by(partial(_times, HEADROOM), partial(_times, 2))
         yield Proposal("larger", f"values up to {HEADROOM} times as large", larger)
         # Some masks are 0 where a position is masked, and some are not.
@@ -176,6 +177,11 @@ def _shuffled(value: np.ndarray, random: np.random.Generator) -> Any:
     if _mask_level(value) is not None:
         return value
     return random.permutation(value.reshape(-1)).reshape(value.shape)
+
+
+def _mirrored(value: np.ndarray, _: object) -> Any:
+    """A small sample may happen to have its large values all on one side."""
+    return -value if _is_float(value) and (value > 0).any() and (value < 0).any() else value
 
 
 def _times(factor: int, value: np.ndarray, _: object) -> Any:

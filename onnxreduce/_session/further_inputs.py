@@ -34,8 +34,8 @@ class FurtherInputs:
         """The inputs whose shapes set the sizes apart."""
         self._descriptions: dict[Case, str] = {}
         self.sizes: list[Case] = []
-        self.larger: Case | None = None
-        """Once `for_a_fix` has given it: the first sample with larger values."""
+        self.by_kind: dict[Kind, Case] = {}
+        """Of those with other values that `for_a_fix` has given, the latest of each kind."""
         self.left_out: dict[str, str] = {}
         """By its description, why an input was not tried."""
 
@@ -56,7 +56,7 @@ class FurtherInputs:
         for kind, description, attempts in self._derivation.other_values():
             for case in self._first_handled(self._cases(kind, attempts), description):
                 self._descriptions[case] = description
-                self.larger = case if kind == "larger" else self.larger
+                self.by_kind[kind] = case
                 yield case
         corners = ([each] for each in self._derivation.corners())
         for choices in (*corners, *self._derivation.other_sizes()):

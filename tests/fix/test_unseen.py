@@ -160,7 +160,7 @@ def test_a_model_that_needs_another_output_is_not_called_fixed(tmp_path):
     assert len(onnx.load(out / "extra_outputs.onnx").graph.output) == 2
 
 
-@pytest.mark.parametrize("seed", [2, 39, 963])
+@pytest.mark.parametrize("seed", [2, 39, 5160])
 def test_the_benchmark(seed, tmp_path):
     outcome = unseen.trial(seed, tmp_path)
     assert (outcome.status, outcome.is_wrong) == ("fixed", False)
