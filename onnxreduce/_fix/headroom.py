@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence, Set
 
 import networkx as nx
 import numpy as np
+from onnx import GraphProto
 
 from onnxreduce._core.thresholds import HEADROOM
 from onnxreduce._fix.plan import Plan, PlanBuilder
@@ -50,7 +51,7 @@ class Headroom:
         self._peaks: dict[str, float] = {}
         self._medians: dict[str, float] = {}
         self._powers: dict[str, float] = {}
-        self._squares = _squares(metric.sides.source(samples[0])) if inputs_may_grow else set()
+        self._squares = _squares(samples[0].model.graph) if inputs_may_grow else set()
         harmful: set[str] = set()
         for source in map(metric.sides.source, samples):
             report_progress()
@@ -127,10 +128,10 @@ class Headroom:
         Each test runs the whole model, so groups that are made in the same way share one.
         """
         alike: dict[frozenset[str], list[set[str]]] = {}
+        nodes = source.case.model.graph.node
         for group in groups:
             around = (source.topology.producer.get(name) for name in group)
             readers = (at for name in group for at in source.topology.consumers.get(name, ()))
-            nodes = source.case.model.graph.node
             kind = frozenset("" if at is None else nodes[at].op_type for at in (*around, *readers))
             alike.setdefault(kind, []).append(group)
         harmful = (e for e in alike.values() if self._does_harm(source, set().union(*e)))
@@ -154,15 +155,15 @@ class Headroom:
         return any(compare(name, expected[name], actual.get(name), each) for name, each in criteria)
 
 
-def _squares(source: Source) -> set[str]:
+def _squares(graph: GraphProto) -> set[str]:
     """Powers, products of two activations, and the sums and means of those."""
-    squares: set[str] = set()
-    for node in source.case.model.graph.node:
-        is_a_product = node.op_type in ("Mul", "MatMul") and source.fixed.isdisjoint(node.input)
+    fixed, squares = ops.fixed_tensors(graph), set[str]()
+    for node in graph.node:
+        is_a_product = node.op_type in ("Mul", "MatMul") and fixed.isdisjoint(node.input)
         is_handed_on = node.op_type in scaling.LINEAR and not squares.isdisjoint(node.input)
         if is_a_product or is_handed_on or node.op_type in ("Pow", "ReduceSumSquare"):
             squares.add(node.output[0])
-    return squares - source.fixed
+    return squares - fixed
 
 
 def _median(source: Source, name: str) -> float:

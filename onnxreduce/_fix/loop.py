@@ -5,7 +5,7 @@ It knows neither ONNX nor a runtime. `Repairs` does, and tests put one of their 
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.failure import STAGES
@@ -257,7 +257,12 @@ def take_back(
     costly = [each for each in optional if each.remedy.costs_speed]
     rewrites = _by_remedy(each for each in optional if not each.remedy.costs_speed)
     kept, is_minimal = list(plan), True
-    dear, free = _by_cost(costly, repairs.costs(plan)) if costly else ([], [])
+    dear: list[list[Change]] = []
+    free: list[list[Change]] = []
+    if costly:
+        cost = repairs.costs(plan)
+        dear = _by_cost([each for each in costly if cost(each.place)[1]], cost)
+        free = _by_cost([each for each in costly if not cost(each.place)[1]], cost)
     # What gains no time is not worth many builds.
     for chunks, most in ((rewrites, builds), (dear, builds), (free, builds // _SMALL_SHARE)):
         least = minimise(
@@ -283,13 +288,9 @@ def _by_remedy(changes: Iterable[Change]) -> list[list[Change]]:
     return list(chunks.values())
 
 
-def _by_cost(
-    changes: list[Change], cost: Callable[[str], tuple[str, float]]
-) -> Iterator[list[list[Change]]]:
-    """A chunk for each operator, the dearest first; and then those of what costs nothing."""
-    for is_free in (False, True):
-        chunks: dict[str, list[Change]] = {}
-        for change in sorted(changes, key=lambda each: -cost(each.place)[1]):
-            if is_free == (cost(change.place)[1] == 0):
-                chunks.setdefault(cost(change.place)[0], []).append(change)
-        yield sorted(chunks.values(), key=lambda chunk: -sum(cost(e.place)[1] for e in chunk))
+def _by_cost(changes: list[Change], cost: Callable[[str], tuple[str, float]]) -> list[list[Change]]:
+    """A chunk for each operator, the dearest first."""
+    chunks: dict[str, list[Change]] = {}
+    for change in sorted(changes, key=lambda each: -cost(each.place)[1]):
+        chunks.setdefault(cost(change.place)[0], []).append(change)
+    return sorted(chunks.values(), key=lambda chunk: -sum(cost(e.place)[1] for e in chunk))

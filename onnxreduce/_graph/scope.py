@@ -52,6 +52,16 @@ class Scope:
         self.append(helper.make_node(op, [*map(self._named, operands)], [name], name, **attributes))
         return name
 
+    def add_along(self, op: str, tensor: str, axes: Sequence[int], **attributes: Any) -> str:
+        """Add a reduction, a Squeeze or an Unsqueeze, with its axes as this opset takes them."""
+        if self.opset >= (13 if op in ("Squeeze", "Unsqueeze", "ReduceSum") else 18):
+            return self.add(op, tensor, np.array(axes, np.int64), **attributes)
+        return self.add(op, tensor, axes=list(axes), **attributes)
+
+    def require_opset(self, least: int) -> None:
+        if self.opset < least:
+            raise Inapplicable(f"it needs opset {least}")
+
     def append(self, node: NodeProto) -> None:
         """Add a finished node. Its origin is that of the node that it is added for."""
         provenance.mark(node, (*provenance.origin_of(self._node), ELSEWHERE, len(self._added)))

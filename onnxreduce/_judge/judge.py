@@ -189,7 +189,7 @@ class Judge:
 
     def examine(self, job: Job, attempt: int = 0) -> Evidence:
         """Run the job once. If memory runs out, it runs again with nothing beside it."""
-        if job.original and isinstance(job.original, Derived) and not self.compares_values:
+        if isinstance(job.original, Derived) and not self.compares_values:
             # There is nothing new to build, and a check of the user's may hold saved values.
             return with_excuses(job, self._as_a_change(job, Evidence(Observation())), self.metric)
         workers, settings = self.sides.workers, self._build_settings(job, attempt)

@@ -51,15 +51,15 @@ class Metric:
             raise InputError(
                 f"--ignore-padding names {mask!r}, but the inputs are {quoted(list(case.feeds))}."
             )
+        values = self.sides.record(case).outputs if mask is not None or self.task else {}
         if mask is not None:
-            values = self.sides.record(case).outputs
             compared = (values.get(name) for name in options.outputs or outputs)
             if values and all(_unpadded(case.feeds[mask], each) is None for each in compared):
                 raise InputError(
                     f"--ignore-padding needs an output of numbers whose shape starts with that of "
                     f"{mask!r}, {list(case.feeds[mask].shape)}, and there is none. Leave it out."
                 )
-        if self.task and (values := self.sides.record(case).outputs):
+        if self.task and values:
             criteria = self.criteria(case, values)
             if not self.task.covered(values, criteria):
                 raise InputError(

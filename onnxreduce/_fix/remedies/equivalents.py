@@ -26,7 +26,7 @@ def _pairwise(scope: Scope, node: NodeProto) -> str | None:
 def _clip(scope: Scope, node: NodeProto) -> str | None:
     if node.op_type != "Clip":
         return None
-    _require_opset(scope, 8)
+    scope.require_opset(8)
     result = node.input[0]
     for position, (op, bound) in enumerate((("Max", "min"), ("Min", "max")), 1):
         if (value := protos.attribute(node, bound)) is not None:
@@ -39,7 +39,7 @@ def _clip(scope: Scope, node: NodeProto) -> str | None:
 def _keeping_nan(scope: Scope, node: NodeProto) -> str | None:
     if node.op_type not in ("Min", "Max", "Relu", "Clip"):
         return None
-    _require_opset(scope, 9)
+    scope.require_opset(9)
     _require_floats(scope, node)
     (result,) = scope.again()
     for name in node.input[:1] if node.op_type == "Clip" else node.input:
@@ -71,23 +71,18 @@ def _with_matrices(scope: Scope, node: NodeProto) -> str | None:
     is_a_row, is_a_column = (len(scope.dims(name) or ()) == 1 for name in node.input)
     if not (is_a_row or is_a_column):
         return None
-    _require_opset(scope, 11)
-
-    def along(op: str, name: str, *axes: int) -> str:
-        if scope.opset < 13:
-            return scope.add(op, name, axes=axes)
-        return scope.add(op, name, np.array(axes))
-
-    left = along("Unsqueeze", node.input[0], 0) if is_a_row else node.input[0]
-    right = along("Unsqueeze", node.input[1], 1) if is_a_column else node.input[1]
+    scope.require_opset(11)
+    left, right = node.input
+    left = scope.add_along("Unsqueeze", left, [0]) if is_a_row else left
+    right = scope.add_along("Unsqueeze", right, [1]) if is_a_column else right
     (product,) = scope.again(left, right)
-    return along("Squeeze", product, *[-2] * is_a_row, *[-1] * is_a_column)
+    return scope.add_along("Squeeze", product, [-2] * is_a_row + [-1] * is_a_column)
 
 
 def _in_integers(scope: Scope, node: NodeProto) -> str | None:
     if not (op := _ARITHMETIC_OF_LOGIC.get(node.op_type)):
         return None
-    _require_opset(scope, 7)
+    scope.require_opset(7)
     numbers = (scope.add("Cast", name, to=TensorProto.INT32) for name in node.input)
     return scope.add("Cast", scope.add(op, *numbers), to=TensorProto.BOOL)
 
@@ -142,11 +137,6 @@ def _scatter_add(scope: Scope, node: NodeProto) -> str | None:
     hits = scope.add("Or", scope.add("Equal", wide, slots), scope.add("Equal", wide, slots - size))
     terms = scope.add("Where", hits, spread(updates), scope.like(data, 0))
     return scope.add("Add", data, scope.add("ReduceSum", terms, np.array([axis + 1]), keepdims=0))
-
-
-def _require_opset(scope: Scope, least: int) -> None:
-    if scope.opset < least:
-        raise Inapplicable(f"it needs opset {least}")
 
 
 def _require_floats(scope: Scope, node: NodeProto) -> None:

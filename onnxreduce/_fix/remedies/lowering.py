@@ -35,8 +35,12 @@ class Lowering:
         self._known, self._dtype = known or Known(), helper.tensor_dtype_to_np_dtype(self._half)
         self._limits = ml_dtypes.finfo(self._dtype)  # type: ignore[no-untyped-call]
         stored = {_place(each): each for each in _constants(case).values() if each.external_data}
-        self._stored = {at: weights.append(self._value(e), folder) for at, e in stored.items()}
-        self._stored_fits = {at: self._fit(weights.array(e, folder)) for at, e in stored.items()}
+        self._stored: dict[tuple[str, ...], TensorProto] = {}
+        self._stored_fits: dict[tuple[str, ...], Fit] = {}
+        for place, tensor in stored.items():
+            value = weights.array(tensor, folder)
+            self._stored[place] = weights.append(self._lowered(value), folder)
+            self._stored_fits[place] = self._fit(value)
         self._exactness = lru_cache(_MOST_KEPT)(self._follow)
 
     def kept_exact(self, case: Case) -> dict[str, list[str]]:
@@ -148,11 +152,10 @@ class Lowering:
 
     def _weight(self, tensor: TensorProto) -> TensorProto | np.ndarray:
         stored = self._stored.get(_place(tensor)) if tensor.external_data else None
-        return protos.copy(stored) if stored else self._value(tensor)
+        return protos.copy(stored) if stored else self._lowered(weights.array(tensor, self._folder))
 
-    def _value(self, tensor: TensorProto) -> np.ndarray:
+    def _lowered(self, value: np.ndarray) -> np.ndarray:
         """A mask of -3e38 stays finite, as in TensorRT's own conversion, and an epsilon above 0."""
-        value = weights.array(tensor, self._folder)
         dtype, limits = self._dtype, self._limits
         least = float(limits.smallest_subnormal) if value.size == 1 else 0
         sizes = np.clip(np.abs(value), np.float32(least), np.float32(limits.max))

@@ -31,24 +31,23 @@ class _Writer:
     def number(self, value: float) -> Operand:
         return np.float32(value) if self._is_half else self.scope.like(self.node.input[0], value)
 
-    def reduced(self, op: str, name: str, axes: Sequence[int] | str | None, **more: int) -> str:
-        if isinstance(axes, str) or axes is None:
-            return self.scope.add(op, name, *filter(None, [axes]), **more)
-        if self.scope.opset >= (13 if op == "ReduceSum" else 18):
-            return self.scope.add(op, name, np.array(axes, np.int64), **more)
-        return self.scope.add(op, name, axes=list(axes), **more)
-
     def reduced_like_the_node(self, op: str, name: str, *, keepdims: int | None = None) -> str:
         axes = (self.node.input[1:] or [protos.attribute(self.node, "axes")])[0] or None
         more = {each.name: each.i for each in self.node.attribute if each.name != "axes"}
         more |= {} if keepdims is None else {"keepdims": keepdims}
-        return self.reduced(op, name, axes, **more)
+        if isinstance(axes, list):
+            return self.scope.add_along(op, name, axes, **more)
+        return self.scope.add(op, name, *filter(None, [axes]), **more)
 
     def moments(self, name: str, axes: Sequence[int]) -> tuple[str, str, str]:
         """The mean, the distances from it, and the variance."""
-        mean = self.reduced("ReduceMean", name, axes)
+        mean = self.scope.add_along("ReduceMean", name, axes)
         apart = self.scope.add("Sub", name, mean)
-        return mean, apart, self.reduced("ReduceMean", self.scope.add("Mul", apart, apart), axes)
+        return (
+            mean,
+            apart,
+            self.scope.add_along("ReduceMean", self.scope.add("Mul", apart, apart), axes),
+        )
 
     def deviation(self, variance: str) -> str:
         epsilon = self.number(protos.attribute(self.node, "epsilon", 1e-5))

@@ -28,8 +28,7 @@ class _Window(NamedTuple):
             raise Inapplicable("it has auto_pad")
         if protos.attribute(node, "ceil_mode") or any(node.output[1:]):
             raise Inapplicable("it has ceil_mode, or gives indices")
-        if scope.opset < 11:
-            raise Inapplicable("it needs opset 11")
+        scope.require_opset(11)
         rank = len(sizes)
         strides, dilations = (
             protos.attribute(node, n, [1] * rank) for n in ("strides", "dilations")
