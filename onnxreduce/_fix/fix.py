@@ -10,8 +10,8 @@ from onnxreduce._fix.deliver import deliver
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import PlanBuilder
 from onnxreduce._fix.remedies.constants import FREEZE
+from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._fix.remedies.exactness import Known
-from onnxreduce._fix.remedies.lowering import Lowering
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
@@ -51,8 +51,8 @@ def _builder(session: Session) -> PlanBuilder:
     case = without_functions(case)
     random = random_tensors(session.sides.source(case))
     known = Known.of(session.samples_only, session.samples.generated, random)
-    lowering = Lowering(case, kind, session.sides.scratch.folder, known)
-    return PlanBuilder(case, session.judge, lowering)
+    converter = Converter(case, kind, session.sides.scratch.folder, known)
+    return PlanBuilder(case, session.judge, converter)
 
 
 def _held_back(session: Session, builder: PlanBuilder) -> list[Case]:

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
-from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._fix.remedies.remedy import WHOLE, Draft, Remedy
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.widen import widen_nodes
@@ -56,10 +56,10 @@ class Build(NamedTuple):
 class PlanBuilder:
     """Carries out plans on one model, and makes jobs of the results for the judge."""
 
-    def __init__(self, case: Case, judge: Judge, lowering: Lowering | None = None) -> None:
-        """With a `lowering`, every result is converted to FP16 or BF16."""
-        self._lowering, self._own = lowering, judge.sides.target.settings
-        self.converts = lowering is not None
+    def __init__(self, case: Case, judge: Judge, converter: Converter | None = None) -> None:
+        """With a `converter`, every result is converted to FP16 or BF16."""
+        self._converter, self._own = converter, judge.sides.target.settings
+        self.converts = converter is not None
         self.pins_layers = judge.sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
         """The builder chooses precisions, and has to be told where not to."""
         self.has_low_precision = self.converts or case.has_halves or self.pins_layers
@@ -90,7 +90,7 @@ class PlanBuilder:
 
     def kept_exact(self, plan: Plan) -> dict[str, list[str]]:
         """By the reason, the nodes that a conversion leaves in FP32 whatever the plan says."""
-        return self._lowering.kept_exact(self.draft(plan).case) if self._lowering else {}
+        return self._converter.kept_exact(self.draft(plan).case) if self._converter else {}
 
     def unconverted(self, plan: Plan, sample: Case) -> Case:
         return with_values_of(sample, self.draft(plan).case)
@@ -121,7 +121,7 @@ class PlanBuilder:
         case, settings = draft.case, dict(draft.settings)
         is_pinned = self.pins_layers and draft.in_fp32 and settings.get("fp16") is not False
         pins = fp32_pins(case, draft.in_fp32, self._own) if is_pinned else {}
-        in_its_precisions = self._lowering or widen_nodes
+        in_its_precisions = self._converter or widen_nodes
         case = in_its_precisions(case, draft.in_fp32)
         return Build(widen_nodes(case, draft.summed_in_fp32, rounds_each=True), pins | settings)
 

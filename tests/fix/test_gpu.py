@@ -7,7 +7,7 @@ import pytest
 import onnxreduce
 from benchmarks.networks import Network, fixture
 from onnxreduce._fix.remedies import scaling
-from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._setup.demo import convolutions
 from tests.fix.helpers import fix, remedies, run, shipped
 from tests.fix.remedies.rewriting import applied, case_of
@@ -51,7 +51,7 @@ def test_the_builder_does_not_undo_a_rescaling(tmp_path):
     case, exponents = case_of(net), {"p": 4, "s": 4, "q": 22, "m": 18, "r": 2}
     rescaled, _ = applied(scaling.rescaling(exponents), case, tmp_path)
     onnx.save(
-        Lowering(case, "fp16", tmp_path)(rescaled, set()).model, path := tmp_path / "half.onnx"
+        Converter(case, "fp16", tmp_path)(rescaled, set()).model, path := tmp_path / "half.onnx"
     )
     found = onnxreduce.check(path, net.inputs, strongly_typed=True, repeats=1)
     assert not found.fails and found.differences["y"].rel_l2 < 5e-3

@@ -7,7 +7,7 @@ from onnx import TensorProto, numpy_helper
 from benchmarks.fix import interface
 from onnxreduce._core.settings import Settings
 from onnxreduce._fix.remedies import scaling
-from onnxreduce._fix.remedies.lowering import Lowering
+from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._fix.remedies.remedy import Draft
 from onnxreduce._graph.widen import fp32_nodes, nodes_around
 from onnxreduce._run.layer_settings import fp32_pins
@@ -56,7 +56,7 @@ def test_a_conversion_keeps_just_the_named_nodes_and_the_interface_in_fp32(tmp_p
     for seed in range(12):
         random = np.random.default_rng(seed)
         kept = [name for name in names if random.random() < 0.4]
-        lowered = Lowering(case, "fp16", tmp_path)(case, set(kept))
+        lowered = Converter(case, "fp16", tmp_path)(case, set(kept))
         assert (fp32_nodes(lowered), interface(lowered.model)) == (kept, interface(case.model))
         np.testing.assert_allclose(outputs(lowered)["y"], expected, atol=0.02)
 
@@ -67,7 +67,7 @@ def test_a_mask_stays_finite_and_an_epsilon_above_zero(tmp_path):
             t = Max(x, mask)  y = Add(t, eps)
         }"""
     )
-    lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
+    lowered = Converter(case := case_of(net), "fp16", tmp_path)(case, set())
     values = [float(numpy_helper.to_array(each)) for each in lowered.model.graph.initializer]
     assert values == [-65504, 2**-24]
 
@@ -80,7 +80,7 @@ def test_a_size_that_is_computed_in_floating_point_is_not_rounded(tmp_path):
         }""",
         x=np.ones(4100),
     )
-    lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
+    lowered = Converter(case := case_of(net), "fp16", tmp_path)(case, set())
     assert outputs(lowered)["y"].shape == (4099,)
 
 
@@ -91,7 +91,7 @@ def test_the_angles_of_a_rotary_embedding_stay_in_fp32(tmp_path):
         }""",
         position=[1, 30001],
     )
-    lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
+    lowered = Converter(case := case_of(net), "fp16", tmp_path)(case, set())
     assert fp32_nodes(lowered) == ["Mul_1", "Cos_2"]
     assert_same_function(case, lowered, 2e-3)
 
@@ -104,14 +104,14 @@ def test_a_body_still_finds_what_it_reads_in_fp32(tmp_path):
                        else_branch = b () => (float[2] q) { q = Relu(t) }>
         }"""
     )
-    lowered = Lowering(case := case_of(net), "fp16", tmp_path)(case, set())
+    lowered = Converter(case := case_of(net), "fp16", tmp_path)(case, set())
     assert TensorProto.FLOAT16 in lowered.element_types
     assert_same_function(case, lowered, 1e-3)
 
 
 def test_bf16_is_used_only_where_the_opset_has_it(tmp_path):
     case = case_of(parsed("g (float[2] x) => (float[2] y) { t = Neg(x)  y = Sin(t) }"))
-    assert fp32_nodes(Lowering(case, "bf16", tmp_path)(case, set())) == ["Sin_1"]
+    assert fp32_nodes(Converter(case, "bf16", tmp_path)(case, set())) == ["Sin_1"]
 
 
 def test_pins_hold_the_tensors_between_their_layers_to_fp32_too():

@@ -27,7 +27,7 @@ _FLOAT = int(TensorProto.FLOAT)
 _MOST_KEPT = 4
 
 
-class Lowering:
+class Converter:
     """Converts a model, and any rewrite of it. Large weights are converted once, on disk."""
 
     def __init__(self, case: Case, kind: str, folder: Path, known: Known | None = None) -> None:
