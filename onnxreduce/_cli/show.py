@@ -115,7 +115,7 @@ def fix_result(result: FixResult) -> None:
     for sentence in fix.further_inputs(result):
         say(f"  {sentence}")
     for change in result.changes:
-        say(f"Change: {change.description}\n  Why: {change.why}")
+        say("\n  ".join([f"Change: {change.description}", *fix.remarks(change)]))
     for operator, number, reason, examples, hint in fix.blocker_rows(result):
         say(f"Left: {number} {operator}" + (f", at {examples}" if examples else ""), bold=True)
         say(textwrap.indent(f"{reason}\n{hint}", "  "))

@@ -1,4 +1,4 @@
-"""The part of a runtime's error message that says what is wrong, for a title or a table."""
+"""What a runtime's error message says: the part that names the cause, and what sort it is."""
 
 import re
 import textwrap
@@ -14,6 +14,37 @@ _CLAUSE_END = re.compile(r"(?<=:) ")
 _PLAIN_WORD = re.compile(r"[A-Za-z][a-z-]*[.,:!]?")
 _LABEL = re.compile(r"(?:Assertion failed|Fail|Status Message):")
 _LONGEST = 400
+_INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
+_REFUSAL = re.compile(
+    r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"
+    r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)",
+    re.I,
+)
+_WRONG_SHAPE = re.compile(r"Shape Error \((reshape changes volume|broadcast dimensions must)")
+_NO_IMPORTER = re.compile(
+    r"no importer|plugin|Op type \S+ is not supported|in check\w+: false", re.I
+)
+
+
+def is_refusal(message: str, stage: str) -> bool:
+    """Whether the error says that the runtime lacks something by design, which is no bug."""
+    if has_a_wrong_shape(message):
+        return False
+    return bool(_REFUSAL.search(message)) or (stage == "parse" and not is_internal(message))
+
+
+def is_internal(message: str) -> bool:
+    return bool(_INTERNAL.search(message))
+
+
+def has_a_wrong_shape(message: str) -> bool:
+    """Whether it says that two shapes do not fit, which in a valid model they do."""
+    return bool(_WRONG_SHAPE.search(message))
+
+
+def lacks_the_operator(message: str) -> bool:
+    """False if the parser has the operator, and objects only to this use of it."""
+    return bool(_NO_IMPORTER.search(message))
 
 
 def reason(message: str) -> str:

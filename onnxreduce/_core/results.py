@@ -262,6 +262,19 @@ class Result:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Cost:
+    """Of the nodes that a lowering replaced, and of those in their place."""
+
+    nodes_before: int
+    nodes_after: int
+    weight_bytes_before: int
+    weight_bytes_after: int
+    tensor_bytes_before: int | None = None
+    tensor_bytes_after: int | None = None
+    """The largest tensor that they read or write, at the largest shapes. None if not measured."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class AppliedChange:
     remedy: str
     """A stable identifier, such as "neg-barrier"."""
@@ -270,6 +283,8 @@ class AppliedChange:
     nodes: tuple[str, ...]
     is_last_resort: bool
     """A setting or an extra output, so the application has to change too."""
+    cost: Cost | None = None
+    """For a lowering."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -46,6 +46,8 @@ class Observation:
     """What gave the right outputs, if the reference lacks a kernel for this model."""
     pinned: Sequence[str] = ()
     """The inputs for whose present values alone the engine was built."""
+    refused: Sequence[Sequence[str]] = ()
+    """Each node that the parser has an error for, with that error."""
     scores: Sequence[Score] = ()
     """With --metric, for the whole model. The `failures` still say what the tolerance does."""
     reading: Any = None

@@ -1,33 +1,36 @@
 """A fault that no remedy gets past, as a row of the table: where it is, and what to do."""
 
 import re
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import onnx
+from onnx import NodeProto
 
+from onnxreduce._core import reasons
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import Blocker, Result
 from onnxreduce._core.trial import Sought
 from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Lab
-from onnxreduce._fix import cures
+from onnxreduce._fix.remedies import remedies_for
 from onnxreduce._fix.remedies.constants import FOLD, FREEZE
 from onnxreduce._fix.remedies.remedy import Draft
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.source import Source
 
+DeadEnds = Mapping[str, Mapping[str, str]]
+"""By node and lowering, why that was of no use."""
+
 _SMALL_INPUT = 64
-_DYNAMIC = "Quantise the float model again, statically, to symmetric INT8 Q/DQ."
 _PLUGIN = "Name its plugin's library with --plugins, or export the model without this operator."
-_BY_OPERATOR = {
-    "NonZero": "Indexing with a boolean mask exports as NonZero. Select with torch.where instead.",
-    **dict.fromkeys(("DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"), _DYNAMIC),
-    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm", "QLinearAdd"), _DYNAMIC),
-}
 _BY_MESSAGE = {
     "is a shape tensor": "A size is computed from floating-point data. Split the model there, or "
     "pass the size in as an integer input.",
+    "convertDtype(onnxDtype": "An input or output has a type that TensorRT lacks, and fix keeps "
+    "the interface. Export the model with another type there.",
 }
 _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
@@ -40,16 +43,19 @@ _BY_VERDICT = {
 
 
 def blocker(
-    failure: Failure, lab: Lab, host: Source, sites: Sequence[frozenset[int]], repro: Result
+    failure: Failure,
+    lab: Lab,
+    host: Source,
+    sites: Sequence[frozenset[int]],
+    repro: Result,
+    dead_ends: DeadEnds,
 ) -> Blocker:
     """`sites` are nodes of the `host`, the first of them the repro's own."""
     nodes = host.case.model.graph.node
     operators = list(dict.fromkeys(nodes[index].op_type for index in sorted(sites[0])))
     hints = [
         _freezing(failure, lab, host, sites[0]) if failure.kind == "error" else "",
-        *(_BY_OPERATOR.get(each, "") for each in operators if failure.kind == "error"),
-        *(_PLUGIN for each in operators if not onnx.defs.has(each)),
-        *(hint for words, hint in _BY_MESSAGE.items() if words in failure.message),
+        _by_message(operators, failure.message),
         _BY_VERDICT.get(repro.diagnosis.verdict if repro.diagnosis else "", ""),
         "See the repro's report.",
     ]
@@ -59,9 +65,46 @@ def blocker(
         count=len(sites),
         nodes=tuple(nodes[max(site)].name for site in sites),
         hint=next(filter(None, hints)),
-        declined=tuple(cures.declined(lab.case, host.scratch.folder)),
+        declined=_declined(host, [nodes[index] for index in sites[0]], dead_ends),
         repro=repro.directory,
     )
+
+
+def of_the_parser(
+    errors: Iterable[Sequence[str]], host: Source, dead_ends: DeadEnds
+) -> Iterator[Blocker]:
+    """A row for each operator among the nodes that the parser has an error for."""
+    nodes = {node.name: node for node in protos.all_nodes(host.case.model)}
+    by_operator: dict[str, dict[str, str]] = {}
+    for name, message in (each for each in errors if each[0] in nodes):
+        by_operator.setdefault(nodes[name].op_type, {}).setdefault(name, message)
+    for operator, messages in by_operator.items():
+        name, message = next(iter(messages.items()))
+        yield Blocker(
+            operator=operator,
+            reason=message.strip(),
+            count=len(messages),
+            nodes=tuple(messages),
+            hint=_by_message([operator], message) or _BY_VERDICT["unsupported"],
+            declined=_declined(host, [nodes[name]], dead_ends),
+        )
+
+
+def _by_message(operators: Iterable[str], message: str) -> str:
+    if reasons.lacks_the_operator(message) and not all(map(onnx.defs.has, operators)):
+        return _PLUGIN
+    return next((hint for words, hint in _BY_MESSAGE.items() if words in message), "")
+
+
+def _declined(host: Source, site: Iterable[NodeProto], dead_ends: DeadEnds) -> tuple[str, ...]:
+    """Why each remedy that is meant for one of these nodes does not apply, or does not help."""
+    names = [node.name for node in protos.walk(site)]
+    draft, found = Draft(host.case, host.scratch.folder, Observed(host)), {}
+    for remedy in (each for each in remedies_for(host.case) if each.acts_on != "model"):
+        found[remedy.name] = next(iter(remedy.apply(draft, names)[0].declined.values()), "")
+    for name in names:
+        found |= dead_ends.get(name, {})
+    return tuple(f"{remedy}: {why.rstrip('.')}" for remedy, why in found.items() if why)
 
 
 def without_casts_of_ours(

@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from onnxreduce._core.minimise import minimise
@@ -56,14 +55,6 @@ def extra_outputs(lab: Lab) -> Iterator[Cure]:
 def settings(helpful: Iterable[Setting]) -> Iterator[Cure]:
     """The diagnosis has tried these on the repro."""
     return (Cure(setting(each.description, each.settings), [WHOLE]) for each in helpful)
-
-
-def declined(repro: Case, folder: Path) -> Iterator[str]:
-    """Why each remedy that is meant for one of the repro's operators does not apply to it."""
-    names = [node.name for node in protos.all_nodes(repro.model)]
-    for remedy in remedies_for(repro):
-        for reason in dict.fromkeys(remedy.apply(Draft(repro, folder), names)[0].declined.values()):
-            yield f"{remedy.name}: {reason}"
 
 
 def _cures(lab: Lab, remedies: Iterable[Remedy]) -> Iterator[Cure]:

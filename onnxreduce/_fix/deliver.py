@@ -13,10 +13,12 @@ from onnxreduce._core.errors import Stopped
 from onnxreduce._core.files import FIXED, PARTLY_FIXED, WITH_EXTRA_OUTPUTS
 from onnxreduce._core.results import AppliedChange, FixResult, FixStatus, FurtherInput
 from onnxreduce._fix import latency, metadata, report
+from onnxreduce._fix.cost import Costs
 from onnxreduce._fix.loop import FixLoop
 from onnxreduce._fix.plan import Build, Plan, PlanBuilder, description, groups, with_values_of
 from onnxreduce._fix.quantised_work import quantised_products, quantised_share, work_by_product
 from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
+from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph import load, weights
@@ -65,7 +67,7 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         status="passes" if is_needless else status,
         directory=session.folder.path,
         file=session.folder.path / name if name else None,
-        changes=(*_kept_exact(builder, plan), *_changes(plan)),
+        changes=(*_kept_exact(builder, plan), *_changes(session, builder, plan)),
         settings=build.settings,
         minimal=is_the_last_plan and loop.is_minimal,
         failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),
@@ -171,7 +173,13 @@ def _in_fp32(builder: PlanBuilder, plan: Plan) -> list[str]:
     return [node.name for node in draft.case.model.graph.node if node.name in draft.in_fp32]
 
 
-def _changes(plan: Plan) -> Iterator[AppliedChange]:
+def _changes(session: Session, builder: PlanBuilder, plan: Plan) -> Iterator[AppliedChange]:
+    lowerings, costs = {each.remedy for each in LOWERINGS}, None
+    if any(each.remedy in lowerings for each in plan):
+        sample, typed = max(session.cases, key=lambda case: case.size.values), builder.typed
+        cases = builder.unconverted((), sample), builder.unconverted(plan, sample)
+        with session.scheduler.budget.overtime():
+            costs = Costs(*cases, (typed(()), typed(plan)), session.sides)
     for change, places in groups(plan):
         yield AppliedChange(
             remedy=change.remedy.name.split()[0],
@@ -179,4 +187,5 @@ def _changes(plan: Plan) -> Iterator[AppliedChange]:
             why=change.why,
             nodes=tuple(filter(None, places)),
             is_last_resort=change.remedy.is_last_resort,
+            cost=costs.at(places) if costs and change.remedy in lowerings else None,
         )

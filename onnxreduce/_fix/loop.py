@@ -70,7 +70,9 @@ class FixLoop:
 
     def _trouble(self) -> Verdict | None:
         """Check the plan, and return the verdict if it fails."""
-        if (verdict := self._ask(self.plan)).fails:
+        while (verdict := self._ask(self.plan)).answer is None and self._lower(verdict):
+            pass
+        if verdict.fails:
             return verdict
         self._repairs.require_verdict(verdict)
         self.passing.append(self.plan)
@@ -79,19 +81,30 @@ class FixLoop:
     def _remove_faults(self, trouble: Verdict | None) -> bool:
         """Returns whether the plan now passes."""
         repairs, self.is_complete = self._repairs, False
-        for _ in range(_MOST_ROUNDS):
-            if trouble is None:
-                self.is_complete = True
-                return not repairs.blockers
+        rounds = iter(range(_MOST_ROUNDS))
+        while trouble:
             repairs.report_progress("remedies")
-            if not self._get_past(trouble):
+            sample = trouble.sample
+            if self._lower(trouble):
+                pass  # Each lowering uses up nodes, so these rounds end by themselves.
+            elif next(rounds, None) is None:
+                return False
+            elif not self._get_past(trouble):
                 repairs.give_up(trouble)
+                repairs.complete_the_table(self.plan, sample)
                 return False
             if repairs.blockers:
-                trouble = repairs.beside_blockers(self.plan, trouble.sample)
+                trouble = repairs.beside_blockers(self.plan, sample)
+                self.is_complete = not trouble and repairs.complete_the_table(self.plan, sample)
             else:
                 trouble = self._trouble()
-        return False
+        self.is_complete |= not repairs.blockers
+        return not repairs.blockers
+
+    def _lower(self, verdict: Verdict) -> bool:
+        """Lower what the target refuses. False if there is nothing to lower."""
+        plan, self.plan = self.plan, self._repairs.lowered(self.plan, verdict, self._withdrawn)
+        return plan != self.plan
 
     def _get_past(self, trouble: Verdict) -> bool:
         """Change the plan, or put a fault among the blockers. False if neither can be done."""
@@ -238,7 +251,7 @@ def take_back(
 
     Returns whether the last is known to be minimal, and how many of the `builds` are left.
     """
-    full, firm = ask(plan), {each for each in plan if each.is_firm}
+    full, firm = ask(plan), {each for each in plan if not each.is_optional}
     error = math.inf if full.error is None else full.error
     most_error = MOST_ERROR_GROWTH * error + APPROXIMATION_ERROR
 
@@ -253,7 +266,7 @@ def take_back(
             return verdict.has_margin or not full.has_margin
         return (verdict.error or 0) <= most_error
 
-    optional = [each for each in plan if not each.is_firm]
+    optional = [each for each in plan if each.is_optional]
     costly = [each for each in optional if each.remedy.costs_speed]
     rewrites = _by_remedy(each for each in optional if not each.remedy.costs_speed)
     kept, is_minimal = list(plan), True

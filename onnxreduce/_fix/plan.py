@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,7 +11,9 @@ from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
 from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._fix.remedies.remedy import WHOLE, Draft, Remedy
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.widen import widen_nodes
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Job
@@ -21,7 +23,7 @@ _MOST_NAMED = 3
 _MOST_KEPT_DRAFTS = 8
 
 
-Basis = Literal["repro", "likeness", "precaution", "headroom", "request"]
+Basis = Literal["repro", "likeness", "precaution", "headroom", "request", "refusal"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Change:
     place: str
     why: str = field(default="", compare=False)
     basis: Basis = field(default="repro", compare=False)
-    """With "likeness", the place only looks like the one that was seen to fail."""
+    """With "likeness", the place only looks like the one that was seen to fail. With "refusal",
+    the target refuses nodes of its kind."""
     step: int = field(default=0, compare=False)
     """Changes of one step are made together, in the model that the earlier steps give."""
 
@@ -40,6 +43,11 @@ class Change:
     def is_firm(self) -> bool:
         """Whether it stays even if the samples pass without it."""
         return self.basis in ("precaution", "headroom", "request")
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether only a check can show that it is needed."""
+        return self.basis in ("repro", "likeness")
 
 
 Plan = tuple[Change, ...]
@@ -63,7 +71,8 @@ class PlanBuilder:
         self.pins_layers = judge.sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
         """The builder chooses precisions, and has to be told where not to."""
         self.has_low_precision = self.converts or case.has_halves or self.pins_layers
-        self._start = Draft(case, judge.sides.scratch.folder)
+        self._observed = Observed(judge.sides.source(case))
+        self._start = Draft(case, judge.sides.scratch.folder, self._observed)
         self._made = lru_cache(_MOST_KEPT_DRAFTS)(self._make)
         self.build = lru_cache(_MOST_KEPT_DRAFTS)(self._build)
 
@@ -88,6 +97,10 @@ class PlanBuilder:
     def draft(self, plan: Plan) -> Draft:
         return self._made(plan)[0]
 
+    def typed(self, plan: Plan) -> Case:
+        """Its model, with all that is known of the types of its tensors."""
+        return self._observed.typed(self.draft(plan).case)
+
     def kept_exact(self, plan: Plan) -> dict[str, list[str]]:
         """By the reason, the nodes that a conversion leaves in FP32 whatever the plan says."""
         return self._converter.kept_exact(self.draft(plan).case) if self._converter else {}
@@ -99,10 +112,13 @@ class PlanBuilder:
         """The plan's model on each sample, to be held against what the original gives for that."""
         (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
 
+        is_opaque = not plain and any(map(ops.is_opaque, protos.all_nodes(self._start.case.model)))
+
         def job(sample: Case) -> Job:
             changed = with_values_of(sample, case)
             conversion = plain and with_values_of(sample, plain)
-            return Job(changed, settings, original=sample, conversion=conversion, path=path)
+            job = Job(changed, settings, original=sample, conversion=conversion, path=path)
+            return replace(job, spelled_out=self.unconverted(plan, sample)) if is_opaque else job
 
         return list(map(job, samples))
 

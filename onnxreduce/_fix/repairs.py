@@ -23,6 +23,7 @@ from onnxreduce._fix import blockers, cures, latency
 from onnxreduce._fix.headroom import Headroom
 from onnxreduce._fix.higher_precision import HigherPrecision
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder, with_values_of
+from onnxreduce._fix.refusals import Refusals
 from onnxreduce._fix.remedies.barriers import opposite
 from onnxreduce._fix.remedies.precision import FP32_SUMS
 from onnxreduce._fix.remedies.remedy import WHOLE, Remedy, at_nodes
@@ -54,6 +55,8 @@ class Repairs:
         self.higher_precisions, self.costs = higher.guesses, higher.costs
         self.builds_are_slow = session.sides.times_tactics
         self._phase, self._reporting = "first check", threading.Lock()
+        self._refusals = Refusals(session, builder)
+        self.lowered = self._refusals.lowered
         self.faults = Faults()
         self.blockers: dict[str, Blocker] = {}
         """By the operators and the failure."""
@@ -228,12 +231,26 @@ class Repairs:
         sites = blockers.without_casts_of_ours(sites, fault.source, self.session.judge.names)
         if not sites:
             return False
-        row = blockers.blocker(fault.failure, lab, fault.source, sites, first)
+        row = blockers.blocker(
+            fault.failure, lab, fault.source, sites, first, self._refusals.dead_ends
+        )
         known = self.blockers.setdefault(key := f"{row.operator} {lab.failure.signature}", row)
         if known is not row:
             nodes = (*known.nodes, *row.nodes)
             self.blockers[key] = replace(known, count=len(nodes), nodes=nodes)
         return True
+
+    def complete_the_table(self, plan: Plan, sample: Case) -> bool:
+        """Add the parser's other errors. False if a node is neither in the table nor in the rest.
+
+        What reads a sequence, for one, goes when the node that makes it is cut out.
+        """
+        source = self._changed(plan, sample)[1]
+        listed = {name for each in self.blockers.values() for name in each.nodes}
+        errors = [each for each in self.ask(plan, [sample]).seen.refused if each[0] not in listed]
+        for row in blockers.of_the_parser(errors, source, self._refusals.dead_ends):
+            self.blockers[row.operator] = row
+        return self.faults.taken_along(source).issubset(name for name, _ in errors)
 
     def give_up(self, failing: Verdict) -> None:
         """Put a failure into the table that no nodes were found to cause."""

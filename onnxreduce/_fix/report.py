@@ -6,9 +6,11 @@ import sys
 from collections.abc import Set
 from pathlib import Path
 
+from rich.filesize import decimal
+
 from onnxreduce._core import files
 from onnxreduce._core.files import FP32_NODES, TRTEXEC_FLAGS
-from onnxreduce._core.results import Blocker, FixResult
+from onnxreduce._core.results import AppliedChange, Blocker, FixResult
 from onnxreduce._core.settings import Settings
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
@@ -47,7 +49,10 @@ def _markdown(result: FixResult) -> str:
     """It is for the user, so names and reasons stand in full."""
     text = markdown.text
     table = markdown.table(BLOCKER_TITLES, blocker_rows(result), markdown.MESSAGE)
-    changes = (f"- {text(e.description)}\n  - Why: {text(e.why)}" for e in result.changes)
+    changes = (
+        "\n  - ".join([f"- {text(each.description)}", *map(text, remarks(each))])
+        for each in result.changes
+    )
     repros = (
         f"- [{text(wording.title(each))}](faults/{each.directory.name}/report.md)"
         for each in result.faults
@@ -126,6 +131,20 @@ def summary(result: FixResult) -> list[str]:
     return [*sentences, *again]
 
 
+def remarks(change: AppliedChange) -> list[str]:
+    """Why it was made, and for a lowering what it costs."""
+    if (cost := change.cost) is None:
+        return [f"Why: {change.why}"]
+    parts = [f"{count(cost.nodes_after, 'node')} in place of {cost.nodes_before:,}"]
+    for what, before, after in (
+        ("weights", cost.weight_bytes_before, cost.weight_bytes_after),
+        ("largest tensor", cost.tensor_bytes_before, cost.tensor_bytes_after),
+    ):
+        if before is not None and after:
+            parts.append(f"{what} {decimal(before)} before and {decimal(after)} after")
+    return [f"Why: {change.why}", f"Cost: {'; '.join(parts)}."]
+
+
 def further_inputs(result: FixResult) -> list[str]:
     """Sentences on the inputs that were derived from the first sample."""
     inputs = result.further_inputs
@@ -174,7 +193,7 @@ def blocker_rows(result: FixResult) -> list[list[str]]:
 
 def _blocker_row(blocker: Blocker) -> list[str]:
     examples = ", ".join(blocker.nodes[:_EXAMPLES]) + (", ..." if blocker.count > _EXAMPLES else "")
-    advice = blocker.hint + "".join(f" Not tried, {reason}." for reason in blocker.declined)
+    advice = blocker.hint + "".join(f" No way out by {reason}." for reason in blocker.declined)
     advice += f" Repro: faults/{blocker.repro.name}." if blocker.repro else ""
     operator = blocker.operator or "(none found)"
     return [operator, f"{blocker.count:,}", blocker.reason, examples, advice]

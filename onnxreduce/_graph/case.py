@@ -83,18 +83,19 @@ class Case:
 
     @cached_property
     def proven_types(self) -> list[dict[str, TypeProto]]:
-        """The same, with only the sizes that follow from the inputs', where those can vary.
+        """The same, with only the sizes that follow from the inputs', where those can vary."""
+        return self.without_assumed_sizes().types_by_graph
 
-        An exporter may have declared the sizes of its example as fixed.
-        """
+    def without_assumed_sizes(self) -> "Case":
+        """An exporter may have declared the sizes of its example as fixed."""
         if not self.size.dynamic_dims:
-            return self.types_by_graph
+            return self
         bare = protos.copy(self.model)
         for number, graph in enumerate(protos.all_graphs(bare)):
             for each in (*graph.value_info, *graph.output, *(graph.input if number else ())):
                 for dim in each.type.tensor_type.shape.dim:
                     dim.ClearField("dim_value")
-        return Case(bare, self.feeds).types_by_graph
+        return Case(bare, self.feeds)
 
     @cached_property
     def infers(self) -> bool:

@@ -21,7 +21,7 @@ from onnx import (
 
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case, drop_unused_imports
-from onnxreduce._graph.scope import Inapplicable, Rule, Scope
+from onnxreduce._graph.scope import Inapplicable, Rule, Scope, Seen
 
 Place = tuple[tuple[int, int], ...]
 """The way to a body: which node and which of its bodies, from the main graph inwards."""
@@ -30,13 +30,20 @@ Place = tuple[tuple[int, int], ...]
 class Editor:
     """Works on a copy of a case. `case` or `trimmed` gives the result."""
 
-    def __init__(self, case: Case, folder: Path = Path(), typed_like: Case | None = None) -> None:
+    def __init__(
+        self,
+        case: Case,
+        folder: Path = Path(),
+        typed_like: Case | None = None,
+        seen: Seen = lambda name: (),
+    ) -> None:
         """Rules see the declared types of `typed_like`, or else what the case's inputs prove."""
         self.model, self.feeds, self.profile = protos.copy(case.model), {**case.feeds}, case.profile
         self.graphs = protos.all_graphs(self.model)
         self.declined: dict[str, str] = {}
         """By node, why a rule that is meant for it did not apply."""
         self._original, self._folder, self._typed_like = case, folder, typed_like
+        self._seen = seen
 
     def rewrite(
         self, rule: Rule, places: Collection[str] | None = None, *, nested: bool = True
@@ -73,7 +80,7 @@ class Editor:
 
     def scope(self, graph: GraphProto | FunctionProto, outer: Scope | None = None) -> Scope:
         types, opset = partial(self._types_in, graph), protos.opset(self.model)
-        return Scope(graph, outer, types, self._taken, opset, self._folder)
+        return Scope(graph, outer, types, self._taken, opset, self._folder, self._seen)
 
     def graph_at(self, place: Place) -> GraphProto:
         graph: GraphProto = self.graphs[0]

@@ -7,47 +7,47 @@ from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, 
 from onnxreduce._graph import protos
 
 
-def _names(text: str) -> frozenset[str]:
+def named(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-SHAPE_READERS = _names("Shape Size")
-QUANTIZERS = _names("QuantizeLinear DynamicQuantizeLinear")
+SHAPE_READERS = named("Shape Size")
+QUANTIZERS = named("QuantizeLinear DynamicQuantizeLinear")
 QDQ = QUANTIZERS | {"DequantizeLinear"}
-TENSOR_CORE = _names(
+TENSOR_CORE = named(
     "Conv ConvTranspose DeformConv MatMul Gemm Einsum Attention MultiHeadAttention LSTM GRU RNN"
 )
 # A tiny change in an input can change these operators' outputs by a whole step.
-DISCONTINUOUS = QUANTIZERS | _names(
+DISCONTINUOUS = QUANTIZERS | named(
     "ArgMax ArgMin TopK Hardmax NonMaxSuppression NonZero Unique Round Floor Ceil Sign Mod "
     "Equal Less LessOrEqual Greater GreaterOrEqual ThresholdedRelu Shrink"
 )
 # These move or select values and never round them.
-EXACT = SHAPE_READERS | _names(
+EXACT = SHAPE_READERS | named(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Split Slice Gather GatherND "
     "GatherElements Expand Tile Pad Where Relu Neg Abs Dropout DepthToSpace SpaceToDepth Constant "
     "ConstantOfShape Range IsNaN IsInf If Loop Scan"
 )
 # These compute, but their results are whole numbers or some of their operands.
-NEVER_ROUNDING = (DISCONTINUOUS - QUANTIZERS - {"Mod", "Shrink"}) | _names(
+NEVER_ROUNDING = (DISCONTINUOUS - QUANTIZERS - {"Mod", "Shrink"}) | named(
     "Min Max Clip ReduceMin ReduceMax MaxPool GlobalMaxPool Trilu Compress OneHot"
 )
-EXACT_ON_ROUND_NUMBERS = _names(
+EXACT_ON_ROUND_NUMBERS = named(
     "Add Sub Mul Sum Cast CastLike CumSum ReduceSum ReduceProd MatMul Gemm Einsum Conv Mod "
     "ConvTranspose LeakyRelu PRelu Shrink DequantizeLinear ScatterND ScatterElements"
 )
 # Their approximations are off by a fixed amount, however small the result.
-APPROXIMATED = _names(
+APPROXIMATED = named(
     "Sigmoid Tanh Erf Gelu Sin Cos Tan Log Softplus Elu Selu Celu Mish Acos Asinh Acosh Atanh Sinh"
 )
 # A tiny result is denormal in one runtime, and zero in another.
-UNDERFLOWING = _names("Exp Softmax")
-NEVER_NEGATIVE = UNDERFLOWING | _names("Sigmoid Softplus")
+UNDERFLOWING = named("Exp Softmax")
+NEVER_NEGATIVE = UNDERFLOWING | named("Sigmoid Softplus")
 # Their error is a share of their largest result, even where the right result is zero.
-TRANSFORMS = _names("DFT STFT")
+TRANSFORMS = named("DFT STFT")
 # The same of their largest operand, as a weight that should be zero is not quite.
-INTERPOLATING = _names("Resize GridSample")
-RANDOM = _names(
+INTERPOLATING = named("Resize GridSample")
+RANDOM = named(
     "RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial"
 )
 
@@ -79,6 +79,16 @@ def is_discontinuous(node: NodeProto) -> bool:
 
 def has_steps(model: ModelProto) -> bool:
     return any(map(is_discontinuous, protos.all_nodes(model)))
+
+
+def quantises(model: ModelProto) -> bool:
+    """Whether it rounds to levels, in a Q node or in arithmetic."""
+    return any(node.op_type in QUANTIZERS | {"Round"} for node in protos.all_nodes(model))
+
+
+def is_opaque(node: NodeProto) -> bool:
+    """Whether it is one of ONNX Runtime's, or rounds inside, so that no probe can add noise."""
+    return bool(node.domain.startswith("com.microsoft") or node.op_type.startswith("QLinear"))
 
 
 def has_qdq(model: ModelProto) -> bool:

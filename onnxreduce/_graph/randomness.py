@@ -3,7 +3,10 @@
 from onnx import NodeProto, numpy_helper
 
 from onnxreduce._graph import ops, protos
+from onnxreduce._graph.case import Case
+from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.functions import without_functions
+from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source, Uncarvable
 
 
@@ -25,6 +28,21 @@ def random_tensors(source: Source) -> set[str]:
         if is_random(node) or not random.isdisjoint(protos.reads(node)):
             random.update(node.output)
     return random
+
+
+def seeded(case: Case) -> Case:
+    """The case with one seed for all of its random operators."""
+
+    def with_a_seed(scope: Scope, node: NodeProto) -> list[str] | None:
+        return scope.again(seed=1 if node.op_type == "Dropout" else 1.0) if draws(node) else None
+
+    def draws(node: NodeProto) -> bool:
+        return node.op_type in ops.RANDOM or _has_a_training_mode(node)
+
+    if not any(map(draws, protos.all_nodes(case.model))):
+        return case
+    (editor := Editor(case)).rewrite(with_a_seed)
+    return editor.case()
 
 
 def _has_a_training_mode(node: NodeProto) -> bool:

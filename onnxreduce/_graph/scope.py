@@ -25,6 +25,10 @@ Rule = Callable[["Scope", NodeProto], str | Sequence[str] | None]
 None for a node that is not its concern, and raises `Inapplicable` for one that it cannot do."""
 
 
+Seen = Callable[[str], Sequence[np.ndarray]]
+"""A tensor's values on the sample, and then at the corners of any profile. Empty if unknown."""
+
+
 class Inapplicable(Exception):
     """A rule is meant for this operator, but not for this node. The message says why."""
 
@@ -41,6 +45,7 @@ class Scope:
     opset: int
     folder: Path
     """Where the model's large weights lie."""
+    seen: Seen = field(default=lambda name: ())
     _node: NodeProto = field(default_factory=NodeProto)
     _added: list[NodeProto] = field(default_factory=list)
     _constants: list[TensorProto] = field(default_factory=list)
@@ -93,6 +98,11 @@ class Scope:
             self._constants.append(tensor)
         return str(tensor.name)
 
+    def stored(self, value: np.ndarray) -> str:
+        """A constant that goes into the file of weights if it is large."""
+        is_inline = isinstance(self.graph, FunctionProto) or not weights.is_worth_storing(value)
+        return self.constant(value if is_inline else weights.append(value, self.folder))
+
     def new_name(self, what: str) -> str:
         return protos.unused_name(f"{self._node.name}/{what}", self.taken)
 
@@ -129,20 +139,24 @@ class Scope:
         is_wanted = isinstance(maker, NodeProto) and (not operators or maker.op_type in operators)
         return maker if is_wanted else None
 
-    def value(self, name: str) -> np.ndarray | None:
+    def value(self, name: str, *, any_size: bool = False) -> np.ndarray | None:
         """The tensor's value, if it is small and the same for all inputs at all sizes."""
+        values, most = ({}, math.inf) if any_size else (self._values, _MOST_FOLDED_VALUES)
         pending = [name]
-        while name not in self._values:
+        while name not in values:
             node = self.producer(pending[-1])
             reads_values = node is not None and node.op_type not in ops.SHAPE_READERS
             operands = protos.reads(node) if node and reads_values else ()
-            unknown = [each for each in operands if each not in self._values]
-            if unknown and all(self._values.get(each, 0) is not None for each in operands):
+            unknown = [each for each in operands if each not in values]
+            if unknown and all(values.get(each, 0) is not None for each in operands):
                 pending.append(unknown[0])
             else:
                 latest = pending.pop()
-                self._values[latest] = None if unknown else self._computed(latest)
-        return self._values[name]
+                values[latest] = None if unknown else self._computed(latest, values, most)
+        return values[name]
+
+    def array(self, tensor: TensorProto) -> np.ndarray:
+        return weights.array(tensor, self.folder)
 
     def replacement(self, node: NodeProto, rule: Rule) -> list[NodeProto] | None:
         """The nodes that the rule puts in this one's place. They keep its outputs' names."""
@@ -189,32 +203,43 @@ class Scope:
         makers |= {name: node for node in self.graph.node for name in node.output}
         return ChainMap(makers, self.outer._makers if self.outer else {})
 
-    def _computed(self, name: str) -> np.ndarray | None:
-        from onnx.reference import ReferenceEvaluator
-
+    def _computed(
+        self, name: str, values: Mapping[str, np.ndarray | None], most: float
+    ) -> np.ndarray | None:
         maker = self._makers.get(name)
         if isinstance(maker, NodeProto) and _depends_on_the_call(maker):
             return None
         if isinstance(maker, NodeProto) and maker.op_type == "Constant":
             maker = protos.attribute(maker, "value", maker)
         if isinstance(maker, TensorProto):
-            is_small = math.prod(maker.dims) <= _MOST_FOLDED_VALUES
-            return weights.array(maker, self.folder) if is_small else None
-        # Folding a Q/DQ pair would take the quantisation away from the runtime.
-        if maker is None or maker.domain or maker.op_type in ops.RANDOM | ops.QDQ | {"Dropout"}:
+            return self.array(maker) if math.prod(maker.dims) <= most else None
+        if maker is None:
             return None
-        operands: dict[str, Any] = {each: self._values.get(each) for each in protos.reads(maker)}
+        operands: dict[str, Any] = {each: values.get(each) for each in protos.reads(maker)}
         if maker.op_type in ops.SHAPE_READERS:
             dims: Any = self.dims(maker.input[0])
             is_static = dims is not None and all(isinstance(dim, int) for dim in dims)
             operands[maker.input[0]] = np.broadcast_to(False, dims) if is_static else None
-        if all(each is not None for each in operands.values()):
-            # The evaluator lacks some operators, and raises what NumPy does for others.
-            with contextlib.suppress(Exception), np.errstate(all="ignore"):
-                (value,) = ReferenceEvaluator(maker, {"": self.opset}).run([name], operands)
-                if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_FOLDED_VALUES:
-                    return np.asarray(value)
+        results = evaluated(maker, operands, self.opset, [name])
+        return results[0] if results and results[0].size <= most else None
+
+
+def evaluated(
+    node: NodeProto, operands: Mapping[str, Any], opset: int, names: list[str] | None = None
+) -> list[np.ndarray] | None:
+    """The node's results, or those of these names, if constants may take their place."""
+    from onnx.reference import ReferenceEvaluator
+
+    # Folding a Q/DQ pair would take the quantisation away from the runtime.
+    if node.domain or node.op_type in ops.RANDOM | ops.QDQ | {"Dropout"}:
         return None
+    if all(each is not None for each in operands.values()):
+        # The evaluator lacks some operators, and raises what NumPy does for others.
+        with contextlib.suppress(Exception), np.errstate(all="ignore"):
+            results = ReferenceEvaluator(node, {"": opset}).run(names, dict(operands))
+            if all(isinstance(each, np.ndarray | np.generic) for each in results):
+                return list(map(np.asarray, results))
+    return None
 
 
 def _depends_on_the_call(node: NodeProto) -> bool:

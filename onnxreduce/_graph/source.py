@@ -156,7 +156,7 @@ class Source:
 
     def shape_range(self, name: str) -> ShapeRange | None:
         """The shapes that a tensor takes at the corners of the user's profile, if they differ."""
-        shapes = [corner.shape(name) for corner in self._corners]
+        shapes = [corner.shape(name) for corner in self.corners]
         actual = self.recording.shape(name)
         if actual is None or all(shape == actual for shape in shapes):
             return None
@@ -195,7 +195,8 @@ class Source:
         return {name for node in nodes for name in node.input[1:]}
 
     @cached_property
-    def _corners(self) -> list[Recording]:
+    def corners(self) -> list[Recording]:
+        """At the min, opt and max of the user's profile, if there is one."""
         cases = map(self.case.at_corner, range(3 if self.case.profile else 0))
         same = self.topology, self.scratch, self.record
         return [Recording(case, *same) if case else self.recording for case in cases]

@@ -3,12 +3,13 @@
 import hashlib
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
 import numpy as np
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
@@ -18,6 +19,9 @@ from onnxreduce._graph import protos, provenance
 _INLINE_BYTES = 16 << 10
 _CHUNK_BYTES = 16 << 20
 _ALIGNMENT = 64
+_APPENDING = threading.Lock()
+# Says where the bytes with this digest were appended.
+_OFFSET_NOTE = "{}.offset"
 # Protobuf stops at 2 GiB, and writing a message takes twice its size in memory.
 _SINGLE_FILE_BYTES = 1 << 30
 # TensorRT's parser treats these differently once they are external, and strings cannot be.
@@ -45,6 +49,8 @@ def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
     size = sum(length for _, _, length in spans.values())
     size += sum(_size_hint(each) for each in tensors if not _is_external(each))
     files.require_space(folder, size, "A working copy of the weights")
+    for note in folder.glob(_OFFSET_NOTE.format("*")):
+        note.unlink()
     digest = hashlib.sha256()
     with files.atomic(folder / WEIGHTS) as path, path.open("wb") as file:
         for index, tensor in enumerate(tensors):
@@ -59,14 +65,27 @@ def spill(model: ModelProto, home: Path | None, folder: Path) -> str:
     return digest.hexdigest()
 
 
+def is_worth_storing(value: np.ndarray) -> bool:
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return _is_large(TensorProto(data_type=element, dims=value.shape))
+
+
 def append(value: np.ndarray, folder: Path) -> TensorProto:
-    """Add a weight to the file in `folder`, and return a tensor with no name that points at it."""
+    """Add a weight to the file in `folder`, and return a tensor with no name that points at it.
+
+    The same bytes are written only once, so a change that is made again gives the same model.
+    """
     tensor = numpy_helper.from_array(value)
-    files.require_space(folder, value.nbytes, "A converted copy of the weights")
-    with (folder / WEIGHTS).open("ab") as file:
-        start = file.tell()
-        file.write(tensor.raw_data)
-        _point_at(tensor, WEIGHTS, start, file)
+    data = tensor.raw_data
+    note = folder / _OFFSET_NOTE.format(hashlib.sha256(data).hexdigest()[:32])
+    with _APPENDING:
+        if not note.exists():
+            files.require_space(folder, len(data), "A changed copy of the weights")
+            with (folder / WEIGHTS).open("ab") as file:
+                start = file.tell()
+                file.writelines([data, _padding(len(data))])
+            note.write_text(str(start))
+        _refer(tensor, WEIGHTS, int(note.read_text()), len(data))
     return tensor
 
 
@@ -207,8 +226,16 @@ def _set_inline(tensor: TensorProto, data: bytes) -> None:
 
 def _point_at(tensor: TensorProto, location: str, start: int, file: IO[bytes]) -> None:
     """Refer to what was written since `start`, and pad the file for the next tensor."""
+    _refer(tensor, location, start, file.tell() - start)
+    file.write(_padding(file.tell()))
+
+
+def _refer(tensor: TensorProto, location: str, start: int, length: int) -> None:
     _clear(tensor)
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in (("location", location), ("offset", start), ("length", file.tell() - start)):
+    for key, value in (("location", location), ("offset", start), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
-    file.write(bytes(-file.tell() % _ALIGNMENT))
+
+
+def _padding(length: int) -> bytes:
+    return bytes(-length % _ALIGNMENT)

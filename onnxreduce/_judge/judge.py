@@ -14,12 +14,13 @@ from typing import Any
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Run, Tensors
-from onnxreduce._core.settings import TRT
+from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
-from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
+from onnxreduce._core.thresholds import DEFAULT_REPEATS, FP32_BITS, TF32_BITS
 from onnxreduce._core.trial import Observation, Sought, Trial, short_key
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.randomness import random_tensors
+from onnxreduce._graph.randomness import random_tensors, seeded
 from onnxreduce._graph.rounding import Precision
 from onnxreduce._inputs.derived import Derived
 from onnxreduce._judge.criterion import Criterion, compare, differences
@@ -151,6 +152,9 @@ class Judge:
 
         It is taken for granted where the baseline cannot run the sample.
         """
+        # With the same seed, ONNX Runtime draws the same numbers for both.
+        can_seed = self.sides.baseline.runtime == ORT
+        changed, sample = (seeded(each) if can_seed else each for each in (changed, sample))
         original = self.reference.run_sample(sample)
         if original.problem:
             return None if original.is_unresolved else True
@@ -158,8 +162,16 @@ class Judge:
         usual = Criterion.usual(Precision(bits).lowest(sample))
         if run.problem:
             return None if run.is_unresolved else False
-        compared = original.outputs.keys() - random_tensors(self.sides.source(sample))
-        return not any(compare(n, original.outputs[n], run.outputs.get(n), usual) for n in compared)
+        expected, actual = original.outputs, run.outputs
+        compared = expected.keys() - (() if can_seed else random_tensors(self.sides.source(sample)))
+        wrong = [
+            name for name in compared if compare(name, expected[name], actual.get(name), usual)
+        ]
+        if not (wrong and bits < FP32_BITS and ops.quantises(changed.model)):
+            return not wrong
+        # One level that a last bit tips over can move all that follows.
+        evidence = self.metric.compare(sample, expected, actual, probed=changed)
+        return set(wrong).issubset(evidence.observation.forgiven)
 
     def trial(self, job: Job) -> Trial:
         """The job as the scheduler runs it, under the key that the journal stores it by."""
@@ -255,6 +267,7 @@ class Judge:
             fused=_fused(job.case, layers) if layers else (),
             stand_in=baseline.stand_in,
             pinned=target.details.get("pinned", ()),
+            refused=target.details.get("refused", ()),
         )
 
     def _compared(self, job: Job, yardstick: Case, expected: Tensors, actual: Tensors) -> Evidence:
@@ -263,7 +276,7 @@ class Judge:
             quick = self.metric.compare(yardstick, expected, actual, probes=False)
             if task.is_content_with(quick):
                 return quick.seeing(failures=())
-        return self.metric.compare(yardstick, expected, actual)
+        return self.metric.compare(yardstick, expected, actual, probed=job.spelled_out)
 
     def _stoppage(self, target: Run, baseline: Run) -> Observation:
         """What it means that a side gave no outputs."""

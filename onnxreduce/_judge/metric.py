@@ -92,11 +92,18 @@ class Metric:
         return criteria
 
     def compare(
-        self, case: Case, expected: Tensors, actual: Tensors, *, probes: bool = True
+        self,
+        case: Case,
+        expected: Tensors,
+        actual: Tensors,
+        *,
+        probes: bool = True,
+        probed: Case | None = None,
     ) -> Evidence:
         """At most one failure for each output: that of the whole, or else of its worst part.
 
-        Rounding `probes` are of use only if the baseline itself gives the `expected` outputs.
+        Rounding `probes` are of use only if the baseline itself gives the `expected` outputs. They
+        are put into the case, or into another form of it that is `probed`.
         """
         criteria, suspected = self.criteria(case, expected), list[str]()
 
@@ -108,7 +115,7 @@ class Metric:
                 if failure.kind == "values" or not failure.part
             ]
             suspected.extend(e.failure.output or "" for e in suspects if not e.failure.part)
-            rounding.probe(case, suspects if probes else (), self.sides)
+            rounding.probe(probed or case, suspects if probes else (), self.sides)
             return [failure for each in suspects if (failure := each.weighed())]
 
         failures = weighed(criteria.items())

@@ -34,6 +34,8 @@ class Job:
     """If the case is a changed model: the sample whose outputs it has to give."""
     conversion: Case | None = None
     """If it is converted too: the plain conversion, whose precision sets the tolerance."""
+    spelled_out: Case | None = None
+    """If operators of ONNX Runtime's hide their arithmetic: the sample with those lowered."""
     path: Path | None = None
     """A file that holds the case already."""
 

@@ -36,9 +36,7 @@ class Faults:
 
     def failure_left(self, session: RunSession, source: Source) -> tuple[Verdict, Candidate] | None:
         """The check in which the model fails without those nodes, and that rest of the model."""
-        nodes = source.topology.nodes
-        cut_out = [index for index in source.whole.nodes if nodes[index].name in self._cut_out]
-        if (rest := source.whole.without(cut_out) if cut_out else source.whole) is None:
+        if (rest := self._rest(source)) is None:
             return None
         case, judge = source.carve(rest), session.judge
         history = session.cursor.history(judge.trial(Job(case)))
@@ -46,6 +44,18 @@ class Faults:
         verdict = next((each for each in known if counts(session, each)), None)
         verdict = verdict or first_failure(session, [case])
         return (verdict, rest) if verdict.fails else None
+
+    def taken_along(self, source: Source) -> set[str]:
+        """The nodes that are not cut out, but could not stay without those that are."""
+        rest, topology = self._rest(source), source.topology
+        gone = (topology.nodes[i] for i in source.whole.nodes - (rest.nodes if rest else set()))
+        tied = (node for node in gone if not topology.uncuttable.isdisjoint(node.inputs))
+        return {node.name for node in tied} - self._cut_out
+
+    def _rest(self, source: Source) -> Candidate | None:
+        nodes = source.topology.nodes
+        cut_out = [index for index in source.whole.nodes if nodes[index].name in self._cut_out]
+        return source.whole.without(cut_out) if cut_out else source.whole
 
     def keep(self, fault: Fault) -> Fault:
         """Publish the fault if it is new. Returns the first one of its kind."""

@@ -48,6 +48,12 @@ class MemoryRepairs:
     scheduler: Scheduler = field(default_factory=lambda: Scheduler(Journal(), Budget()))
     converts = builds_are_slow = False
 
+    def complete_the_table(self, plan, sample):
+        return True
+
+    def lowered(self, plan, verdict, withdrawn):
+        return plan
+
     def ask(self, plan, samples):
         if self.is_unknown(words(plan)):
             return Verdict(samples[0], Observation(unresolved="memory: none is left"))

@@ -1,7 +1,5 @@
 """Is the model invalid, is it refused, or is the runtime or a plugin broken?"""
 
-import re
-
 import onnx
 
 from onnxreduce._core import reasons
@@ -16,13 +14,7 @@ from onnxreduce._run.validity import refusal, refused_corner
 QUESTION = OtherCause(
     "support", "Does the runtime refuse, by design, something that the model uses?"
 )
-_INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
 _LACKS_DQ = "add a DQ node"
-_REFUSAL = re.compile(
-    r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"
-    r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)",
-    re.I,
-)
 
 
 def run(lab: Lab) -> Answer | None:
@@ -51,9 +43,10 @@ def run(lab: Lab) -> Answer | None:
         )
         return QUESTION.answer("confirmed", evidence, "unsupported")
     valid = "The model passes ONNX's checker"
-    is_internal = failure.kind != "error" or _INTERNAL.search(failure.message)
-    is_refusal = bool(
-        _REFUSAL.search(failure.message) or (failure.stage == "parse" and not is_internal)
+    # The branches of an If and the steps of a Loop are refused in the same words.
+    has_bodies = bool(lab.case.size.bodies)
+    is_refusal = reasons.is_refusal(failure.message, failure.stage) or (
+        has_bodies and reasons.has_a_wrong_shape(failure.message)
     )
     # TensorRT takes INT8 only between Q/DQ nodes, and calls any other use an internal error.
     is_refusal = is_refusal or (_LACKS_DQ in failure.message and not ops.has_qdq(lab.case.model))
@@ -70,7 +63,10 @@ def run(lab: Lab) -> Answer | None:
     if failure.kind != "error":
         evidence = f"{valid}, and a {failure.kind} is no refusal."
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
-    if is_internal:
+    if failure.stage == "parse" and reasons.has_a_wrong_shape(failure.message):
+        evidence = f"{valid}, and the reference runs it, so the parser has a shape wrong."
+        return QUESTION.answer("ruled-out", evidence, "runtime-bug")
+    if reasons.is_internal(failure.message):
         evidence = f"{valid}, and what {target} reports is an error of its own, not a refusal."
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     return QUESTION.answer("untested", f"{valid}. The message does not say whose fault it is.")
@@ -82,6 +78,8 @@ def _plain(message: str, lab: Lab) -> str:
 
 
 def _checker_complaint(lab: Lab) -> str:
+    if any(not e.domain and _is_onnx_runtimes(e) for e in protos.all_nodes(lab.case.model)):
+        return ""  # It stops at an operator that ONNX Runtime has put into ONNX's own domain.
     with lab.sides.scratch.model_file(lab.case) as path:
         try:
             onnx.checker.check_model(path, full_check=True)
@@ -94,11 +92,20 @@ def _unknown_operators(lab: Lab) -> list[str]:
     """Those that are neither ONNX's, nor ONNX Runtime's own, nor the model's functions."""
     model = lab.case.model
     local = {(each.domain, each.name) for each in model.functions}
+    # A parser that has an importer for one of ONNX Runtime's objects to something else in it.
+    lacks_it = reasons.lacks_the_operator(lab.failure.message)
+    is_known_to_the_target = lab.sides.target.runtime == ORT or (
+        lab.failure.stage == "parse" and not lacks_it
+    )
     unknown = (
         node.op_type
         for node in protos.all_nodes(model)
         if (node.domain, node.op_type) not in local
         if not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
-        if not (lab.sides.target.runtime == ORT and node.domain.startswith("com.microsoft"))
+        if not (is_known_to_the_target and _is_onnx_runtimes(node))
     )
     return list(dict.fromkeys(unknown))
+
+
+def _is_onnx_runtimes(node: onnx.NodeProto) -> bool:
+    return node.domain.startswith("com.microsoft") or node.op_type == "SimplifiedLayerNormalization"

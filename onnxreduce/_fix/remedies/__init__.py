@@ -7,17 +7,14 @@ the original's outputs.
 from onnxreduce._fix.remedies import barriers, equivalents, opsets, windows
 from onnxreduce._fix.remedies.constants import FOLD
 from onnxreduce._fix.remedies.declarations import DROP_VALUE_INFO, INLINE
-from onnxreduce._fix.remedies.definitions import DEFINITION
-from onnxreduce._fix.remedies.grid_sample import GATHERS
-from onnxreduce._fix.remedies.quantization import IN_ARITHMETIC
+from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.remedy import Remedy
-from onnxreduce._fix.remedies.types import WIDER_TYPE
 from onnxreduce._graph.case import Case
 
 
 def remedies_for(case: Case) -> list[Remedy]:
     """The least intrusive come first, and win a tie."""
     apart = barriers.NEG, barriers.MAX, barriers.OWN_OUTPUT
-    light = DROP_VALUE_INFO, INLINE, FOLD, *apart, *equivalents.REMEDIES, *windows.REMEDIES
-    heavy = DEFINITION, GATHERS, WIDER_TYPE, IN_ARITHMETIC, barriers.SCAN
-    return [*light, *opsets.conversions(case), *heavy]
+    light = DROP_VALUE_INFO, INLINE, FOLD, *apart, *equivalents.REMEDIES, windows.NO_STRIDES
+    lowerings = (each.remedy for each in LOWERINGS)
+    return [*light, *opsets.conversions(case), *lowerings, barriers.SCAN]

@@ -12,23 +12,23 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxreduce._fix.remedies import stable_forms
 from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
-from onnxreduce._graph import protos
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
 
 # The tests hold each of these against its operator, on extreme values too.
-SOUND_BODIES = frozenset(
-    """Attention AffineGrid CastLike CenterCropPad Clip Elu Gelu GreaterOrEqual HardSigmoid
-    HardSwish LeakyRelu LessOrEqual LogSoftmax PRelu ReduceL1 ReduceLogSum ReduceSumSquare Relu
-    RMSNormalization RotaryEmbedding Selu Shrink Softmax Softsign Swish
-    ThresholdedRelu""".split()  # noqa: SIM905
+SOUND_BODIES = ops.named(
+    "Attention CastLike CenterCropPad Clip Elu Gelu GreaterOrEqual HardSigmoid HardSwish LeakyRelu "
+    "LessOrEqual LogSoftmax NegativeLogLikelihoodLoss PRelu ReduceL1 ReduceLogSum ReduceSumSquare "
+    "Relu RMSNormalization RotaryEmbedding Selu Shrink Softmax SoftmaxCrossEntropyLoss Softsign "
+    "Swish ThresholdedRelu"
 )
 
 
 def _apply(draft: Draft, places: Collection[str]) -> Applied:
     """A kernel keeps its squares in FP32, so the nodes that stand for it have to as well."""
     before = {node.name: node.op_type for node in draft.case.model.graph.node}
-    draft, done = draft.rewritten(_defined, places)
+    draft, done = draft.rewritten(_defined, places, draft.informed_editor())
     wide = {name for name in done if before.get(name) in stable_forms.WITH_SQUARES}
     names = (node.name for node in draft.case.model.graph.node if node.name not in before)
     added = (name for name in names if name.rpartition("/")[0] in wide)

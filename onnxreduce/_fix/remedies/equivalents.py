@@ -7,7 +7,7 @@ from onnx import NodeProto, TensorProto
 
 from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import ops, protos
-from onnxreduce._graph.scope import Inapplicable, Operand, Scope
+from onnxreduce._graph.scope import Inapplicable, Scope
 
 _BINARY = {"Sum": "Add", "Mean": "Add", "Min": "Min", "Max": "Max"}
 _ARITHMETIC_OF_LOGIC = {"And": "Mul", "Or": "Add", "Xor": "Sub"}
@@ -117,28 +117,6 @@ def _resize(scope: Scope, node: NodeProto) -> list[str] | None:
     return scope.again(node.input[0], "", scales, axes=None)
 
 
-def _scatter_add(scope: Scope, node: NodeProto) -> str | None:
-    if node.op_type != "ScatterElements" or protos.attribute(node, "reduction") != b"add":
-        return None
-    data, indices, updates = node.input
-    dims, other = scope.dims(data), scope.dims(indices)
-    if not (dims and other and scope.element(indices)):
-        raise Inapplicable("the shapes of its operands are unknown")
-    axis = protos.attribute(node, "axis", 0) % len(dims)
-    size, rest = dims.pop(axis), other[:axis] + other[axis + 1 :]
-    if not isinstance(size, int) or dims != rest or None in dims:
-        raise Inapplicable("it needs a fixed axis, and indices as large as the data on the others")
-
-    def spread(name: Operand) -> str:
-        return scope.add("Unsqueeze", name, np.array([axis]))
-
-    slots = scope.like(indices, np.arange(size).reshape([size] + [1] * (len(other) - axis)))
-    wide = spread(indices)
-    hits = scope.add("Or", scope.add("Equal", wide, slots), scope.add("Equal", wide, slots - size))
-    terms = scope.add("Where", hits, spread(updates), scope.like(data, 0))
-    return scope.add("Add", data, scope.add("ReduceSum", terms, np.array([axis + 1]), keepdims=0))
-
-
 def _require_floats(scope: Scope, node: NodeProto) -> None:
     if scope.element(node.input[0]) not in ops.SIGNIFICANT_BITS:
         raise Inapplicable("it is for floating-point types")
@@ -152,6 +130,5 @@ REMEDIES = (
     at_nodes("matrices", "Give {} a matrix in place of its 1-D operand.", _with_matrices),
     at_nodes("integer-logic", "Compute {} in integers, between Casts.", _in_integers),
     at_nodes("explicit-pads", "Give {} explicit pads in place of ceil_mode.", _pool),
-    at_nodes("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize),
-    at_nodes("one-hot", "Replace {} with a sum over one-hot indices.", _scatter_add),
 )
+ALL_AXES = at_nodes("all-axes", "Give {} a scale for every axis, in place of its axes.", _resize)

@@ -23,25 +23,21 @@ RANDOM = "They lead only to random outputs, so nothing could check them."
 UNTOUCHED = "Their values are sizes or positions, or come straight from an input."
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-_MOVING = _names(
+_MOVING = ops.named(
     "Identity Reshape Flatten Squeeze Unsqueeze Transpose Concat Split Slice Gather GatherND Pad "
     "GatherElements Expand Tile Where Dropout DepthToSpace SpaceToDepth Compress Trilu Cast "
     "CastLike ScatterND ScatterElements ReverseSequence"
 )
-_SELECTING = _names("Min Max Clip ReduceMin ReduceMax MaxPool GlobalMaxPool TopK Relu Abs Neg")
-_ARITHMETIC = _names("Add Sub Mul Sum Mean Mod Floor Ceil Round Reciprocal")
-_SUMS = _names("ReduceSum CumSum ReduceL1 ReduceSumSquare ReduceProd ReduceLogSum")
-_WITH_SQUARES = _names(
+_SELECTING = ops.named("Min Max Clip ReduceMin ReduceMax MaxPool GlobalMaxPool TopK Relu Abs Neg")
+_ARITHMETIC = ops.named("Add Sub Mul Sum Mean Mod Floor Ceil Round Reciprocal")
+_SUMS = ops.named("ReduceSum CumSum ReduceL1 ReduceSumSquare ReduceProd ReduceLogSum")
+_WITH_SQUARES = ops.named(
     "MeanVarianceNormalization InstanceNormalization LpNormalization LRN LpPool GlobalLpPool "
     "ReduceL2 ReduceLogSumExp"
 )
 # From opset 21 on, or always, these say what they compute in.
 _STASHING = {"GroupNormalization": 21, "LayerNormalization": 0, "RMSNormalization": 0}
-_SOFTMAXES = _names("Softmax LogSoftmax")
+_SOFTMAXES = ops.named("Softmax LogSoftmax")
 _NARROW = (TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8)
 
 

@@ -31,10 +31,13 @@ def conversions(case: Case) -> list[Remedy]:
     others = {each - 1 if each <= current else each for each in changes}
     usable = (each for each in others if each >= _OLDEST)
     nearest = sorted(usable, key=lambda each: (each > current, abs(each - current)))
-    return [
-        of_the_model(f"opset-{each}", f"Convert the model to opset {each}.", partial(_at, each))
-        for each in nearest[:_MOST_OPSETS]
-    ]
+    return list(map(conversion, nearest[:_MOST_OPSETS]))
+
+
+def conversion(opset: int) -> Remedy:
+    return of_the_model(
+        f"opset-{opset}", f"Convert the model to opset {opset}.", partial(_at, opset)
+    )
 
 
 def _at(opset: int, case: Case) -> Case | None:
@@ -48,8 +51,7 @@ def _at(opset: int, case: Case) -> Case | None:
     if editor.declined:
         return None
     model = editor.model
-    if opset < _GRID_SAMPLE_RENAMED <= protos.opset(model):
-        _hide_grid_samples(model)
+    _hide(model, with_grid_samples=opset < _GRID_SAMPLE_RENAMED <= protos.opset(model))
     try:
         converted = onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
@@ -76,9 +78,13 @@ def _along_the_last_axis(scope: Scope, node: NodeProto) -> list[str] | None:
     return scope.again(axis=axis)
 
 
-def _hide_grid_samples(model: ModelProto) -> None:
+def _hide(model: ModelProto, *, with_grid_samples: bool) -> None:
+    """The converter passes over other domains, but stops at an operator that ONNX's own lacks."""
     model.opset_import.add(domain=_HIDDEN, version=1)
-    for node in (each for each in protos.all_nodes(model) if each.op_type == "GridSample"):
-        node.domain = _HIDDEN
-        for each in (each for each in node.attribute if each.name == "mode"):
-            each.s = _OLD_MODES.get(each.s, each.s)
+    for node in (each for each in protos.all_nodes(model) if not each.domain):
+        if with_grid_samples and node.op_type == "GridSample":
+            node.domain = _HIDDEN
+            for each in (each for each in node.attribute if each.name == "mode"):
+                each.s = _OLD_MODES.get(each.s, each.s)
+        elif not onnx.defs.has(node.op_type):
+            node.domain = _HIDDEN

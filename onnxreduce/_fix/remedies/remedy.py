@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.scope import Rule
 
 WHOLE = ""
@@ -22,6 +23,7 @@ class Draft:
     case: Case
     folder: Path
     """Where its large weights lie."""
+    observed: Observed | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
     in_fp32: frozenset[str] = frozenset()
     summed_in_fp32: frozenset[str] = frozenset()
@@ -29,8 +31,16 @@ class Draft:
     declined: Mapping[str, str] = field(default_factory=dict)
     """By node, why the latest remedy did not apply there, though it is meant for that operator."""
 
-    def rewritten(self, rule: Rule, places: Collection[str]) -> Applied:
-        editor = Editor(self.case, self.folder)
+    def informed_editor(self) -> Editor:
+        """One that also knows what runs of the model show, at the cost of those runs."""
+        if self.observed is None:
+            return Editor(self.case, self.folder)
+        return Editor(self.case, self.folder, self.observed.typed(self.case), self.observed.values)
+
+    def rewritten(
+        self, rule: Rule, places: Collection[str], editor: Editor | None = None
+    ) -> Applied:
+        editor = editor or Editor(self.case, self.folder)
         changed = editor.rewrite(rule, places)
         case = editor.case() if changed else self.case
         return replace(self, case=case, declined=editor.declined), changed

@@ -101,7 +101,5 @@ def _sliding(scope: Scope, op: str, tensor: str, axis: int, size: int, dilation:
     return scope.add(op, result, shortened(tensor, size - 1, 0)) if size % 2 else result
 
 
-REMEDIES = (
-    at_nodes("no-strides", "Take the strides of {} with a Slice.", _without_strides),
-    at_nodes("halved-windows", "Compute {} from Slices, by halving its window.", _by_halves),
-)
+NO_STRIDES = at_nodes("no-strides", "Take the strides of {} with a Slice.", _without_strides)
+BY_HALVES = at_nodes("halved-windows", "Compute {} from Slices, by halving its window.", _by_halves)

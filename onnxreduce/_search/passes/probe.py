@@ -77,7 +77,12 @@ def named_in(message: str, best: Candidate) -> list[int]:
     topology = best.topology
     known = {name: index for name, index in topology.producer.items() if index in best.nodes}
     known |= {topology.nodes[index].name: index for index in best.nodes}
-    mentions = [name for pair in _QUOTED.findall(message) for name in pair if name]
+    return list(dict.fromkeys(known[name] for name in mentions(message) if name in known))
+
+
+def mentions(message: str) -> list[str]:
+    """Whatever in it may be a name."""
+    found = [name for pair in _QUOTED.findall(message) for name in pair if name]
     for word in _WORD.findall(message):
-        mentions += [word, *(part.strip(".:") for part in word.split("..."))]
-    return list(dict.fromkeys(known[name] for name in mentions if name in known))
+        found += [word, *(part.strip(".:") for part in word.split("..."))]
+    return found
