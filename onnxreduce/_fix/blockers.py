@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import onnx
-from onnx import NodeProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from onnxreduce._core import reasons
 from onnxreduce._core.failure import Failure
@@ -16,7 +16,7 @@ from onnxreduce._explain.lab import Lab
 from onnxreduce._fix.remedies import remedies_for
 from onnxreduce._fix.remedies.constants import FOLD, FREEZE
 from onnxreduce._fix.remedies.remedy import Draft
-from onnxreduce._graph import protos
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.source import Source
@@ -25,12 +25,11 @@ DeadEnds = Mapping[str, Mapping[str, str]]
 """By node and lowering, why that was of no use."""
 
 _SMALL_INPUT = 64
+_LACKING_TYPES = ops.named("INT16 UINT16 UINT32 UINT64 STRING COMPLEX64 COMPLEX128")
 _PLUGIN = "Name its plugin's library with --plugins, or export the model without this operator."
 _BY_MESSAGE = {
     "is a shape tensor": "A size is computed from floating-point data. Split the model there, or "
     "pass the size in as an integer input.",
-    "convertDtype(onnxDtype": "An input or output has a type that TensorRT lacks, and fix keeps "
-    "the interface. Export the model with another type there.",
 }
 _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
@@ -133,6 +132,29 @@ def unplaced(failure: Failure) -> Blocker:
     """For a failure of the whole, that no nodes were found to cause."""
     hint = _BY_VERDICT["precision-loss"] if failure.rounding else "Try onnxreduce diagnose."
     return Blocker(operator="", reason=reason(failure), count=1, nodes=(), hint=hint)
+
+
+def lacking_types(model: ModelProto) -> dict[str, str]:
+    """By input or output, its type, where no release of TensorRT has that."""
+    kinds = {each.name: each.type for each in (*model.graph.input, *model.graph.output)}
+    tensors = {n: e.tensor_type.elem_type for n, e in kinds.items() if e.HasField("tensor_type")}
+    found = {n: TensorProto.DataType.Name(e) for n, e in tensors.items()}
+    others = {n: str(e.WhichOneof("value")) for n, e in kinds.items() if n not in tensors}
+    lacking = {name: each for name, each in found.items() if each in _LACKING_TYPES}
+    return lacking | {n: e.removesuffix("_type") for n, e in others.items() if e != "None"}
+
+
+def of_the_interface(failure: Failure, model: ModelProto) -> Blocker:
+    types = lacking_types(model)
+    kinds = " or ".join(dict.fromkeys(types.values()))
+    return Blocker(
+        operator="input or output",
+        reason=reason(failure),
+        count=len(types),
+        nodes=tuple(types),
+        hint=f"TensorRT has no {kinds} there, and fix keeps the interface. Export the model with "
+        "tensors of another type.",
+    )
 
 
 def reason(failure: Failure) -> str:

@@ -1,7 +1,7 @@
 """The end of `fix`: write the model, verify that file, time it, and report."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -67,7 +67,10 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         status="passes" if is_needless else status,
         directory=session.folder.path,
         file=session.folder.path / name if name else None,
-        changes=(*_kept_exact(builder, plan), *_changes(session, builder, plan)),
+        changes=(
+            *_kept_exact(builder, plan),
+            *_changes(session, builder, plan, [*session.cases, *loop.joined, *loop.further]),
+        ),
         settings=build.settings,
         minimal=is_the_last_plan and loop.is_minimal,
         failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),
@@ -173,10 +176,12 @@ def _in_fp32(builder: PlanBuilder, plan: Plan) -> list[str]:
     return [node.name for node in draft.case.model.graph.node if node.name in draft.in_fp32]
 
 
-def _changes(session: Session, builder: PlanBuilder, plan: Plan) -> Iterator[AppliedChange]:
+def _changes(
+    session: Session, builder: PlanBuilder, plan: Plan, inputs: Sequence[Case]
+) -> Iterator[AppliedChange]:
     lowerings, costs = {each.remedy for each in LOWERINGS}, None
     if any(each.remedy in lowerings for each in plan):
-        sample, typed = max(session.cases, key=lambda case: case.size.values), builder.typed
+        sample, typed = max(inputs, key=lambda case: case.size.values), builder.typed
         cases = builder.unconverted((), sample), builder.unconverted(plan, sample)
         with session.scheduler.budget.overtime():
             costs = Costs(*cases, (typed(()), typed(plan)), session.sides)

@@ -109,6 +109,8 @@ class FixLoop:
     def _get_past(self, trouble: Verdict) -> bool:
         """Change the plan, or put a fault among the blockers. False if neither can be done."""
         repairs, failure = self._repairs, trouble.seen.failures[0]
+        if repairs.lacks_a_type_of_the_interface(trouble):
+            return False
         is_numeric = not repairs.blockers and failure.output is not None
         if is_numeric and self._adopt(repairs.with_headroom(self.plan, self.samples), trouble):
             return True

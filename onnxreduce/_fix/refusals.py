@@ -1,11 +1,11 @@
 """From the nodes that the target refuses to a plan that lowers them, with no repro in between."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from onnx import NodeProto
 
 from onnxreduce._core import reasons
-from onnxreduce._core.failure import BUILD_STAGES
+from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.trial import Observation
 from onnxreduce._fix.neighbourhood import Neighbourhood
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder
@@ -15,7 +15,7 @@ from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.lowerings.lowering import Lowering, all_together, operator_of
 from onnxreduce._fix.remedies.lowerings.quantised_operators import IN_FLOAT
 from onnxreduce._fix.remedies.remedy import WHOLE
-from onnxreduce._graph import protos
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Uncarvable
@@ -23,6 +23,7 @@ from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._session.run import RunSession
 
 _NEEDS_A_GPU = "building this model takes a GPU"
+_MOST_NESTED = 3
 _NO_GPU = "This TensorRT builds quantised tensors only with a GPU. Run fix on one to keep them."
 
 
@@ -42,10 +43,49 @@ class Refusals:
         """The plan with a lowering for each refused node that has one, and for its like."""
         if _NEEDS_A_GPU in verdict.seen.unresolved:
             return self._all_in_float(plan)
+        failure = verdict.failure
+        if not (failure and failure.kind == "error" and failure.stage in BUILD_STAGES):
+            return plan
+        if errors := verdict.seen.refused:
+            return self._at_errors(plan, errors, failure.stage, verdict.sample, withdrawn)
+        suspects = self._around(plan).mentioned_in(failure.message)
+        return self.at_suspects(plan, suspects, failure, verdict.sample, withdrawn)
+
+    def at_suspects(
+        self,
+        plan: Plan,
+        suspects: Iterable[NodeProto],
+        failure: Failure,
+        sample: Case,
+        withdrawn: Collection[Change] = (),
+    ) -> Plan:
+        """The same for nodes that may be the refused ones. Each has to fail by itself."""
         around = self._around(plan)
-        for name, message in self._refused(around, verdict):
+
+        def fails_alone(node: NodeProto) -> bool:
+            try:
+                return self._session.judge.ask([Job(around.cut(node.name))]).fails
+            except Uncarvable:
+                return False
+
+        can_be = reasons.is_refusal(failure.message, failure.stage)
+        names = (e.name for e in suspects if can_be and _lowerings_for(e) and fails_alone(e))
+        errors = [(name, failure.message) for name in names]
+        return self._at_errors(plan, errors, failure.stage, sample, withdrawn)
+
+    def _at_errors(
+        self,
+        plan: Plan,
+        errors: Iterable[Sequence[str]],
+        stage: str,
+        sample: Case,
+        withdrawn: Collection[Change],
+    ) -> Plan:
+        """A bug is left out, as it deserves a repro."""
+        around = self._around(plan)
+        for name, message in (each for each in errors if reasons.is_refusal(each[1], stage)):
             for node in around.with_stand_ins(name):
-                if longer := self._at(plan, node, message, verdict.sample, withdrawn):
+                if longer := self._at(plan, node, message, sample, withdrawn):
                     plan, around = longer, self._around(longer)
                     break
         return plan
@@ -53,51 +93,31 @@ class Refusals:
     def _around(self, plan: Plan) -> Neighbourhood:
         return Neighbourhood(self._session.sides.source(self._builder.draft(plan).case))
 
-    def _refused(self, around: Neighbourhood, verdict: Verdict) -> Iterator[tuple[str, str]]:
-        """Nodes with their errors. A bug is left out, as it deserves a repro."""
-        failure = verdict.failure
-        if not (failure and failure.kind == "error" and failure.stage in BUILD_STAGES):
-            return
-        if verdict.seen.refused:
-            errors = ((name, message) for name, message in verdict.seen.refused)
-            yield from (each for each in errors if reasons.is_refusal(each[1], "parse"))
-        elif reasons.is_refusal(failure.message, failure.stage):
-            # A word of the message may be a name by chance, so the node has to fail by itself.
-            nodes = around.mentioned_in(failure.message)
-            names = (node.name for node in nodes if _lowerings_for(node))
-            yield from ((e, failure.message) for e in names if self._fails_alone(around, e))
-
-    def _fails_alone(self, around: Neighbourhood, name: str) -> bool:
-        try:
-            return self._session.judge.ask([Job(around.cut(name))]).fails
-        except Uncarvable:
-            return False
-
     def _at(
         self, plan: Plan, node: NodeProto, message: str, sample: Case, withdrawn: Collection[Change]
     ) -> Plan | None:
         operator, lowerings = operator_of(node), _lowerings_for(node)
-        why = f"{self._session.sides.target_details['runtime']} refuses it: {message.strip()}"
+        target = self._session.sides.target_details["runtime"]
+        why = f"{target} refuses it: {message.strip().rstrip('.')}."
         if lowerings and self._around(plan).is_in_a_function(node.name):
             inlined = self._builder.extended(plan, INLINE, [WHOLE], why=why, basis="refusal")
             return inlined if inlined != plan else None
         takes_all, fallback, setback = False, None, ""
-        for lowering in lowerings:
+        for lowering in (each for each in lowerings if not _goes_in_circles(plan, each, node)):
             whys = self._whys.setdefault((lowering, operator), f"{why}{setback}")
             start = self._in_its_opset(plan, lowering)
             places = self._alike(start, lowering, None if takes_all else node.name)
             longer = self._builder.extended(
                 start, lowering.remedy, places, why=whys, basis="refusal"
             )
-            if not (added := longer[len(start) :]):
+            added = longer[len(start) :]
+            if not added or not set(added).isdisjoint(withdrawn):
                 continue
-            if not set(added).isdisjoint(withdrawn):
-                self._note(added, "the model that it gives fails too")
-            elif lowering is not lowerings[-1] and (
+            if lowering is not lowerings[-1] and (
                 reason := self._setback(plan, lowering, operator, added[0].place)
             ):
-                self._note(added, reason)
-                fallback, setback = longer, f" {lowering.remedy.name} is no way out: {reason}"
+                self.note(added, reason)
+                fallback, setback = longer, f" With {lowering.remedy.name}: {reason}"
                 takes_all = lowering.kind is all_together
             elif self._keeps_the_function(longer, added, sample):
                 return longer
@@ -108,10 +128,11 @@ class Refusals:
         changed = self._builder.unconverted(plan, sample)
         if not self._chooses or self._session.judge.keeps_the_function(changed, sample):
             return True
-        self._note(added, "the reference does not give the original's results for it")
+        self.note(added, "the reference does not give the original's results for it")
         return False
 
-    def _note(self, changes: Iterable[Change], reason: str) -> None:
+    def note(self, changes: Iterable[Change], reason: str) -> None:
+        """For the table of what is left."""
         for each in changes:
             self.dead_ends.setdefault(each.place, {})[each.remedy.name] = reason
 
@@ -154,11 +175,19 @@ class Refusals:
         start = others._in_its_opset((), lowering)
         names = others._alike(start, lowering, None)
         plan = builder.extended(start, lowering.remedy, names, basis="refusal")
-        while True:
-            verdict = session.judge.ask(builder.jobs(plan, [cut]))
-            if not verdict.fails or (longer := others.lowered(plan, verdict)) == plan:
-                return verdict.seen
+        nodes = (node for node in protos.all_nodes(cut.model) if node.name in names)
+        again = tuple(f"{node.name}/{op}" for node in nodes for op in (node.op_type, *ops.QDQ))
+
+        def undoes_it(change: Change) -> bool:
+            """Another lowering has to take over the same operator, or the Q/DQ that it became."""
+            return change.remedy != lowering.remedy and change.place.startswith(again)
+
+        while (verdict := session.judge.ask(builder.jobs(plan, [cut]))).fails:
+            longer = others.lowered(plan, verdict)
+            if longer == plan or any(map(undoes_it, longer)):
+                break
             plan = longer
+        return verdict.seen
 
     def _all_in_float(self, plan: Plan) -> Plan:
         """Only a model that has had to give up some of its quantisation gives up the rest."""
@@ -170,3 +199,11 @@ class Refusals:
 
 def _lowerings_for(node: NodeProto) -> list[Lowering]:
     return [each for each in LOWERINGS if operator_of(node) in each.operators]
+
+
+def _goes_in_circles(plan: Plan, lowering: Lowering, node: NodeProto) -> bool:
+    """Whether the node came of this very lowering, time and again."""
+    makers = (
+        e for e in plan if e.remedy == lowering.remedy and node.name.startswith(f"{e.place}/")
+    )
+    return len(list(makers)) >= _MOST_NESTED

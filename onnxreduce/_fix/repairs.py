@@ -176,7 +176,9 @@ class Repairs:
         added = {node.name for node in nodes} - self.session.judge.names
         places = {name.rpartition("/")[0] for name in added} - {WHOLE}
         makers = [each for each in plan if each.place in places]
-        return [e for e in plan if makers and e.step == makers[-1].step and not e.is_firm]
+        blamed = [e for e in plan if makers and e.step == makers[-1].step and not e.is_firm]
+        self._refusals.note(blamed, f"its nodes fail too ({blockers.reason(fault.failure)})")
+        return blamed
 
     def spoiling(self, plan: Plan, sample: Case) -> list[Change]:
         """The first changes with which the model no longer computes what the original does."""
@@ -185,6 +187,8 @@ class Repairs:
             changes = list(together)
             made = (*made, *changes)
             if self.keeps_the_function(made, sample) is False:
+                where = self.session.further.description(sample) or "the sample"
+                self._refusals.note(changes, f"it changes the results for {where}")
                 return [e for e in changes if not (e.is_firm or e.remedy.costs_speed)]
         return []
 
@@ -215,6 +219,10 @@ class Repairs:
             return list(dict.fromkeys(e for _, e in sorted(ranked, key=lambda e: e[0])))[:most]
 
         yield finalists(cures.rewrites(lab) if fault.has_a_culprit else ())
+        if fault.has_a_culprit and fault.failure.kind == "error":
+            # The error named no node, and shrinking may have taken what a lowering needs.
+            nodes, sample = lab.case.model.graph.node, self.session.cases[0]
+            yield [self._refusals.at_suspects(plan, nodes, fault.failure, sample)]
         if self.to_blame(fault, plan):
             return  # No last resort is spent on a node of our own.
         if first.helpful_settings is None and not self.session.judge.check:
@@ -254,7 +262,16 @@ class Repairs:
 
     def give_up(self, failing: Verdict) -> None:
         """Put a failure into the table that no nodes were found to cause."""
-        self.blockers[""] = blockers.unplaced(failing.seen.failures[0])
+        failure, model = failing.seen.failures[0], failing.sample.model
+        is_lacking = self.lacks_a_type_of_the_interface(failing)
+        self.blockers[""] = (
+            blockers.of_the_interface(failure, model) if is_lacking else blockers.unplaced(failure)
+        )
+
+    def lacks_a_type_of_the_interface(self, failing: Verdict) -> bool:
+        """Then no change to the nodes can help."""
+        is_refused = self.session.sides.is_tensorrt and failing.seen.failures[0].stage == "parse"
+        return is_refused and bool(blockers.lacking_types(failing.sample.model))
 
     def _as_the_users_model(self, plan: Plan, sample: Case) -> tuple[RunSession, Source]:
         """The plan's model, for a search to take as the original."""

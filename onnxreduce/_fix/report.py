@@ -110,7 +110,7 @@ def summary(result: FixResult) -> list[str]:
         does = "passes your check" if "check" in options else builds
         sentences = [
             f"{name} {does}. Its values were held against the original's only on {reference}, "
-            "where that runs the original, and for outputs that are not random."
+            "where that runs the original."
         ]
     else:
         against = "the float model" if "reference_model" in options else "the original"
@@ -193,7 +193,7 @@ def blocker_rows(result: FixResult) -> list[list[str]]:
 
 def _blocker_row(blocker: Blocker) -> list[str]:
     examples = ", ".join(blocker.nodes[:_EXAMPLES]) + (", ..." if blocker.count > _EXAMPLES else "")
-    advice = blocker.hint + "".join(f" No way out by {reason}." for reason in blocker.declined)
+    advice = blocker.hint + "".join(f" Not mended by {reason}." for reason in blocker.declined)
     advice += f" Repro: faults/{blocker.repro.name}." if blocker.repro else ""
     operator = blocker.operator or "(none found)"
     return [operator, f"{blocker.count:,}", blocker.reason, examples, advice]

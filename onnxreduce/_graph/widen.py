@@ -129,14 +129,3 @@ def nodes_around(case: Case, tensors: Collection[str]) -> list[str]:
     readers = (node for node in graph.node if node.op_type not in ops.SHAPE_READERS)
     nodes = (node.name for node in readers if not wanted.isdisjoint((*node.input, *node.output)))
     return [*nodes, *(each.name for each in graph.initializer if each.name in wanted)]
-
-
-def with_exact_activations(case: Case) -> Case:
-    """Without `accuracy_level`, which lets ONNX Runtime's MatMulNBits round its input to INT8."""
-    nodes = protos.all_nodes(case.model) if len(case.model.opset_import) > 1 else ()
-    if not any(protos.attribute(node, "accuracy_level") for node in nodes):
-        return case
-    model = protos.copy(case.model)
-    for node in protos.all_nodes(model):
-        protos.keep(node.attribute, lambda each: each.name != "accuracy_level")
-    return Case(model, case.feeds, case.profile)

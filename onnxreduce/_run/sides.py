@@ -31,12 +31,13 @@ from onnxreduce._core.side import EVALUATOR, IN_FP32, ON_THE_EVALUATOR, Side
 from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.exact_kernels import with_exact_kernels
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.rounding import Precision
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
-from onnxreduce._graph.widen import narrowed, widen, widen_nodes, with_exact_activations
+from onnxreduce._graph.widen import narrowed, widen, widen_nodes
 from onnxreduce._run import layer_settings
 from onnxreduce._run.timings import SharedTimings
 from onnxreduce._run.workers import Workers
@@ -185,7 +186,7 @@ class Sides:
         # --timeout is for catching the target's hangs; the reference may be far slower.
         least, limit = 0 if is_target else FIRST_TIMEOUT, self.time_limit
         if not is_target and self.given.runtime != ORT:
-            case = with_exact_activations(case)
+            case = with_exact_kernels(case)
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
             settings = runner_settings(case, side)
             is_timed = self.times_tactics if is_target else self.baseline_times_tactics

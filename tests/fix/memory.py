@@ -48,6 +48,9 @@ class MemoryRepairs:
     scheduler: Scheduler = field(default_factory=lambda: Scheduler(Journal(), Budget()))
     converts = builds_are_slow = False
 
+    def lacks_a_type_of_the_interface(self, verdict):
+        return False
+
     def complete_the_table(self, plan, sample):
         return True
 

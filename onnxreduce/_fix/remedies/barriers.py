@@ -61,9 +61,10 @@ def _maximum(scope: Scope, name: str, result: str) -> str | None:
 def _scanned(scope: Scope, name: str, result: str) -> str | None:
     """Neg and Max are fused into a reduction's kernel, but a running sum needs one of its own."""
     element = scope.element(name)
-    if element not in ops.NEGATABLE_TYPES or scope.opset < (
-        14 if element in ops.HALF_TYPES else 13
-    ):
+    # It would move a shape to the GPU, and make all sizes that follow depend on data.
+    if element not in ops.NEGATABLE_TYPES or name in scope.fixed:
+        return None
+    if scope.opset < (14 if element in ops.HALF_TYPES else 13):
         return None
     last = np.array([-1])
     total = scope.add("CumSum", scope.add("Unsqueeze", result, last), np.int64(-1))

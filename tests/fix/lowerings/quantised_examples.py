@@ -20,11 +20,10 @@ def quantised(c, x, dtype, symmetric=False):
 
 
 def weights(c, dtype, shape, axis, symmetric=True):
-    """They have 7 bits, since without VNNI ONNX Runtime's own products saturate."""
     middle, channels = 128 if dtype == np.uint8 else 0, c.pick((), (shape[axis],))
     zero = np.full(channels, middle + (0 if symmetric else 9), dtype)
-    levels = c.integers(dtype, *shape, low=middle - 63, high=middle + 63)
-    return levels, c.between(0.005, 0.01, *channels), zero
+    levels = c.integers(dtype, *shape, low=middle - 119, high=middle + 127)
+    return levels, c.between(0.002, 0.005, *channels), zero
 
 
 def window(c):

@@ -11,6 +11,7 @@ from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.lowerings.lowering import operator_of
 from onnxreduce._fix.remedies.remedy import Draft
 from onnxreduce._graph import protos, weights
+from onnxreduce._graph.exact_kernels import with_exact_kernels
 from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
@@ -37,7 +38,7 @@ def outputs(model, feeds, folder):
 
 def typed(net, folder):
     """The case with its outputs declared, and their values."""
-    expected = outputs(net.model, net.inputs, folder)
+    expected = outputs(with_exact_kernels(case_of(net)).model, net.inputs, folder)
     declared = (protos.declare(name, e, [None] * e.ndim) for name, e in expected.items())
     protos.assign(net.model.graph.output, declared)
     return case_of(net), expected

@@ -154,10 +154,11 @@ def scatters_that_reduce(c):
 
 @example("dft-matrix", opsets=(17, 20), seeds=20, tolerance=1e-4)
 def fourier(c):
+    """For a length that is no power of two, ONNX Runtime 1.32 can crash."""
     parts, axis = c.pick(1, 2), c.pick(None, 1, 2)
     onesided = c.pick(0, 1) * (parts == 1)
     more = {"onesided": onesided, "inverse": c.pick(0, 1) * (not onesided)}
-    operands = Fed(c.floats(2, 6, 7, parts), (3,)), c.pick(None, np.int64(4), np.int64(9))
+    operands = Fed(c.floats(2, 8, 4, parts), (3,)), c.pick(None, np.int64(2), np.int64(16))
     if c.opset < 20:
         return node("DFT", *operands, axis=axis, **more)
     return node("DFT", *operands, axis and np.int64(axis), **more)

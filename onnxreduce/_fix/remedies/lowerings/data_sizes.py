@@ -147,21 +147,36 @@ COMPACTED = lowering(
 
 
 def _range(w: Writer, start: Value, limit: Value, step: Value) -> Value | None:
+    """The count is an integer, since TensorRT cannot bound one that it has in floats."""
     is_fixed = start.is_fixed and limit.is_fixed and step.is_fixed
-    if is_fixed and start.element in (INT32, INT64, FLOAT):
+    if is_fixed and start.element in (INT32, INT64):
         return None
+    if start.known == 0 and step.known == 1 and start.element == INT64:
+        return w.range(on_the_device(limit)) if _is_computed_on_the_host(limit) else None
     if start.element in ops.SIGNIFICANT_BITS:
-        count = w.Ceil((limit - start) / step).to(INT64)
+        cast = (
+            w.scope.producer(limit.name, "Cast") if start.known == 0 and step.known == 1 else None
+        )
+        is_whole = cast is not None and w.scope.element(cast.input[0]) in (INT32, INT64)
+        count = (
+            w.tensor(cast.input[0]) if cast and is_whole else w.Ceil((limit - start) / step)
+        ).to(INT64)
     else:
         count = ((limit - start + step - w.Sign(step)) / step).to(INT64)
     count = count.at_least(0).reshape()
     return w.range(count if is_fixed else on_the_device(count)).to(start.element) * step + start
 
 
+def _is_computed_on_the_host(sizes: Value) -> bool:
+    squeeze = sizes.w.scope.producer(sizes.name, "Squeeze")
+    is_moved = squeeze and sizes.w.scope.producer(squeeze.input[0], "CumSum")
+    return sizes.element == INT64 and not (sizes.is_fixed or is_moved)
+
+
 def _sized(first: int, w: Writer, *operands: Value | None, **_: Any) -> list[Value] | None:
     """The operands from `first` on give sizes."""
     moved = [
-        on_the_device(e) if e and at >= first and e.element == INT64 and not e.is_fixed else e
+        on_the_device(e) if e and at >= first and _is_computed_on_the_host(e) else e
         for at, e in enumerate(operands)
     ]
     return w.emit(w.node, moved) if moved != list(operands) else None

@@ -7,22 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxreduce._fix.remedies.lowerings.bounds import bound
 from onnxreduce._fix.remedies.lowerings.lowering import lowering
 from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT64, Value, Writer, lowest
-from onnxreduce._graph import ops
+from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable
 
 MOST_K = 3840
-
-
-def bound(w: Writer, size: Value) -> int:
-    """The most that a size can be: its one value, or what the profile allows."""
-    if size.known is not None:
-        return int(size.known.max())
-    seen = w.scope.seen(size.name) if size.is_fixed else ()
-    if len(seen) < 2:
-        raise Inapplicable("it needs a bound on a size. Give a profile, with --max-shapes")
-    return max(int(each.max()) for each in seen)
 
 
 def _as_a_row(
@@ -45,10 +36,7 @@ def _top_k(
     w: Writer, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> list[Value] | None:
     """Each round takes the best of what is left, and then puts those below all others."""
-    if k.is_fixed or isinstance(x.dims[axis], int):
-        most = bound(w, k if k.is_fixed else x.size(axis))
-    else:
-        raise Inapplicable("its K depends on the data, and its axis has no fixed size")
+    most = bound(k, *[x.size(axis)] * isinstance(x.dims[axis], int))
     if most <= MOST_K:
         return None
     axis, is_float = axis % x.rank, x.element in ops.SIGNIFICANT_BITS
@@ -77,7 +65,7 @@ TOP_K = lowering(
 def _squeeze(w: Writer, x: Value, given: Value | None = None, **attributes: Any) -> Value | None:
     if given or attributes:
         return None
-    inputs = {dim for each in w.scope.graph.input for dim in w.scope.dims(_name(each)) or ()}
+    inputs = {dim for name in protos.names(w.scope.graph.input) for dim in w.scope.dims(name) or ()}
     shapes, axes = [each.shape for each in w.scope.seen(x.name)], []
     for axis, dim in enumerate(x.dims):
         sizes = [dim] if isinstance(dim, int) else [shape[axis] for shape in shapes]
@@ -91,11 +79,11 @@ def _squeeze(w: Writer, x: Value, given: Value | None = None, **attributes: Any)
     return x.squeeze(*axes)
 
 
-def _name(declared: Any) -> str:
-    return str(getattr(declared, "name", declared))
-
-
-SQUEEZE = lowering("explicit-axes", "Name the axes that {} removes.", {"Squeeze": _squeeze})
+SQUEEZE = lowering(
+    "explicit-axes",
+    "Name the axes that {} removes. A dynamic axis then stays even where its size is 1.",
+    {"Squeeze": _squeeze},
+)
 
 _REDUCTIONS = {
     "add": ("ReduceSum", "Add"),

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
+from onnxreduce._fix.remedies.lowerings.bounds import bound
 from onnxreduce._fix.remedies.lowerings.data_sizes import on_the_device
-from onnxreduce._fix.remedies.lowerings.limits import bound
 from onnxreduce._fix.remedies.lowerings.lowering import lowering
 from onnxreduce._fix.remedies.lowerings.sequences import joined, tensors_in
 from onnxreduce._fix.remedies.lowerings.writer import BOOL, INT64, Value, Writer
@@ -90,7 +90,7 @@ def _unrolled(
 ) -> list[Value]:
     if trips is None:
         raise Inapplicable("it has no trip count")
-    steps = bound(w, trips)
+    steps = bound(trips)
     if not 0 < steps * len(body.node) <= _MOST_UNROLLED_NODES:
         raise Inapplicable(f"{steps:,} steps are not from 1 to {_MOST_UNROLLED_NODES:,} nodes")
     if trips.known is None or not _never_stops_early(w, going, body):

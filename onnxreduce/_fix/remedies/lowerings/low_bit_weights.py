@@ -128,7 +128,7 @@ def _gather(
             np.arange(levels.shape[along]) // block_size, along + (along < axis)
         )
 
-    centred = gathered.to(FLOAT) - (of_each_value(points) if points.ndim else float(points))
+    centred: Value = gathered.to(FLOAT) - (of_each_value(points) if points.ndim else float(points))
     result = (centred * of_each_value(steps)).moved(0, axis).to(scales.element)
     return result.reshape(*levels.shape[:axis], indices.shape, *levels.shape[axis + 1 :])
 

@@ -107,7 +107,12 @@ class Value:
         return self if element == self.element else self.w.Cast(self, to=element)
 
     def reshape(self, *sizes: Any) -> Value:
-        return self.w.Reshape(self, list(sizes))
+        shape = self.w.as_shape(sizes)
+        result, (rank,) = self.w.Reshape(self, shape), _dims(shape.kind) or [None]
+        # Older opsets do not infer the rank.
+        if self.kind and _dims(result.kind) is None and isinstance(rank, int):
+            result.kind = helper.make_tensor_type_proto(self.element, [None] * rank)
+        return result
 
     def transpose(self, *order: int) -> Value:
         return self if list(order) == sorted(order) else self.w.Transpose(self, perm=order)
@@ -301,13 +306,13 @@ class Writer:
             if isinstance(operand, np.ndarray | np.generic):
                 return self.constant(operand)
             if isinstance(operand, list):
-                return self._shape(operand)
+                return self.as_shape(operand)
             usual = np.float32 if isinstance(operand, float) else np.int64
             return self.constant(np.array(operand, alike[group].dtype if group in alike else usual))
 
         return [as_value(*pair) for pair in pairs]
 
-    def _shape(self, sizes: Sequence[Any]) -> Value:
+    def as_shape(self, sizes: Sequence[Any]) -> Value:
         if not any(isinstance(each, Value) for each in sizes):
             return self.constant(np.array(sizes, np.int64))
         parts = [e.to(INT64).reshape(-1) if isinstance(e, Value) else [e] for e in sizes]
