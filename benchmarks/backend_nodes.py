@@ -89,9 +89,13 @@ def survey(tests, options, say=lambda line: None):
     return counts, faults
 
 
-def _outcomes(test, options, folder, workers):
+def feeds_of(test):
     names = [each.name for each in test.model.graph.input]
-    feeds = dict(zip(names, map(_plain, test.data_sets[0][0]), strict=False))
+    return dict(zip(names, map(_plain, test.data_sets[0][0]), strict=False))
+
+
+def _outcomes(test, options, folder, workers):
+    feeds = feeds_of(test)
     try:
         session = Session(test.model, feeds, options, workers, "check")
     except OnnxReduceError as error:

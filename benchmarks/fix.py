@@ -2,7 +2,6 @@
 
 import argparse
 import tempfile
-import urllib.request
 from pathlib import Path
 
 import onnx
@@ -10,20 +9,7 @@ import onnx
 import onnxreduce
 from benchmarks import exports
 from benchmarks.cases import with_bad_clip
-from benchmarks.networks import FIXTURES, Network, fixture, spliced
-
-PIPER = (
-    "https://huggingface.co/rhasspy/piper-voices/resolve/main/en/en_US/ljspeech/medium/"
-    "en_US-ljspeech-medium.onnx"
-)
-
-
-def piper():
-    path = Path.home() / ".cache" / "onnxreduce-benchmarks" / "piper.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Path(urllib.request.urlretrieve(PIPER, path.with_suffix(".part"))[0]).rename(path)
-    return Network(onnx.load(path), None)
+from benchmarks.networks import FIXTURES, fixture, spliced
 
 
 def _inside(host, fault):
@@ -31,11 +17,8 @@ def _inside(host, fault):
 
 
 CPU = [
-    *(
-        (*_inside("resnet50", each.stem), {"target": "onnxruntime"})
-        for each in sorted(FIXTURES.glob("onnxruntime/*.onnx"))
-    ),
-    ("piper", piper, {"build_only": True}),
+    (*_inside("resnet50", each.stem), {"target": "onnxruntime"})
+    for each in sorted(FIXTURES.glob("onnxruntime/*.onnx"))
 ]
 GPU = [
     ("pvt_v2_b0", lambda: exports.timm_network("pvt_v2_b0", batch=2), {}),

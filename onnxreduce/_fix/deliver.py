@@ -25,6 +25,7 @@ from onnxreduce._graph import load, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._graph.widen import fp32_nodes, nodes_around
+from onnxreduce._judge.same_function import SameFunction
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._session.first_check import require_verdict
 from onnxreduce._session.session import Model, Session
@@ -61,6 +62,8 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         with contextlib.suppress(Stopped):
             builds = [Build(sample, {}), build._replace(case=with_values_of(sample, build.case))]
             original_ms, fixed_ms = latency.milliseconds(builds, session.sides, session.scheduler)
+    elif verdict and not builder.converts:
+        _note_amplified_rounding(session, builder.unconverted(plan, sample))
     is_the_last_plan = verdict is not None and plan == loop.plan
     result = FixResult(
         **session.result_fields(),
@@ -129,6 +132,18 @@ def _verified(
     if verdict.fails:
         repairs.give_up(verdict)
     return loop.plan, None
+
+
+def _note_amplified_rounding(session: Session, changed: Case) -> None:
+    with session.scheduler.budget.overtime():
+        if (
+            SameFunction(session.judge.reference, changed, session.cases[0]).in_its_outputs()
+            is False
+        ):
+            session.note(
+                "On the reference, each changed node gives the original's values, but the outputs "
+                "differ: this model makes much of a last bit. Judge it by your task, with --metric."
+            )
 
 
 def _quantised_shares(session: Session, changed: Case) -> dict[str, Any]:

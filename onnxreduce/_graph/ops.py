@@ -81,11 +81,6 @@ def has_steps(model: ModelProto) -> bool:
     return any(map(is_discontinuous, protos.all_nodes(model)))
 
 
-def quantises(model: ModelProto) -> bool:
-    """Whether it rounds to levels, in a Q node or in arithmetic."""
-    return any(node.op_type in QUANTIZERS | {"Round"} for node in protos.all_nodes(model))
-
-
 def is_opaque(node: NodeProto) -> bool:
     """Whether it is one of ONNX Runtime's, or rounds inside, so that no probe can add noise."""
     return bool(node.domain.startswith("com.microsoft") or node.op_type.startswith("QLinear"))

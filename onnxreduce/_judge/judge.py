@@ -14,19 +14,17 @@ from typing import Any
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Run, Tensors
-from onnxreduce._core.settings import ORT, TRT
+from onnxreduce._core.settings import TRT
 from onnxreduce._core.side import Side
-from onnxreduce._core.thresholds import DEFAULT_REPEATS, FP32_BITS, TF32_BITS
+from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
 from onnxreduce._core.trial import Observation, Sought, Trial, short_key
-from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.randomness import random_tensors, seeded
-from onnxreduce._graph.rounding import Precision
 from onnxreduce._inputs.derived import Derived
-from onnxreduce._judge.criterion import Criterion, compare, differences
+from onnxreduce._judge.criterion import differences
 from onnxreduce._judge.excuses import with_excuses
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.reference import Reference
+from onnxreduce._judge.same_function import SameFunction
 from onnxreduce._judge.signature import signature
 from onnxreduce._judge.task import Task
 from onnxreduce._judge.users_check import UsersCheck
@@ -148,30 +146,12 @@ class Judge:
         return self.kept_evidence(case) or self.examine(Job(case, is_whole=True))
 
     def keeps_the_function(self, changed: Case, sample: Case, bits: int = TF32_BITS) -> bool | None:
-        """Whether a changed model gives the sample's outputs on the baseline. None is unknown.
+        """Whether a changed model computes what the sample does, on the baseline. None is unknown.
 
         It is taken for granted where the baseline cannot run the sample.
         """
-        # With the same seed, ONNX Runtime draws the same numbers for both.
-        can_seed = self.sides.baseline.runtime == ORT
-        changed, sample = (seeded(each) if can_seed else each for each in (changed, sample))
-        original = self.reference.run_sample(sample)
-        if original.problem:
-            return None if original.is_unresolved else True
-        run = self.sides.run_baseline(changed)
-        usual = Criterion.usual(Precision(bits).lowest(sample))
-        if run.problem:
-            return None if run.is_unresolved else False
-        expected, actual = original.outputs, run.outputs
-        compared = expected.keys() - (() if can_seed else random_tensors(self.sides.source(sample)))
-        wrong = [
-            name for name in compared if compare(name, expected[name], actual.get(name), usual)
-        ]
-        if not (wrong and bits < FP32_BITS and ops.quantises(changed.model)):
-            return not wrong
-        # One level that a last bit tips over can move all that follows.
-        evidence = self.metric.compare(sample, expected, actual, probed=changed)
-        return set(wrong).issubset(evidence.observation.forgiven)
+        same = SameFunction(self.reference, changed, sample)
+        return same.in_its_outputs(bits) or same.change_by_change()
 
     def trial(self, job: Job) -> Trial:
         """The job as the scheduler runs it, under the key that the journal stores it by."""

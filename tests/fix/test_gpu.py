@@ -6,6 +6,7 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import Network, fixture
+from benchmarks.refused import NAMES, PROFILES
 from onnxreduce._fix.remedies import scaling
 from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._setup.demo import convolutions
@@ -110,3 +111,13 @@ def test_a_rewrite_on_classic_tensorrt(tmp_path):
 def test_a_fault_that_needs_its_own_remedy(remedy, text, tmp_path):
     result = fix(net := parsed(f"g {text}"), tmp_path, diagnose=False)
     assert shipped(result, net) and remedies(result) == [remedy]
+
+
+@rtx_faults
+@pytest.mark.parametrize("name", NAMES)
+def test_a_refused_model_comes_out_right(name, tmp_path):
+    result = fix(net := fixture(name), tmp_path, **PROFILES.get(name, {}))
+    shipped(result, net)
+    assert result.fixed_ms > 0 and not any(each.is_last_resort for each in result.changes)
+    kept = {"matmul_nbits": "block-weights-fp16", "dynamic_quant": "int8-products"}
+    assert name not in kept or kept[name] in remedies(result)

@@ -35,6 +35,8 @@ class Node:
 def node(op, *operands, count=1, skipped=(), **attributes):
     """An operator of ONNX Runtime's own starts with "ms."."""
     given = {name: each for name, each in attributes.items() if each is not None}
+    while operands and operands[-1] is None:  # Some kernels crash on an empty name at the end.
+        operands = operands[:-1]
     return Node(op, operands, given, count, skipped)
 
 
@@ -53,7 +55,7 @@ class Example:
     def network(self, seed):
         """Odd seeds have dynamic sizes, and the opsets take turns."""
         chance = Chance(seed, self.opsets[seed // 2 % len(self.opsets)])
-        return _network(self.draw(chance), chance.opset, is_dynamic=seed % 2)
+        return network(self.draw(chance), chance.opset, is_dynamic=seed % 2)
 
 
 def example(*lowerings, opsets=(11, 17, 21), seeds=12, tolerance=2e-5):
@@ -101,7 +103,8 @@ class Chance:
         return self._random.permutation(values)
 
 
-def _network(results, opset, is_dynamic):
+def network(results, opset=17, is_dynamic=False):
+    """Of a node, one of its outputs, or a list of those. Its outputs have no declared types."""
     graph, feeds, names = onnx.GraphProto(name="example"), {}, {}
 
     def name_of(operand):

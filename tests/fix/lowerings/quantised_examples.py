@@ -109,7 +109,8 @@ def values_that_move_between_q_and_dq(c):
 def between_pairs(c, symmetric):
     dtype, op = c.pick(np.uint8, np.int8), c.turn("Conv", "MatMul", "Gemm")
     shape, own, axis = ((2, 4, 5, 6), (6, 2, 3, 2), 0) if op == "Conv" else ((3, 8), (8, 6), 1)
-    x = node("DequantizeLinear", *quantised(c, Fed(c.floats(*shape)), np.uint8, symmetric))
+    domain = "ms." * (symmetric and c.seed % 4 == 0)
+    x = node(f"{domain}DequantizeLinear", *quantised(c, Fed(c.floats(*shape)), np.uint8, symmetric))
     stored = weights(c, dtype, own, axis, symmetric)
     bias = node("DequantizeLinear", c.integers(np.int32, 6, low=-999, high=999), np.float32(1e-3))
     operands = x, node("DequantizeLinear", *stored, axis=axis), *[bias] * (op != "MatMul")

@@ -10,7 +10,7 @@ from onnxreduce._core.request import Run
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.lowerings.lowering import operator_of
 from onnxreduce._fix.remedies.remedy import Draft
-from onnxreduce._graph import protos, weights
+from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.exact_kernels import with_exact_kernels
 from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.scratch import Scratch
@@ -27,6 +27,7 @@ from tests.fix.lowerings.examples import EXAMPLES
 from tests.fix.remedies.rewriting import case_of
 
 BY_NAME = {each.remedy.name: each for each in LOWERINGS}
+ONLY_MADE_NEEDLESS = {"own-qdq": {"QuantizeLinear"}, "int8-products": ops.QDQ}
 USES = [(each, name) for each in EXAMPLES for name in each.lowerings]
 
 
@@ -81,4 +82,10 @@ def test_a_lowering_gives_onnx_runtimes_results_for_each_of_its_operators(name, 
         for seed in range(example.seeds):
             print(example.name, seed)
             changed |= check(example, name, seed, tmp_path)
-    assert changed == set(BY_NAME[name].operators)
+    assert changed == set(BY_NAME[name].operators) - ONLY_MADE_NEEDLESS.get(name, set())
+
+
+def test_every_lowering_has_examples():
+    """The three that are left out are in `remedies/test_properties.py`, on extreme values too."""
+    others = {"definition", "halved-windows", "all-axes"}
+    assert {name for _, name in USES} == BY_NAME.keys() - others

@@ -12,7 +12,7 @@ def sizes(*values):
     return np.int64(values)
 
 
-@example("wider-type", opsets=(18,), seeds=50, tolerance=0)
+@example("wider-type", opsets=(18,), seeds=52, tolerance=0)
 def moving_bytes(c):
     dtype = c.pick(np.uint8, np.int8)
     x, z = (Fed(c.integers(dtype, 1, 4, 2, 2)) for _ in range(2))
@@ -32,6 +32,7 @@ def moving_bytes(c):
         node("ScatterElements", x, indices, c.integers(dtype, 1, 4, 2, 1), axis=3),
         node("Where", Fed(c.floats(2) > 0), unsigned, np.uint8(200)),
         node("NonZero", unsigned),
+        node("ReverseSequence", x, sizes(3), batch_axis=0, time_axis=1),
         node("Compress", x, np.array([True, False]), axis=2),
         [node("Trilu", Fed(c.floats(3, 3) > 0)), node("Equal", x, z)],
     )
@@ -154,11 +155,10 @@ def scatters_that_reduce(c):
 
 @example("dft-matrix", opsets=(17, 20), seeds=20, tolerance=1e-4)
 def fourier(c):
-    """For a length that is no power of two, ONNX Runtime 1.32 can crash."""
     parts, axis = c.pick(1, 2), c.pick(None, 1, 2)
     onesided = c.pick(0, 1) * (parts == 1)
     more = {"onesided": onesided, "inverse": c.pick(0, 1) * (not onesided)}
-    operands = Fed(c.floats(2, 8, 4, parts), (3,)), c.pick(None, np.int64(2), np.int64(16))
+    operands = Fed(c.floats(2, 6, 7, parts), (3,)), c.pick(None, np.int64(4), np.int64(9))
     if c.opset < 20:
         return node("DFT", *operands, axis=axis, **more)
     return node("DFT", *operands, axis and np.int64(axis), **more)

@@ -76,7 +76,10 @@ def resize(c):
         roi = np.float32([*[0] * kept, -0.11, 0.23, *[1] * kept, 0.87, 1.13])
         more["extrapolation_value"] = 7.0
     if c.pick(False, True):
-        scales = np.float32([*[1] * kept, *c.between(0.3, 2.5, 2)])
+        # With antialiasing, ONNX Runtime skips an axis whose size stays, whatever its scale.
+        scales = np.float32(
+            [*[1] * kept, *(c.pick(*c.between(0.3, 0.9, 2), *c.between(1.2, 2.5, 2)) for _ in "hw")]
+        )
     elif axes:
         sizes = np.int64(c.numbers(2, 20, 2))
         more["keep_aspect_ratio_policy"] = c.pick("stretch", "not_larger", "not_smaller")
@@ -141,6 +144,8 @@ def columns_to_image(c):
     rank = c.number(1, 3)
     block, strides, dilations = (np.array(c.numbers(1, most, rank)) for most in (3, 3, 2))
     image, pads = np.array(c.numbers(5, 7, rank)), c.numbers(0, 2, 2 * rank)
+    # In three dimensions, ONNX Runtime differs from onnx.reference if there are dilations.
+    dilations = dilations if rank < 3 else np.ones(3, int)
     counts = (image + pads[:rank] + pads[rank:] - (block - 1) * dilations - 1) // strides + 1
     x = Fed(c.floats(2, 2 * block.prod(), counts.prod()))
     more = {"strides": strides.tolist(), "dilations": dilations.tolist(), "pads": pads}

@@ -140,13 +140,21 @@ LARGER_OPERATORS = [
         ("float[2,4,3,8] x, float[2,3,4] z", each)
         for each in forms("RotaryEmbedding<interleaved={i}>(x, z, z)", i=(0, 1))
     ),
-    *(("float[2,2,3] x", e) for e in forms("AffineGrid<align_corners={a}>(x, size)", a=(0, 1))),
+    *(
+        ("float[4,3] x", each)
+        for each in forms(
+            '{op}<reduction="{r}"{i}>(x, labels)',
+            op=("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
+            r=("none", "mean"),
+            i=("", ", ignore_index=1"),
+        )
+    ),
 ]
 
 
 @pytest.mark.parametrize(("inputs", "node"), LARGER_OPERATORS)
 def test_the_definition_of_a_larger_operator(inputs, node, tmp_path):
-    case = model_of(inputs, f"y = {node}", 23, "<int64[4] size = {2, 1, 3, 4}>")
+    case = model_of(inputs, f"y = {node}", 23, "<int64[4] labels = {2, 1, 0, 1}>")
     changed, done = applied("definition", case, tmp_path)
     assert done
     assert_alike(case, changed, kinds=("normal", "constant"))

@@ -25,7 +25,7 @@ _ORDERING = ops.named(
     "Min Max Clip ReduceMin ReduceMax ArgMin ArgMax TopK MaxPool Less LessOrEqual Greater "
     "GreaterOrEqual"
 )
-_COMPUTING = ops.named("Add Sub Mul Neg Abs Sign Relu Pow CumSum ReduceSum ReduceProd MatMul")
+_COMPUTING = ops.named("Add Sub Mul Neg Abs Sign Relu MatMul")
 _DIGIT_BITS = 4
 
 
@@ -71,7 +71,7 @@ def _ordering(w: Writer, *operands: Value | None, **_: Any) -> list[Value] | Non
 
 
 def _computing(w: Writer, *operands: Value | None, **_: Any) -> list[Value] | None:
-    if w.node.op_type in ("Abs", "Sign", "Pow") and w.scope.element(w.node.input[0]) == _UINT64:
+    if w.node.op_type in ("Abs", "Sign") and w.scope.element(w.node.input[0]) == _UINT64:
         raise Inapplicable("INT64 would take the highest bit for a sign")
     return _again(w, operands, as_integers, carriers.wrapped)
 
