@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import onnx
-from onnx import ModelProto, NodeProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto
 
 from onnxreduce._core import reasons
 from onnxreduce._core.failure import Failure
@@ -25,7 +25,9 @@ DeadEnds = Mapping[str, Mapping[str, str]]
 """By node and lowering, why that was of no use."""
 
 _SMALL_INPUT = 64
-_LACKING_TYPES = ops.named("INT16 UINT16 UINT32 UINT64 STRING COMPLEX64 COMPLEX128")
+_LACKING_TYPES = ops.named(
+    "INT16 UINT16 UINT32 UINT64 STRING COMPLEX64 COMPLEX128 UNDEFINED sequence optional map"
+)
 _PLUGIN = "Name its plugin's library with --plugins, or export the model without this operator."
 _BY_MESSAGE = {
     "is a shape tensor": "A size is computed from floating-point data. Split the model there, or "
@@ -136,12 +138,14 @@ def unplaced(failure: Failure) -> Blocker:
 
 def lacking_types(model: ModelProto) -> dict[str, str]:
     """By input or output, its type, where no release of TensorRT has that."""
-    kinds = {each.name: each.type for each in (*model.graph.input, *model.graph.output)}
-    tensors = {n: e.tensor_type.elem_type for n, e in kinds.items() if e.HasField("tensor_type")}
-    found = {n: TensorProto.DataType.Name(e) for n, e in tensors.items()}
-    others = {n: str(e.WhichOneof("value")) for n, e in kinds.items() if n not in tensors}
-    lacking = {name: each for name, each in found.items() if each in _LACKING_TYPES}
-    return lacking | {n: e.removesuffix("_type") for n, e in others.items() if e != "None"}
+
+    def in_words(kind: TypeProto) -> str:
+        if kind.HasField("tensor_type"):
+            return str(TensorProto.DataType.Name(kind.tensor_type.elem_type))
+        return str(kind.WhichOneof("value") or "UNDEFINED").removesuffix("_type")
+
+    types = {each.name: in_words(each.type) for each in (*model.graph.input, *model.graph.output)}
+    return {name: each for name, each in types.items() if each in _LACKING_TYPES}
 
 
 def of_the_interface(failure: Failure, model: ModelProto) -> Blocker:
@@ -152,8 +156,8 @@ def of_the_interface(failure: Failure, model: ModelProto) -> Blocker:
         reason=reason(failure),
         count=len(types),
         nodes=tuple(types),
-        hint=f"TensorRT has no {kinds} there, and fix keeps the interface. Export the model with "
-        "tensors of another type.",
+        hint=f"TensorRT cannot take the type {kinds} there, and fix keeps the interface. Export "
+        "the model with tensors of another type.",
     )
 
 

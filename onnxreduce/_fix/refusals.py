@@ -98,7 +98,7 @@ class Refusals:
     ) -> Plan | None:
         operator, lowerings = operator_of(node), _lowerings_for(node)
         target = self._session.sides.target_details["runtime"]
-        why = f"{target} refuses it: {message.strip().rstrip('.')}."
+        why = f"{target} refuses it: {message.strip().rstrip('.!')}."
         if lowerings and self._around(plan).is_in_a_function(node.name):
             inlined = self._builder.extended(plan, INLINE, [WHOLE], why=why, basis="refusal")
             return inlined if inlined != plan else None

@@ -12,7 +12,6 @@ from benchmarks.networks import fixture
 from benchmarks.refused import NAMES, PROFILES, exact_outputs, worst_error
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from tests.fix.helpers import fix, remedies, shipped
-from tests.fix.lowerings.examples import Fed, network, node
 from tests.helpers import BUILD_ONLY, ROOT, parsed, rtx_faults
 
 pytestmark = rtx_faults
@@ -89,14 +88,15 @@ def test_the_reference_does_not_round_activations_for_4_bit_weights(tmp_path):
     assert worst_error(model, fixture("matmul_nbits")) < 1e-5
 
 
-def test_a_last_bit_that_tips_a_quantiser_is_no_change_of_function(tmp_path):
-    random = np.random.default_rng(0)
-    x = Fed(random.standard_normal((16, 256), np.float32))
-    for _ in range(6):
-        weights = random.integers(-127, 127, (256, 256), np.int8), np.float32(0.002)
-        x = node("ms.FastGelu", node("ms.DynamicQuantizeMatMul", x, *weights))
-    result = fix(network(x), tmp_path, **BUILD_ONLY)
-    assert result.status == "fixed" and any("a last bit" in each for each in result.notes)
+def test_a_model_that_makes_much_of_a_last_bit_is_checked_change_by_change(tmp_path):
+    net = parsed(
+        """g (float[400] x) => (float[400] y) <float huge = {1e7}> {
+            g = com.microsoft.FastGelu(x)  m = Mul(g, huge)  y = Sin(m) }"""
+    )
+    net.model.opset_import.add(domain="com.microsoft", version=1)
+    result = fix(net, tmp_path, **BUILD_ONLY)
+    assert worst_error(shipped(result, net), net) > 0.1
+    assert any("a last bit" in each for each in result.notes)
 
 
 def test_an_old_opset_is_raised_first(tmp_path):

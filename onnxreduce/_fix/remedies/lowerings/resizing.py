@@ -28,7 +28,7 @@ def _coordinates(mode: str, old: Value, new: Value, scale: Value, crop: Sequence
         return at / scale
     centres = (at + 0.5) / scale
     if mode == "tf_half_pixel_for_nn":
-        return w.Where(w.Equal(scale, 1), at, centres)
+        return centres
     if mode == "half_pixel_symmetric":
         return old / 2 * (1 - new / (scale * old)) + centres - 0.5
     return w.Where(new > 1, centres - 0.5, 0) if mode == "pytorch_half_pixel" else centres - 0.5
@@ -101,6 +101,8 @@ def _resize(
         crop = [roi.to(FLOAT).take(e) for e in (at, at + len(axes))] if roi and crops else []
         last, later = old[at] - 1, rank - 1 - axis
         places = _coordinates(coordinate_transformation_mode, old[at], new[at], factors[at], crop)
+        # ONNX Runtime leaves an axis with a scale of 1 as it is, in every mode.
+        places = w.Where(w.Equal(factors[at], 1), w.range(new[at]).to(FLOAT), places)
         is_outside += [((places < 0) | (places > last.to(FLOAT))).before(later)] * crops
         if mode == "nearest":
             y = y.take(_nearest(places, nearest_mode).to(INT64).at_least(0).at_most(last), axis)
