@@ -116,6 +116,8 @@ class FixLoop:
             return True
         if is_numeric and failure.rounding and self._raise_precision(trouble):
             return True
+        if is_numeric and repairs.forgive_quantisers(self.plan, trouble):
+            return True
         fault = repairs.next_fault(self.plan, trouble.sample)
         if fault and self._deal_with(fault, trouble):
             return True

@@ -1,7 +1,7 @@
 """The nodes that have to do with a refused one, in bodies and functions too."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from onnx import NodeProto
@@ -23,6 +23,10 @@ class Neighbourhood:
 
     def is_in_a_function(self, name: str) -> bool:
         return name not in self._positions
+
+    def use_of(self, name: str) -> Hashable:
+        """Its operator and its attributes."""
+        return ops.kind_of(self._nodes[name]) if name in self._nodes else None
 
     def mentioned_in(self, message: str) -> Iterator[NodeProto]:
         """Those that it names, those that make a tensor or read a weight that it names."""

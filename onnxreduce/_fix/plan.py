@@ -71,6 +71,7 @@ class PlanBuilder:
         self.pins_layers = judge.sides.target.runtime == TRT and (self._own.fp16 or self._own.bf16)
         """The builder chooses precisions, and has to be told where not to."""
         self.has_low_precision = self.converts or case.has_halves or self.pins_layers
+        self.forgives_rounding = False
         self._observed = Observed(judge.sides.source(case))
         self._start = Draft(case, judge.sides.scratch.folder, self._observed)
         self._made = lru_cache(_MOST_KEPT_DRAFTS)(self._make)
@@ -118,6 +119,7 @@ class PlanBuilder:
             changed = with_values_of(sample, case)
             conversion = plain and with_values_of(sample, plain)
             job = Job(changed, settings, original=sample, conversion=conversion, path=path)
+            job = replace(job, forgives_rounding=self.forgives_rounding)
             return replace(job, spelled_out=self.unconverted(plan, sample)) if is_opaque else job
 
         return list(map(job, samples))

@@ -23,7 +23,7 @@ from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._session.run import RunSession
 
 _NEEDS_A_GPU = "building this model takes a GPU"
-_MOST_NESTED = 3
+_MOST_NESTED, _MOST_CUTS = 3, 6
 _NO_GPU = "This TensorRT builds quantised tensors only with a GPU. Run fix on one to keep them."
 
 
@@ -35,8 +35,8 @@ class Refusals:
         self._session, self._builder, self._chooses = session, builder, chooses
         self.dead_ends: dict[str, dict[str, str]] = {}
         """By node and lowering, why that was of no use."""
-        self._setbacks: dict[tuple[Lowering, str], str] = {}
-        """By lowering and operator, why its cut did not pass. Empty if it did."""
+        self._setbacks: dict[tuple[Lowering, Hashable], str] = {}
+        """By lowering and use of an operator, why its cut did not pass. Empty if it did."""
         self._whys: dict[tuple[Lowering, str], str] = {}
 
     def lowered(self, plan: Plan, verdict: Verdict, withdrawn: Collection[Change] = ()) -> Plan:
@@ -72,6 +72,17 @@ class Refusals:
         names = (e.name for e in suspects if can_be and _lowerings_for(e) and fails_alone(e))
         errors = [(name, failure.message) for name in names]
         return self._at_errors(plan, errors, failure.stage, sample, withdrawn)
+
+    def has_another_way(self, changes: Sequence[Change]) -> bool:
+        """Whether these are of a lowering that has a successor for the very same operators."""
+        own = (each for each in LOWERINGS if changes and each.remedy == changes[0].remedy)
+        later = (
+            b
+            for a in own
+            for b in LOWERINGS[LOWERINGS.index(a) + 1 :]
+            if a.operators == b.operators
+        )
+        return any(later)
 
     def _at_errors(
         self,
@@ -113,9 +124,7 @@ class Refusals:
             added = longer[len(start) :]
             if not added or not set(added).isdisjoint(withdrawn):
                 continue
-            if lowering is not lowerings[-1] and (
-                reason := self._setback(plan, lowering, operator, added[0].place)
-            ):
+            if lowering is not lowerings[-1] and (reason := self._setback(plan, lowering, added)):
                 self.note(added, reason)
                 fallback, setback = longer, f" With {lowering.remedy.name}: {reason}"
                 takes_all = lowering.kind is all_together
@@ -155,18 +164,25 @@ class Refusals:
         alike = (each for each, kind in kinds.items() if not name or kind == kinds.get(name, kinds))
         return sorted(alike, key=lambda each: each != name)
 
-    def _setback(self, plan: Plan, lowering: Lowering, operator: str, place: str) -> str:
-        """Why the target does not pass a cut around the place, once that is lowered in this way."""
-        if self._chooses and (lowering, operator) not in self._setbacks:
-            self._session.report_progress("lowerings")
-            try:
-                seen = self._tried(self._around(plan).cut(place), lowering)
-            except Uncarvable:
-                seen = Observation()
-            faults = (each.message.strip() for each in seen.failures if not each.rounding)
-            unresolved = _NO_GPU if _NEEDS_A_GPU in seen.unresolved else seen.unresolved
-            self._setbacks[lowering, operator] = next(faults, unresolved)
-        return self._setbacks.get((lowering, operator), "")
+    def _setback(self, plan: Plan, lowering: Lowering, changes: Plan) -> str:
+        """Why the target does not pass a cut around one of the places, lowered in this way."""
+        around, by_use = self._around(plan), dict[Hashable, str]()
+        for each in changes if self._chooses else ():
+            by_use.setdefault(around.use_of(each.place), each.place)
+
+        def setback(use: Hashable) -> str:
+            if (lowering, use) not in self._setbacks:
+                self._session.report_progress("lowerings")
+                try:
+                    seen = self._tried(around.cut(by_use[use]), lowering)
+                except Uncarvable:
+                    seen = Observation()
+                faults = (each.message.strip() for each in seen.failures if not each.rounding)
+                unresolved = _NO_GPU if _NEEDS_A_GPU in seen.unresolved else seen.unresolved
+                self._setbacks[lowering, use] = next(faults, unresolved)
+            return self._setbacks[lowering, use]
+
+        return next(filter(None, map(setback, list(by_use)[:_MOST_CUTS])), "")
 
     def _tried(self, cut: Case, lowering: Lowering) -> Observation:
         session = self._session.about(cut, {})

@@ -30,10 +30,11 @@ from onnxreduce._fix.remedies.remedy import WHOLE, Remedy, at_nodes
 from onnxreduce._graph import ops, protos, provenance
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
+from onnxreduce._graph.piecewise import piecewise, quantised_activations
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source
 from onnxreduce._inputs.derived import Derived
-from onnxreduce._judge.verdict import Verdict
+from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._session.first_check import require_verdict
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.fault import Fault
@@ -42,6 +43,11 @@ from onnxreduce._shrink.faults import Faults
 # Each costs a build of the whole model, and another if it is timed.
 _FEWEST_FINALISTS, _MOST_FINALISTS = 3, 6
 _SUMS = "That makes the error smaller, and costs little or no time."
+_QUANTISERS = (
+    "The error is over the default limit, because this model's quantisers make much of a last bit: "
+    "rounding moves the reference as far. From each quantiser to the next, the values are right. "
+    "For a firm limit, judge it by your task with --metric."
+)
 _PRECAUTION = "This looks like the place of a fault, and no sample would show if it were wrong too."
 
 
@@ -152,6 +158,30 @@ class Repairs:
         can_tell = self.session.judge.compares_values
         return tuple(self.scheduler.each(judged, plan)) if can_tell else plan
 
+    def forgive_quantisers(self, plan: Plan, failing: Verdict) -> bool:
+        """Let rounding pass from now on, if the model is right from each quantiser to the next.
+
+        A last bit tips one level, which tips many in the next layer, so no runtime can match
+        another. The user never had a better engine, as the target refused the model.
+        """
+        session, sample, options = self.session, failing.sample, self.session.options
+        is_refused = any(each.basis == "refusal" for each in plan)
+        limits = session.judge.metric.criteria(
+            sample, session.judge.reference.run_sample(sample).outputs
+        )
+        has_limits = options.metric or not all(each.is_default for each in limits.values())
+        is_rounding = all(each.rounding for each in failing.seen.failures)
+        cuts = quantised_activations(sample)
+        if not (is_refused and is_rounding and cuts) or has_limits or self.converts:
+            return False
+        built, settings = self.builder.build(plan)
+        pieces, _ = piecewise(with_values_of(sample, built), session.sides.source(sample), cuts)
+        if self.builder.forgives_rounding or not session.judge.ask([Job(pieces, settings)]).passes:
+            return False
+        self.builder.forgives_rounding = True
+        session.note(_QUANTISERS)
+        return True
+
     def beside_blockers(self, plan: Plan, sample: Case) -> Verdict | None:
         """The verdict if the rest of the model fails, against its own outputs on the reference."""
         left = self.faults.failure_left(*self._changed(plan, sample))
@@ -218,6 +248,8 @@ class Repairs:
             most = min(max(self.scheduler.jobs, _FEWEST_FINALISTS), _MOST_FINALISTS)
             return list(dict.fromkeys(e for _, e in sorted(ranked, key=lambda e: e[0])))[:most]
 
+        if self._refusals.has_another_way(self.to_blame(fault, plan)):
+            return
         yield finalists(cures.rewrites(lab) if fault.has_a_culprit else ())
         if fault.has_a_culprit and fault.failure.kind == "error":
             # The error named no node, and shrinking may have taken what a lowering needs.

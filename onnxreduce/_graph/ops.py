@@ -13,6 +13,7 @@ def named(text: str) -> frozenset[str]:
 
 SHAPE_READERS = named("Shape Size")
 QUANTIZERS = named("QuantizeLinear DynamicQuantizeLinear")
+QUANTISING = QUANTIZERS | {"DynamicQuantizeMatMul"}
 QDQ = QUANTIZERS | {"DequantizeLinear"}
 TENSOR_CORE = named(
     "Conv ConvTranspose DeformConv MatMul Gemm Einsum Attention MultiHeadAttention LSTM GRU RNN"

@@ -158,6 +158,7 @@ class Judge:
         key, settings = job.case.key + self.variant, sorted(job.settings.items())
         if job.original:
             key += f"-{job.original.key[:16]}-{short_key(repr(settings))}"
+            key += "-lenient" * job.forgives_rounding
         elif settings or job.is_experiment:
             key += f"-{short_key(repr((settings, job.read and job.read.__qualname__)))}"
 
@@ -314,6 +315,8 @@ class Judge:
             wrong = (evidence.mismatch(name, criteria[name]) for name in seen.forgiven)
             failures = tuple(replace(each, rounding=True) for each in wrong if each)
             evidence = evidence.seeing(failures=failures)
+        if job.forgives_rounding:
+            evidence = evidence.seeing(failures=tuple(e for e in seen.failures if not e.rounding))
         return evidence.seeing(reading=figures)
 
     def _as_defined(self, job: Job) -> Evidence:

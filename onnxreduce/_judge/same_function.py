@@ -6,7 +6,7 @@ from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.settings import ORT
 from onnxreduce._core.thresholds import FP32_BITS, TF32_BITS
 from onnxreduce._graph.case import Case
-from onnxreduce._graph.piecewise import piecewise
+from onnxreduce._graph.piecewise import changed_results, piecewise
 from onnxreduce._graph.randomness import random_tensors, seeded
 from onnxreduce._graph.rounding import Precision
 from onnxreduce._judge.criterion import Criterion, compare
@@ -34,7 +34,8 @@ class SameFunction:
         """For a model that makes much of a last bit, as one that quantises at each layer does."""
         if self._original.problem or self._run.problem:
             return self.in_its_outputs()
-        case, right = piecewise(self._changed, self._sides.source(self._sample))
+        cuts = changed_results(self._changed, self._sample)
+        case, right = piecewise(self._changed, self._sides.source(self._sample), cuts)
         run = self._sides.run_baseline(case)
         return self._gives(run, {**self._original.outputs, **right}, FP32_BITS)
 

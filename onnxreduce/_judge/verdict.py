@@ -36,6 +36,8 @@ class Job:
     """If it is converted too: the plain conversion, whose precision sets the tolerance."""
     spelled_out: Case | None = None
     """If operators of ONNX Runtime's hide their arithmetic: the sample with those lowered."""
+    forgives_rounding: bool = False
+    """For a changed model: whatever rounding explains passes, however large it is."""
     path: Path | None = None
     """A file that holds the case already."""
 

@@ -118,6 +118,8 @@ def test_a_fault_that_needs_its_own_remedy(remedy, text, tmp_path):
 def test_a_refused_model_comes_out_right(name, tmp_path):
     result = fix(net := fixture(name), tmp_path, **PROFILES.get(name, {}))
     shipped(result, net)
-    assert result.fixed_ms > 0 and not any(each.is_last_resort for each in result.changes)
+    assert result.fixed_ms > 0
+    # TF32 puts near ties among 5,000 values in another order.
+    assert any(each.is_last_resort for each in result.changes) <= (name == "topk_5000")
     kept = {"matmul_nbits": "block-weights-fp16", "dynamic_quant": "int8-products"}
     assert name not in kept or kept[name] in remedies(result)
