@@ -42,6 +42,10 @@ def has_a_wrong_shape(message: str) -> bool:
     return bool(_WRONG_SHAPE.search(message))
 
 
+def lacks_a_dequantizer(message: str) -> bool:
+    return "add a DQ node" in message
+
+
 def lacks_the_operator(message: str) -> bool:
     """False if the parser has the operator, and objects only to this use of it."""
     return bool(_NO_IMPORTER.search(message))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Iterator
 from functools import cached_property
 
+import numpy as np
 from onnx import NodeProto
 
 from onnxreduce._fix.remedies.lowerings import carriers
@@ -30,7 +31,7 @@ class Neighbourhood:
 
     def mentioned_in(self, message: str) -> Iterator[NodeProto]:
         """Those that it names, those that make a tensor or read a weight that it names."""
-        words = set(mentions(message))
+        words = set(mentions(message)) - {""}
         words |= {_LAYER_NUMBER.sub("", word) for word in words}
         weights = {tensor.name for tensor in protos.all_tensors(self._model)} & words
         for node in self._nodes.values():
@@ -68,6 +69,8 @@ class Neighbourhood:
             tied = (topology.producer[n] for n in each.inputs if n in topology.uncuttable)
             group |= {index} if not group.isdisjoint(tied) else set()
         kept = topology.with_support(group, source.whole.nodes)
+        if any(source.value(each).dtype in (np.int8, np.uint8) for each in topology.cuts(kept)):
+            raise Uncarvable("an 8-bit input is refused where the tensor itself would not be")
         return source.carve(source.whole.keeping(kept, idle_support=True) or source.whole)
 
     def _readers(self, node: NodeProto) -> list[NodeProto]:

@@ -12,6 +12,7 @@ from onnxreduce._fix.plan import Change, Plan, PlanBuilder
 from onnxreduce._fix.remedies import opsets
 from onnxreduce._fix.remedies.declarations import INLINE
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
+from onnxreduce._fix.remedies.lowerings.integers import NARROW_INTEGERS, WIDER_TYPE
 from onnxreduce._fix.remedies.lowerings.lowering import Lowering, all_together, operator_of
 from onnxreduce._fix.remedies.lowerings.quantised_operators import IN_FLOAT
 from onnxreduce._fix.remedies.remedy import WHOLE
@@ -42,10 +43,12 @@ class Refusals:
     def lowered(self, plan: Plan, verdict: Verdict, withdrawn: Collection[Change] = ()) -> Plan:
         """The plan with a lowering for each refused node that has one, and for its like."""
         if _NEEDS_A_GPU in verdict.seen.unresolved:
-            return self._all_in_float(plan)
+            return self._without_int8(plan, [IN_FLOAT, WIDER_TYPE], _NO_GPU)
         failure = verdict.failure
         if not (failure and failure.kind == "error" and failure.stage in BUILD_STAGES):
             return plan
+        if reasons.lacks_a_dequantizer(failure.message):
+            return self._without_int8(plan, [WIDER_TYPE], failure.message)
         if errors := verdict.seen.refused:
             return self._at_errors(plan, errors, failure.stage, verdict.sample, withdrawn)
         suspects = self._around(plan).mentioned_in(failure.message)
@@ -75,14 +78,11 @@ class Refusals:
 
     def has_another_way(self, changes: Sequence[Change]) -> bool:
         """Whether these are of a lowering that has a successor for the very same operators."""
-        own = (each for each in LOWERINGS if changes and each.remedy == changes[0].remedy)
-        later = (
-            b
-            for a in own
-            for b in LOWERINGS[LOWERINGS.index(a) + 1 :]
-            if a.operators == b.operators
-        )
-        return any(later)
+        remedies = [each.remedy for each in LOWERINGS]
+        if not changes or changes[0].remedy not in remedies:
+            return False
+        own, *later = LOWERINGS[remedies.index(changes[0].remedy) :]
+        return any(set(each.operators) == set(own.operators) for each in later)
 
     def _at_errors(
         self,
@@ -93,12 +93,17 @@ class Refusals:
         withdrawn: Collection[Change],
     ) -> Plan:
         """A bug is left out, as it deserves a repro."""
-        around = self._around(plan)
+        around, hopeless = self._around(plan), set[Hashable]()
         for name, message in (each for each in errors if reasons.is_refusal(each[1], stage)):
-            for node in around.with_stand_ins(name):
-                if longer := self._at(plan, node, message, sample, withdrawn):
-                    plan, around = longer, self._around(longer)
-                    break
+            if (use := around.use_of(name)) in hopeless:
+                continue
+            tries = (
+                self._at(plan, e, message, sample, withdrawn) for e in around.with_stand_ins(name)
+            )
+            if longer := next(filter(None, tries), None):
+                plan, around = longer, self._around(longer)
+            else:
+                hopeless.add(use)
         return plan
 
     def _around(self, plan: Plan) -> Neighbourhood:
@@ -111,13 +116,14 @@ class Refusals:
         target = self._session.sides.target_details["runtime"]
         why = f"{target} refuses it: {message.strip().rstrip('.!')}."
         if lowerings and self._around(plan).is_in_a_function(node.name):
-            inlined = self._builder.extended(plan, INLINE, [WHOLE], why=why, basis="refusal")
+            inlined = self._builder.extended(plan, INLINE, [WHOLE], why=why)
             return inlined if inlined != plan else None
         takes_all, fallback, setback = False, None, ""
         for lowering in (each for each in lowerings if not _goes_in_circles(plan, each, node)):
             whys = self._whys.setdefault((lowering, operator), f"{why}{setback}")
             start = self._in_its_opset(plan, lowering)
-            places = self._alike(start, lowering, None if takes_all else node.name)
+            kinds = self._kinds(start, lowering)
+            places = [name for name in kinds if takes_all or kinds[name] == kinds.get(node.name)]
             longer = self._builder.extended(
                 start, lowering.remedy, places, why=whys, basis="refusal"
             )
@@ -150,19 +156,18 @@ class Refusals:
             return plan
         why = f"{lowering.remedy.name} needs that opset."
         conversion = opsets.conversion(lowering.opset)
-        return self._builder.extended(plan, conversion, [WHOLE], why=why, basis="refusal")
+        return self._builder.extended(plan, conversion, [WHOLE], why=why)
 
-    def _alike(self, plan: Plan, lowering: Lowering, name: str | None) -> list[str]:
-        """The lowering's nodes of the same kind as this one, which comes first; or all of them."""
-        kinds: dict[str, Hashable] = {}
+    def _kinds(self, plan: Plan, lowering: Lowering) -> dict[str, Hashable]:
+        """Of each node whose operator the lowering is for."""
+        kinds = {}
 
         def note_kind(scope: Scope, node: NodeProto) -> None:
             if operator_of(node) in lowering.operators:
                 kinds[node.name] = lowering.kind(scope, node)
 
         self._builder.draft(plan).informed_editor().rewrite(note_kind)
-        alike = (each for each, kind in kinds.items() if not name or kind == kinds.get(name, kinds))
-        return sorted(alike, key=lambda each: each != name)
+        return kinds
 
     def _setback(self, plan: Plan, lowering: Lowering, changes: Plan) -> str:
         """Why the target does not pass a cut around one of the places, lowered in this way."""
@@ -189,7 +194,7 @@ class Refusals:
         builder = PlanBuilder(cut, session.judge)
         others = Refusals(session, builder, chooses=False)
         start = others._in_its_opset((), lowering)
-        names = others._alike(start, lowering, None)
+        names = others._kinds(start, lowering)
         plan = builder.extended(start, lowering.remedy, names, basis="refusal")
         nodes = (node for node in protos.all_nodes(cut.model) if node.name in names)
         again = tuple(f"{node.name}/{op}" for node in nodes for op in (node.op_type, *ops.QDQ))
@@ -205,12 +210,16 @@ class Refusals:
             plan = longer
         return verdict.seen
 
-    def _all_in_float(self, plan: Plan) -> Plan:
-        """Only a model that has had to give up some of its quantisation gives up the rest."""
-        if all(each.remedy != IN_FLOAT.remedy for each in plan):
-            return plan
-        places = self._alike(plan, IN_FLOAT, None)
-        return self._builder.extended(plan, IN_FLOAT.remedy, places, why=_NO_GPU, basis="refusal")
+    def _without_int8(self, plan: Plan, lowerings: Iterable[Lowering], why: str) -> Plan:
+        """For INT8 tensors that are left over. These errors do not say which.
+
+        Only a model that has had to give up some of its quantisation gives up more.
+        """
+        for each in lowerings if any(e.remedy == IN_FLOAT.remedy for e in plan) else ():
+            kinds = self._kinds(plan, each)
+            places = [name for name in kinds if each is IN_FLOAT or kinds[name] == NARROW_INTEGERS]
+            plan = self._builder.extended(plan, each.remedy, places, why=why, basis="refusal")
+        return plan
 
 
 def _lowerings_for(node: NodeProto) -> list[Lowering]:

@@ -112,18 +112,14 @@ def test_a_change_inside_a_function_is_in_the_file(tmp_path):
 
 
 def test_a_remedy_that_does_not_apply_says_why(tmp_path):
-    net = parsed(
-        """g (float[1,1,4,4] x, float[1,2,2,2] grid) => (float[1,1,2,2] y) {
-            n = Neg(x)  y = GridSample<mode = "nearest">(n, grid)
-        }"""
-    )
+    net = parsed("""g (float[3,2] x) => (float[N,2] y) { n = Neg(x)  y = Unique<axis = 0>(n) }""")
 
     def refuses(model, _):
-        return any(node.op_type == "GridSample" for node in model.graph.node)
+        return any(node.op_type == "Unique" for node in model.graph.node)
 
     (blocker,) = fix(net, tmp_path, check=refuses, repeats=1).blockers
     (reason,) = blocker.declined
-    assert reason.startswith("gathers: it is for the linear mode")
+    assert reason == "compacted: it has an axis"
     assert reason in (tmp_path / "out" / "report.md").read_text()
 
 

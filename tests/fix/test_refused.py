@@ -99,6 +99,20 @@ def test_a_model_that_makes_much_of_a_last_bit_is_checked_change_by_change(tmp_p
     assert any("a last bit" in each for each in result.notes)
 
 
+def test_an_operator_that_is_too_new_is_written_by_its_definition(tmp_path):
+    net = parsed("g (float[9] x) => (float[9] y) { y = Swish(x) }", 24)
+    assert remedies(fixed(net, tmp_path)[0]) == ["definition"]
+
+
+def test_int8_that_is_left_between_lowered_nodes_goes_too(tmp_path):
+    net = parsed(
+        """g (float[1,1,4,4] x) => (float[1,1,3,3] y) <float s = {0.03}, int8 z = {9}> {
+            q = QuantizeLinear(x, s, z)  p = MaxPool<kernel_shape=[2,2]>(q)
+            y = DequantizeLinear(p, s, z) }"""
+    )
+    assert remedies(fixed(net, tmp_path)[0]) == ["float-arithmetic", "wider-type"]
+
+
 def test_an_old_opset_is_raised_first(tmp_path):
     net = parsed("g (float[9] x) => (int64[1] y) { y = ArgMax(x) }", 9)
     assert remedies(fixed(net, tmp_path)[0]) == ["opset-11", "two-dimensions"]

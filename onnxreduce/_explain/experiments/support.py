@@ -14,7 +14,6 @@ from onnxreduce._run.validity import refusal, refused_corner
 QUESTION = OtherCause(
     "support", "Does the runtime refuse, by design, something that the model uses?"
 )
-_LACKS_DQ = "add a DQ node"
 
 
 def run(lab: Lab) -> Answer | None:
@@ -49,7 +48,7 @@ def run(lab: Lab) -> Answer | None:
         has_bodies and reasons.has_a_wrong_shape(failure.message)
     )
     # TensorRT takes INT8 only between Q/DQ nodes, and calls any other use an internal error.
-    is_refusal = is_refusal or (_LACKS_DQ in failure.message and not ops.has_qdq(lab.case.model))
+    is_refusal |= reasons.lacks_a_dequantizer(failure.message) and not ops.has_qdq(lab.case.model)
     reason = refusal(lab.sides, lab.case)
     if reason and (lab.source is lab.original or refusal(lab.sides, lab.original.case)):
         evidence = f"The reference refuses the model too ({_plain(reason, lab)})."

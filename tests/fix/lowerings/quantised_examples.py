@@ -173,6 +173,28 @@ def quantised_embedding(c):
     return node("ms.QEmbedLayerNormalization", *ids, *tables, mask, *scales, *zeros, count=2)
 
 
+@example(FLOAT, opsets=(13, 21), seeds=6, tolerance=1e-4)
+def quantised_lstm(c):
+    direction = c.turn("forward", "reverse", "bidirectional")
+    ways = 1 + (direction == "bidirectional")
+    shape = c.pick((ways,), (ways, 16))
+    stored = [c.integers(np.uint8, ways, rows, 16) for rows in (3, 4)]
+    first = [c.maybe(Fed(c.floats(ways, 2, 4))) for _ in range(2)]
+    own = [
+        e for _ in stored for e in (c.between(0.002, 0.005, *shape), np.full(shape, 120, np.uint8))
+    ]
+    operands = (
+        Fed(c.floats(3, 2, 3)),
+        *stored,
+        c.maybe(c.floats(ways, 32)),
+        None,
+        *first,
+        None,
+        *own,
+    )
+    return node("ms.DynamicQuantizeLSTM", *operands, count=3, hidden_size=4, direction=direction)
+
+
 def low_bit_product(c):
     bits, block, depth = c.pick(4, 4, 8, 2), c.pick(16, 32), c.pick(64, 40)
     blocks = -(-depth // block)

@@ -19,9 +19,9 @@ def readers(c, sequence, length, are_alike=True):
 
 @example("no-sequences", seeds=20, tolerance=0)
 def splits(c):
-    even = (None, 6), (np.int64(2), 3), (None, 6)
+    even = (None, 6), (np.int64(2), 3), (np.int64(1), 6)
     split, length = c.turn(*even, (np.int64(4), 2), (np.int64([1, 3, 2]), 3))
-    keeps = c.pick(0, 1) if split is None else None
+    keeps = c.pick(0, 1) if length == 6 else None
     sequence = node("SplitToSequence", Fed(c.floats(2, 6, 3)), split, axis=1, keepdims=keeps)
     return readers(c, sequence, length, are_alike=c.seed % 5 < len(even))
 

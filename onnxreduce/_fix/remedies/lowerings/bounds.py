@@ -29,7 +29,7 @@ def _bound(scope: Scope, name: str) -> float:
     if (value := scope.value(name)) is not None:
         return float(value.max())
     # What the sample gives bounds nothing, so the size has to follow from the inputs' shapes.
-    if len(seen := scope.seen(name)) > 1 and _follows_from_shapes(scope, name):
+    if len(seen := scope.seen(name)) > 1 and follows_from_shapes(scope, name):
         return max(float(each.max()) for each in seen)
     if node := scope.producer(name, *_KEEPING_VALUES):
         return _bound(scope, node.input[0])
@@ -40,7 +40,10 @@ def _bound(scope: Scope, name: str) -> float:
     return min(_bound(scope, each) for each in node.input) if node else math.inf
 
 
-def _follows_from_shapes(scope: Scope, name: str) -> bool:
+def follows_from_shapes(scope: Scope, name: str) -> bool:
+    """Whether the inputs' shapes decide it. A Shape of what NonZero found is no such tensor."""
+    if name not in scope.fixed:
+        return False
     pending, ancestors = [name], dict[str, NodeProto]()
     while pending:
         if (node := scope.producer(pending.pop())) and node.name not in ancestors:
@@ -52,4 +55,4 @@ def _follows_from_shapes(scope: Scope, name: str) -> bool:
         sizes = filter(None, node.input[first:])
         return node.op_type in _SIZED_BY_DATA or not scope.fixed.issuperset(sizes)
 
-    return name in scope.fixed and not any(map(is_sized_by_data, ancestors.values()))
+    return not any(map(is_sized_by_data, ancestors.values()))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx.parser
 
+from onnxreduce._fix.remedies.lowerings.bounds import follows_from_shapes
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering
 from onnxreduce._fix.remedies.lowerings.writer import BOOL, FLOAT, INT32, INT64, Value, Writer
 from onnxreduce._graph import ops
@@ -170,7 +171,9 @@ def _range(w: Writer, start: Value, limit: Value, step: Value) -> Value | None:
 def _is_computed_on_the_host(sizes: Value) -> bool:
     squeeze = sizes.w.scope.producer(sizes.name, "Squeeze")
     is_moved = squeeze and sizes.w.scope.producer(squeeze.input[0], "CumSum")
-    return sizes.element == INT64 and not (sizes.is_fixed or is_moved)
+    return sizes.element == INT64 and not (
+        is_moved or follows_from_shapes(sizes.w.scope, sizes.name)
+    )
 
 
 def _sized(first: int, w: Writer, *operands: Value | None, **_: Any) -> list[Value] | None:

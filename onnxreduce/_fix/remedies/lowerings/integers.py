@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from onnxreduce._fix.remedies.lowerings import carriers
 from onnxreduce._fix.remedies.lowerings.carriers import CARRIERS, as_integers, narrowed, widened
@@ -27,6 +27,8 @@ _ORDERING = ops.named(
 )
 _COMPUTING = ops.named("Add Sub Mul Neg Abs Sign Relu MatMul")
 _DIGIT_BITS = 4
+NARROW_INTEGERS = "narrow integers"
+"""The kind of every node that has such a tensor."""
 
 
 def _again(
@@ -127,14 +129,10 @@ def _resized(w: Writer, *operands: Value | None, **_: Any) -> list[Value] | None
     return _again(w, operands, lambda x: widened(x).to(FLOAT), narrow)
 
 
-def _has_narrow_integers(scope: Scope, node: Any) -> bool:
+def _kind(scope: Scope, node: NodeProto) -> str:
     """Booleans are refused by only a few operators, and the other types by all."""
     elements = {scope.element(name) for name in (*node.input, *node.output)}
-    return not elements.isdisjoint(CARRIERS.keys() - {BOOL})
-
-
-def _narrow_or_same_operator(scope: Scope, node: Any) -> object:
-    return _has_narrow_integers(scope, node) or node.op_type
+    return node.op_type if elements.isdisjoint(CARRIERS.keys() - {BOOL}) else NARROW_INTEGERS
 
 
 WIDER_TYPE = lowering(
@@ -149,7 +147,7 @@ WIDER_TYPE = lowering(
         "ConstantOfShape": _filled,
         "Resize": _resized,
     },
-    kind=_narrow_or_same_operator,
+    kind=_kind,
 )
 
 

@@ -39,7 +39,7 @@ def all_together(scope: Scope, node: NodeProto) -> Hashable:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Lowering:
     """A remedy for operators that a target refuses."""
 

@@ -25,6 +25,7 @@ from onnxreduce._fix.remedies.lowerings.quantised import (
     own_operand,
     own_result,
 )
+from onnxreduce._fix.remedies.lowerings.quantised_lstm import lstm
 from onnxreduce._fix.remedies.lowerings.quantised_products import (
     Product,
     float_product,
@@ -194,6 +195,7 @@ IN_FLOAT = lowering(
             {
                 "QAttention": partial(_attention, float_product),
                 "QEmbedLayerNormalization": _embedding,
+                "DynamicQuantizeLSTM": lstm,
             }
         ),
     },

@@ -23,6 +23,9 @@ class _Split:
         self.whole, self._w = w.tensor(node.input[0]), w
         self.axis = protos.attribute(node, "axis", 0) % self.whole.rank
         self._sizes = w.tensor(node.input[1]).to(INT64) if any(node.input[1:]) else None
+        # ONNX Runtime heeds keepdims for a size of 1 too, which is how PyTorch exports unbind.
+        if self._sizes and not self._sizes.rank and self._sizes.known == 1:
+            self._sizes = None
         self.keeps_the_axis = bool(self._sizes or protos.attribute(node, "keepdims", 1))
 
     def count(self) -> Value:
