@@ -322,6 +322,8 @@ class Settings(BuilderSettings):
     """Time tactics as the user's build would, without the timing cache that the search shares."""
     engine: str = _setting("", applied=_passed_as("engine", TRT))
     """Runs with the same text here may use one engine."""
+    one_context: bool = _setting(False, applied=_passed_as("one_context", TRT))
+    """They share its execution context too, as an application's would."""
     stop_after: str = _setting("", applied=_passed_as("stop_after", TRT))
     """parse, optimize (before tactics are timed) or build."""
     untested: bool = _setting(False, applied=_passed_as("untested", TRT))

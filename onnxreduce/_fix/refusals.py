@@ -1,6 +1,7 @@
 """From the nodes that the target refuses to a plan that lowers them, with no repro in between."""
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import replace
 
 from onnx import NodeProto
 
@@ -199,11 +200,15 @@ class Refusals:
         nodes = (node for node in protos.all_nodes(cut.model) if node.name in names)
         again = tuple(f"{node.name}/{op}" for node in nodes for op in (node.op_type, *ops.QDQ))
 
+        # A kernel may exist for some sizes only.
+        corners = filter(None, map(cut.at_corner, (0, 2) if cut.profile else ()))
+        samples = [cut, *(replace(cut, feeds=each.feeds) for each in corners)]
+
         def undoes_it(change: Change) -> bool:
             """Another lowering has to take over the same operator, or the Q/DQ that it became."""
             return change.remedy != lowering.remedy and change.place.startswith(again)
 
-        while (verdict := session.judge.ask(builder.jobs(plan, [cut]))).fails:
+        while (verdict := session.judge.ask(builder.jobs(plan, samples))).fails:
             longer = others.lowered(plan, verdict)
             if longer == plan or any(map(undoes_it, longer)):
                 break

@@ -220,6 +220,8 @@ class Judge:
         if job.is_whole or job.original:
             build = 0 if self.reuses_engine else attempt
             settings["engine"] = f"{_what_is_built(job.case)}{self.variant}-{build}-{settings}"
+        if job.original and self.reuses_engine:
+            settings["one_context"] = True
         return settings
 
     def _run(self, job: Job, settings: dict[str, Any]) -> Evidence:

@@ -30,20 +30,31 @@ class _Kept:
     pinned: Any = None
 
 
-class _TimedEngine:
-    """Stands for an engine and its one context, and times the runs between two CUDA events."""
+class _OneContext:
+    """Stands for an engine, and gives the same context each time.
+
+    TensorRT-RTX compiles its kernels for each new one, which can take longer than the build.
+    """
 
     def __init__(self, engine: Any) -> None:
-        self.seconds = 0.0
         self._engine, self._context = engine, None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
     def create_execution_context(self, *arguments: Any) -> Any:
-        # TensorRT-RTX compiles its kernels for each new one.
         self._context = self._context or self._engine.create_execution_context(*arguments)
-        return self._context and _TimedContext(self._context, self)
+        return self._context
+
+
+class _TimedEngine(_OneContext):
+    """Times the runs between two CUDA events."""
+
+    seconds = 0.0
+
+    def create_execution_context(self, *arguments: Any) -> Any:
+        context = super().create_execution_context(*arguments)
+        return context and _TimedContext(context, self)
 
 
 class _TimedContext:
@@ -75,7 +86,12 @@ def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> None:
 
 def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     engine = _engine(model, feeds, settings, stage)
-    outputs = runner.run_engine(engine, feeds, settings, stage)
+    try:
+        outputs = runner.run_engine(engine, feeds, settings, stage)
+    except ModelError:
+        if isinstance(engine, _OneContext):  # Its context may be spoilt.
+            _Kept.engine = None
+        raise
     if "engine" in settings and "timings" in settings:
         # A name with a quote in it spoils the JSON, and this is only a hint.
         with suppress(ValueError):
@@ -122,6 +138,7 @@ def _engine(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     engine = _kept_engine(settings, feeds)
     if engine is None:
         engine = runner.load_engine(_plan(model, feeds, settings, stage), settings, stage)
+        engine = _OneContext(engine) if "one_context" in settings else engine
         _keep_engine(settings, engine, feeds)
     return engine
 
