@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 import numpy as np
+import onnx
 from onnx import NodeProto
 
 from onnxreduce._fix.remedies.lowerings import carriers
@@ -28,6 +29,13 @@ class Neighbourhood:
     def use_of(self, name: str) -> Hashable:
         """Its operator and its attributes."""
         return ops.kind_of(self._nodes[name]) if name in self._nodes else None
+
+    def foreign_uses(self) -> list[NodeProto]:
+        """One node for each use of an operator that ONNX does not define."""
+        foreign = (e for e in self._nodes.values() if e.domain or not onnx.defs.has(e.op_type))
+        return list(
+            {(ops.kind_of(e), *map(bool, (*e.input, *e.output))): e for e in foreign}.values()
+        )
 
     def mentioned_in(self, message: str) -> Iterator[NodeProto]:
         """Those that it names, those that make a tensor or read a weight that it names."""

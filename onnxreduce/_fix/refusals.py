@@ -46,6 +46,8 @@ class Refusals:
         if _NEEDS_A_GPU in verdict.seen.unresolved:
             return self._without_int8(plan, [IN_FLOAT, WIDER_TYPE], _NO_GPU)
         failure = verdict.failure
+        if failure and failure.output and any(each.basis == "refusal" for each in plan):
+            return self._at_wrong_imports(plan, verdict.sample, withdrawn)
         if not (failure and failure.kind == "error" and failure.stage in BUILD_STAGES):
             return plan
         if reasons.lacks_a_dequantizer(failure.message):
@@ -66,16 +68,30 @@ class Refusals:
         """The same for nodes that may be the refused ones. Each has to fail by itself."""
         around = self._around(plan)
 
-        def fails_alone(node: NodeProto) -> bool:
-            try:
-                return self._session.judge.ask([Job(around.cut(node.name))]).fails
-            except Uncarvable:
-                return False
-
         can_be = reasons.is_refusal(failure.message, failure.stage)
-        names = (e.name for e in suspects if can_be and _lowerings_for(e) and fails_alone(e))
+        nodes = (each for each in suspects if can_be and _lowerings_for(each))
+        names = [each.name for each in nodes if self._failure_alone(around, each)]
         errors = [(name, failure.message) for name in names]
         return self._at_errors(plan, errors, failure.stage, sample, withdrawn)
+
+    def _at_wrong_imports(self, plan: Plan, sample: Case, withdrawn: Collection[Change]) -> Plan:
+        """A parser may take one of ONNX Runtime's operators, and mean something else by it.
+
+        A cut of each shows that in far less time than shrinking the model would.
+        """
+        around, longer = self._around(plan), plan
+        for node in around.foreign_uses():
+            failure = self._failure_alone(around, node) if _lowerings_for(node) else None
+            if failure and not failure.rounding:
+                why = f"gets it wrong even by itself ({failure.message}). reduce makes a repro"
+                longer = self._at(longer, node, why, sample, withdrawn) or longer
+        return longer
+
+    def _failure_alone(self, around: Neighbourhood, node: NodeProto) -> Failure | None:
+        try:
+            return self._session.judge.ask([Job(around.cut(node.name))]).failure
+        except Uncarvable:
+            return None
 
     def has_another_way(self, changes: Sequence[Change]) -> bool:
         """Whether these are of a lowering that has a successor for the very same operators."""
@@ -99,7 +115,8 @@ class Refusals:
             if (use := around.use_of(name)) in hopeless:
                 continue
             tries = (
-                self._at(plan, e, message, sample, withdrawn) for e in around.with_stand_ins(name)
+                self._at(plan, e, f"refuses it: {message}", sample, withdrawn)
+                for e in around.with_stand_ins(name)
             )
             if longer := next(filter(None, tries), None):
                 plan, around = longer, self._around(longer)
@@ -111,11 +128,16 @@ class Refusals:
         return Neighbourhood(self._session.sides.source(self._builder.draft(plan).case))
 
     def _at(
-        self, plan: Plan, node: NodeProto, message: str, sample: Case, withdrawn: Collection[Change]
+        self,
+        plan: Plan,
+        node: NodeProto,
+        complaint: str,
+        sample: Case,
+        withdrawn: Collection[Change],
     ) -> Plan | None:
         operator, lowerings = operator_of(node), _lowerings_for(node)
         target = self._session.sides.target_details["runtime"]
-        why = f"{target} refuses it: {message.strip().rstrip('.!')}."
+        why = f"{target} {complaint.strip().rstrip('.!')}."
         if lowerings and self._around(plan).is_in_a_function(node.name):
             inlined = self._builder.extended(plan, INLINE, [WHOLE], why=why)
             return inlined if inlined != plan else None

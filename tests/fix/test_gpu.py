@@ -123,3 +123,16 @@ def test_a_refused_model_comes_out_right(name, tmp_path):
     assert any(each.is_last_resort for each in result.changes) <= (name == "topk_5000")
     kept = {"matmul_nbits": "block-weights-fp16", "dynamic_quant": "int8-products"}
     assert name not in kept or kept[name] in remedies(result)
+
+
+@rtx_faults
+def test_an_operator_of_onnx_runtime_that_the_parser_misreads_is_lowered_too(tmp_path):
+    """TensorRT-RTX takes the mean off, as LayerNormalization does."""
+    net = parsed(
+        """g (float[4,16] x, float[16] s) => (float[4,16] y) {
+            n = SimplifiedLayerNormalization(x, s)  y = com.microsoft.FastGelu(n) }"""
+    )
+    net.model.opset_import.add(domain="com.microsoft", version=1)
+    result = fix(net, tmp_path)
+    shipped(result, net)
+    assert [len(each.nodes) for each in result.changes] == [1, 1] and not result.faults

@@ -6,13 +6,14 @@ from functools import partial
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from onnxreduce._fix.remedies.lowerings.lowering import Lowering, lowering, of_microsoft
 from onnxreduce._fix.remedies.lowerings.writer import FLOAT, Value, Writer
 from onnxreduce._graph.scope import Inapplicable
 
 _BLOCKS_OPSET = 21
-_FLOAT16 = 10
+_FP16_ROOM = 2**15
 # TensorRT 8 divides integers in FP32, which holds this many bits.
 _WORD_BITS = 24
 
@@ -33,13 +34,15 @@ def _dequantizing(x: Value, levels: np.ndarray, scales: np.ndarray, bits: int) -
 
 
 def _in_fp16(x: Value, levels: np.ndarray, scales: np.ndarray, bits: int) -> Value:
-    """Both sides are brought below 1 first, so that no sum can overflow."""
-    if x.element != FLOAT or len(levels) > np.finfo(np.float16).max:
-        raise Inapplicable("it is for FP32, and for sums that FP16 holds")
-    w, tiny = x.w, np.finfo(np.float32).tiny
-    rows = w.ReduceMax(w.Abs(x), axes=[-1]).at_least(tiny)
+    """Both sides are scaled: as far from underflow as they can be, with no sum that overflows."""
+    if x.element != FLOAT:
+        raise Inapplicable("it is for FP32")
+    w, tiny = x.w, np.float32(2.0**-100)
     columns = np.maximum(np.abs(scales).max(0) * 2 ** (bits - 1), tiny)
-    product = _dequantizing((x / rows).to(_FLOAT16), levels, scales / columns, bits)
+    by_block = np.abs(levels, dtype=np.int16).reshape(len(scales), -1, len(columns)).sum(1)
+    largest_sum = max(1.0, (by_block * np.abs(scales) / columns).sum(0).max())
+    rows = w.ReduceMax(w.Abs(x), axes=[-1]).at_least(tiny) * float(largest_sum / _FP16_ROOM)
+    product = _dequantizing((x / rows).to(TensorProto.FLOAT16), levels, scales / columns, bits)
     return product.to(FLOAT) * rows * w.constant(columns)
 
 
