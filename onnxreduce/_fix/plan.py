@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -113,16 +113,25 @@ class PlanBuilder:
         """The plan's model on each sample, to be held against what the original gives for that."""
         (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
 
-        is_opaque = not plain and any(map(ops.is_opaque, protos.all_nodes(self._start.case.model)))
+        nodes = protos.all_nodes(self._start.case.model)
+        typed = self._typed_start if not plain and any(map(ops.is_onnx_runtimes, nodes)) else None
 
         def job(sample: Case) -> Job:
-            changed = with_values_of(sample, case)
-            conversion = plain and with_values_of(sample, plain)
-            job = Job(changed, settings, original=sample, conversion=conversion, path=path)
-            job = replace(job, forgives_rounding=self.forgives_rounding)
-            return replace(job, spelled_out=self.unconverted(plan, sample)) if is_opaque else job
+            return Job(
+                with_values_of(sample, case),
+                settings,
+                original=sample,
+                conversion=plain and with_values_of(sample, plain),
+                typed=typed and with_values_of(sample, typed),
+                forgives_rounding=self.forgives_rounding,
+                path=path,
+            )
 
         return list(map(job, samples))
+
+    @cached_property
+    def _typed_start(self) -> Case:
+        return self.typed(())
 
     def _make(self, plan: Plan) -> tuple[Draft, set[Change]]:
         """The draft, and those of the changes that did something."""

@@ -16,7 +16,8 @@ QUANTIZERS = named("QuantizeLinear DynamicQuantizeLinear")
 QUANTISING = QUANTIZERS | {"DynamicQuantizeMatMul"}
 QDQ = QUANTIZERS | {"DequantizeLinear"}
 TENSOR_CORE = named(
-    "Conv ConvTranspose DeformConv MatMul Gemm Einsum Attention MultiHeadAttention LSTM GRU RNN"
+    "Conv ConvTranspose DeformConv MatMul Gemm Einsum Attention MultiHeadAttention LSTM GRU RNN "
+    "GroupQueryAttention QAttention MatMulNBits FusedConv FusedGemm FusedMatMul"
 )
 # A tiny change in an input can change these operators' outputs by a whole step.
 DISCONTINUOUS = QUANTIZERS | named(
@@ -82,9 +83,9 @@ def has_steps(model: ModelProto) -> bool:
     return any(map(is_discontinuous, protos.all_nodes(model)))
 
 
-def is_opaque(node: NodeProto) -> bool:
-    """Whether it is one of ONNX Runtime's, or rounds inside, so that no probe can add noise."""
-    return bool(node.domain.startswith("com.microsoft") or node.op_type.startswith("QLinear"))
+def is_onnx_runtimes(node: NodeProto) -> bool:
+    """Whether ONNX Runtime defines the operator. ONNX infers no type for its results."""
+    return node.domain.startswith("com.microsoft") or node.op_type == "SimplifiedLayerNormalization"
 
 
 def has_qdq(model: ModelProto) -> bool:

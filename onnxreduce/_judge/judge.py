@@ -259,7 +259,7 @@ class Judge:
             quick = self.metric.compare(yardstick, expected, actual, probes=False)
             if task.is_content_with(quick):
                 return quick.seeing(failures=())
-        return self.metric.compare(yardstick, expected, actual, probed=job.spelled_out)
+        return self.metric.compare(yardstick, expected, actual, probed=job.typed)
 
     def _stoppage(self, target: Run, baseline: Run) -> Observation:
         """What it means that a side gave no outputs."""

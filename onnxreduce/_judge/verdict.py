@@ -34,8 +34,8 @@ class Job:
     """If the case is a changed model: the sample whose outputs it has to give."""
     conversion: Case | None = None
     """If it is converted too: the plain conversion, whose precision sets the tolerance."""
-    spelled_out: Case | None = None
-    """If operators of ONNX Runtime's hide their arithmetic: the sample with those lowered."""
+    typed: Case | None = None
+    """The sample with the types that inference misses, without which a tensor gets no noise."""
     forgives_rounding: bool = False
     """For a changed model: whatever rounding explains passes, however large it is."""
     path: Path | None = None

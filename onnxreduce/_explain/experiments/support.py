@@ -77,7 +77,7 @@ def _plain(message: str, lab: Lab) -> str:
 
 
 def _checker_complaint(lab: Lab) -> str:
-    if any(not e.domain and _is_onnx_runtimes(e) for e in protos.all_nodes(lab.case.model)):
+    if any(not e.domain and ops.is_onnx_runtimes(e) for e in protos.all_nodes(lab.case.model)):
         return ""  # It stops at an operator that ONNX Runtime has put into ONNX's own domain.
     with lab.sides.scratch.model_file(lab.case) as path:
         try:
@@ -101,10 +101,6 @@ def _unknown_operators(lab: Lab) -> list[str]:
         for node in protos.all_nodes(model)
         if (node.domain, node.op_type) not in local
         if not onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
-        if not (is_known_to_the_target and _is_onnx_runtimes(node))
+        if not (is_known_to_the_target and ops.is_onnx_runtimes(node))
     )
     return list(dict.fromkeys(unknown))
-
-
-def _is_onnx_runtimes(node: onnx.NodeProto) -> bool:
-    return node.domain.startswith("com.microsoft") or node.op_type == "SimplifiedLayerNormalization"

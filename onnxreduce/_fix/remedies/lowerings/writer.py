@@ -7,7 +7,7 @@ constants is computed at once. Axes and the like go where the model's opset want
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -43,7 +43,7 @@ class Value:
     @cached_property
     def name(self) -> str:
         source = self._source
-        return source if isinstance(source, str) else self.w.scope.stored(source)
+        return source if isinstance(source, str) else self.w.stored(source)
 
     @property
     def is_fixed(self) -> bool:
@@ -205,6 +205,8 @@ class Writer:
 
     def __init__(self, scope: Scope, node: NodeProto) -> None:
         self.scope, self.node = scope, node
+        self._constants: dict[Hashable, str] = {}
+        self._results: dict[Hashable, list[Value]] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Value]:
         return partial(self.op, op)
@@ -215,6 +217,14 @@ class Writer:
 
     def constant(self, value: Any) -> Value:
         return Value(self, np.asarray(value))
+
+    def stored(self, value: np.ndarray) -> str:
+        """The name of a constant. Equal small ones share it."""
+        if value.size > _LONGEST_SHAPE:
+            return self.scope.stored(value)
+        if (key := (value.dtype, value.shape, value.tobytes())) not in self._constants:
+            self._constants[key] = self.scope.stored(value)
+        return self._constants[key]
 
     def gives(self, position: int) -> bool:
         """Whether the node has this output."""
@@ -239,19 +249,24 @@ class Writer:
     def emit(
         self, node: NodeProto, operands: Sequence[Value | None], label: str = ""
     ) -> list[Value]:
-        """Add a node like this one that reads the operands. Its name ends with the label."""
+        """Add a node like this one on the operands, unless there is one. The label names it."""
         node, present = protos.copy(node), {f"x{at}": e for at, e in enumerate(operands) if e}
         node.input[:] = [f"x{at}" if each else "" for at, each in enumerate(operands)]
         kinds = self._inferred(node, present)
         if (values := self._folded(node, present, kinds)) is not None:
             return list(map(self.constant, values))
         results = [kinds.get(name) for name in node.output]
-        node.name = self.scope.new_name(label or node.op_type)
         node.input[:] = [each.name if each else "" for each in operands]
+        key = label, ops.kind_of(node), *node.input, *map(bool, node.output)
+        is_plain = all(e.type not in (e.TENSOR, e.GRAPH) for e in node.attribute)
+        if key in self._results and is_plain and node.op_type not in ops.RANDOM | {"Dropout"}:
+            return self._results[key]
+        node.name = self.scope.new_name(label or node.op_type)
         others = [name and self.scope.new_name("result") for name in node.output[1:]]
         node.output[:] = [node.output[0] and node.name, *others]
         self.scope.append(node)
-        return [Value(self, *pair) for pair in zip(node.output, results, strict=True)]
+        self._results[key] = [Value(self, *pair) for pair in zip(node.output, results, strict=True)]
+        return self._results[key]
 
     def inline(self, graph: GraphProto, operands: Iterable[Value]) -> list[Value]:
         """Add a graph's nodes. A tensor that it does not define is the model's own."""
