@@ -1,7 +1,6 @@
 """The benchmark's cases: real faults and planted ones, early, midway and late in real networks."""
 
 import sys
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,9 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks import exports
-from benchmarks.networks import Network, fixture, network, splice, spliced, with_opset
-
-MINILM = "https://huggingface.co/Xenova/all-MiniLM-L6-v2/resolve/main/onnx/model.onnx"
+from benchmarks.networks import Network, downloaded, fixture, network, splice, spliced, with_opset
 
 
 @dataclass(frozen=True)
@@ -39,11 +36,7 @@ class Case:
 
 
 def minilm(opset):
-    path = Path.home() / ".cache" / "onnxreduce-benchmarks" / "minilm.onnx"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Path(urllib.request.urlretrieve(MINILM, path.with_suffix(".part"))[0]).rename(path)
-    model = onnx.load(path)
+    model = onnx.load(downloaded("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
     for each in model.graph.input:
         for dim, size in zip(each.type.tensor_type.shape.dim, (1, 64), strict=True):
             dim.dim_value = size

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from onnxreduce._graph import protos
 from onnxreduce._setup.demo import encoder
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
+CACHE = Path.home() / ".cache" / "onnxreduce-benchmarks"
 _TOPOLOGIES = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
 
 
@@ -33,6 +35,15 @@ class Network:
 def fixture(name):
     (path,) = FIXTURES.glob(f"*/{name}.onnx")
     return load(path)
+
+
+def downloaded(name, repository, file):
+    """The path of a model from Hugging Face, which is fetched once."""
+    if not (path := CACHE / f"{name}.onnx").exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        address = f"https://huggingface.co/{repository}/resolve/main/{file}"
+        Path(urllib.request.urlretrieve(address, path.with_suffix(".part"))[0]).rename(path)
+    return path
 
 
 def load(path):

@@ -8,16 +8,15 @@ from HuggingFaceTB/SmolLM2-135M-Instruct (`-p int4 -e cpu`), in the folder that 
 
 import argparse
 import tempfile
-import urllib.request
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 import onnxreduce
+from benchmarks.networks import CACHE, downloaded
 from onnxreduce._fix import report
 
-_CACHE = Path.home() / ".cache" / "onnxreduce-benchmarks"
 _CORNERS = ("min_shapes", "opt_shapes", "max_shapes")
 # "The engine builds in a few seconds, and gives the same answers as the original model does."
 _SENTENCE = [101, 1996, 3194, 16473, 1999, 1037, 2261, 3823, 1010, 1998, 3957, 1996, 2168, 6998]
@@ -26,25 +25,17 @@ _SENTENCE += [2004, 1996, 2434, 2944, 2515, 1012, 102]
 _PROMPT = [504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 4521, 314]
 
 
-def _downloaded(name, repository, file):
-    if not (path := _CACHE / f"{name}.onnx").exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        address = f"https://huggingface.co/{repository}/resolve/main/{file}"
-        Path(urllib.request.urlretrieve(address, path.with_suffix(".part"))[0]).rename(path)
-    return path
-
-
 def minilm():
     ids = np.array([_SENTENCE, [*_SENTENCE[:8], 102, *[0] * 12]])
     inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": 0 * ids}
     profile = (dict.fromkeys(inputs, each) for each in ((1, 2), ids.shape, (4, 64)))
-    path = _downloaded("minilm", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+    path = downloaded("minilm-quantized", "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
     return path, inputs, profile
 
 
 def smollm2():
     """The prompt's last token, with the cache that the others leave."""
-    session = onnxruntime.InferenceSession(path := _CACHE / "smollm2" / "model.onnx")
+    session = onnxruntime.InferenceSession(path := CACHE / "smollm2" / "model.onnx")
     caches = [each.name for each in session.get_inputs()[2:]]
 
     def shapes(new, past):
@@ -67,7 +58,7 @@ def piper():
     inputs = {"input": ids, "input_lengths": np.array([24]), "scales": np.float32([0.667, 1, 0.8])}
     profile = ({"input": (1, each), "input_lengths": (1,)} for each in (8, 24, 64))
     file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return _downloaded("piper", "rhasspy/piper-voices", file), inputs, profile
+    return downloaded("piper", "rhasspy/piper-voices", file), inputs, profile
 
 
 def kokoro():
@@ -78,7 +69,7 @@ def kokoro():
     }
     inputs["style"] = np.float32(0.1 * random.standard_normal((1, 256)))
     profile = ({"input_ids": (1, each)} for each in (4, 12, 24))
-    path = _downloaded("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
+    path = downloaded("kokoro", "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx")
     return path, inputs, profile
 
 

@@ -43,14 +43,12 @@ class Server:
         return found
 
     def _attempt(self, *request: Any) -> dict[str, Any]:
-        details: dict[str, Any] = {}
         try:
             try:
                 return self._call(*request)
             except (_RuntimeRaised, self._model_error) as error:
                 explain = getattr(self._runner, "explain", lambda message, log: message)
                 problem, message = "error", explain(str(error), self._log())
-                details["refused"] = getattr(error, "by_node", [])
         except MemoryError as error:
             problem, message = "memory", str(error) or "out of memory"
         except NotImplementedError as error:
@@ -60,7 +58,7 @@ class Server:
         except Exception:
             problem, message = "unfit", traceback.format_exc(limit=-3)
         problem = "memory" if _OUT_OF_MEMORY.search(message) else problem
-        return {"problem": problem, "message": message, "details": details}
+        return {"problem": problem, "message": message}
 
     def _call(self, action: str, settings: Any, model: str, feeds: Any) -> dict[str, Any]:
         if action == "describe":

@@ -39,20 +39,15 @@ def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any,
         parsed = parser.parse_from_file(model)
     if not parsed:
         require(parser.num_errors > 0, "The parser gave no reason.")
-        errors = [*map(parser.get_error, range(parser.num_errors))]
-        names = [e.node_name() if hasattr(e, "node_name") and e.node() >= 0 else "" for e in errors]
-        messages = [*map(parser_message, errors, names)]
-        raise ModelError(messages[0], zip(names, messages))
+        raise ModelError(parser_message(parser.get_error(0)))
     return network, parser
 
 
-def parser_message(error: Any, node: str) -> str:
-    where = f"{error.node_operator()} node '{node}': " if node else ""
-    code = error.code().name
+def parser_message(error: Any) -> str:
+    is_named, code = hasattr(error, "node_name") and error.node() >= 0, error.code().name
+    where = f"{error.node_operator()} node '{error.node_name()}': " if is_named else ""
     code = code().split(".")[-1] if callable(code) else code  # Before 10 it is a method.
-    # With no GPU, TensorRT-RTX adds a line to every error in which CUDA says so.
-    text = re.sub(r"\n?.*catchCudaError::.*", "", error.desc())
-    return f"{where}{code} in {error.func()}: {text}"
+    return f"{where}{code} in {error.func()}: {error.desc()}"
 
 
 def create_network(trt: Any, settings: Any) -> Any:
@@ -383,7 +378,3 @@ def require(result: Any, message: str) -> Any:
 
 class ModelError(Exception):
     """TensorRT or CUDA gave up on the model."""
-
-    def __init__(self, message: str, by_node: Any = ()) -> None:
-        super().__init__(message)
-        self.by_node = [[node, error] for node, error in by_node if node]

@@ -6,6 +6,7 @@ None of it goes into repro.py, which builds from nothing.
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -15,6 +16,8 @@ from .tensorrt_worker_log import explain as explain
 from .tensorrt_worker_setup import describe as describe
 
 _TIMED_RUNS = 10
+# With no GPU, TensorRT-RTX adds this line to the parser's errors.
+_NO_DEVICE = re.compile(r"\n.*catchCudaError::.*")
 
 
 class _Kept:
@@ -28,6 +31,7 @@ class _Kept:
     in_use: tuple[bool, Any] | None = None
     layer_names: Any = None
     pinned: Any = None
+    refused: Any = None
 
 
 class _OneContext:
@@ -118,13 +122,13 @@ def timer_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 
 def handover() -> dict[str, Any]:
     """What was learnt from the request that has just ended, even if its build failed."""
-    found = {name: getattr(_Kept, name) for name in ("layer_names", "pinned")}
+    found = {name: getattr(_Kept, name) for name in ("layer_names", "pinned", "refused")}
     found = {name: each for name, each in found.items() if each}
     if _Kept.in_use:
         began_empty, cache = _Kept.in_use
         found["timings"] = bytes(cache.serialize())
         _Kept.timings[began_empty] = found["timings"], cache
-    _Kept.in_use = _Kept.layer_names = _Kept.pinned = None
+    _Kept.in_use = _Kept.layer_names = _Kept.pinned = _Kept.refused = None
     return found
 
 
@@ -161,7 +165,7 @@ def _keep_engine(settings: Any, engine: Any, feeds: Any) -> None:
 def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     """None if `stop_after` has ended the build early, with no error up to there."""
     trt = runner.load_tensorrt(settings)
-    network, _parser = runner.parse_network(trt, model, settings, stage)
+    network, _parser = _parsed(trt, model, settings, stage)
     inputs = map(network.get_input, range(network.num_inputs))
     names = [each.name for each in inputs if each.is_shape_tensor and each.name in feeds]
     _Kept.pinned = [name for name in names if _has_one_value(name, feeds[name], settings)]
@@ -173,6 +177,21 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     if "timings" in settings:
         _use_timings(config, settings["timings"])
     return runner.build_plan(trt, network, config, stage)
+
+
+def _parsed(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
+    """As `parse_network`, and it keeps every error that names a node."""
+    network = runner.create_network(trt, settings)
+    parser = trt.OnnxParser(network, runner.logger_of(trt))
+    with stage("parse"):
+        if parser.parse_from_file(model):
+            return network, parser
+    errors = [*map(parser.get_error, range(parser.num_errors))]
+    runner.require(bool(errors), "The parser gave no reason.")
+    messages = [_NO_DEVICE.sub("", runner.parser_message(each)) for each in errors]
+    named = (e for e in zip(errors, messages) if hasattr(e[0], "node_name") and e[0].node() >= 0)
+    _Kept.refused = [[error.node_name(), message] for error, message in named]
+    raise ModelError(messages[0])
 
 
 def _has_one_value(name: str, value: Any, settings: Any) -> bool:

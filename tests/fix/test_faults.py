@@ -227,17 +227,18 @@ def test_a_refused_operator(name, remedy, tmp_path):
     assert "was not run there" in (tmp_path / "out" / "report.md").read_text()
 
 
-def with_nonzero(count):
-    sites = (f"n{i} = NonZero(x{i})  x{i + 1} = Exp(x{i})" for i in range(count))
-    outputs = ", ".join(f"int64[1,N{i}] n{i}" for i in range(count))
-    return f"""g (float[3] x0, float[2,3] z, int64[1] axes) => ({outputs}, float[a,b] y) {{
+def with_determinants(count):
+    """TensorRT has no Det, and `fix` no lowering for it."""
+    sites = (f"d{i} = Det(x{i})  x{i + 1} = Tanh(x{i})" for i in range(count))
+    outputs = ", ".join(f"float d{i}" for i in range(count))
+    return f"""g (float[2,2] x0, float[2,2] z, int64[1] axes) => ({outputs}, float[a,b] y) {{
         {"  ".join(sites)}  s = Add(z, x{count})  y = ReduceSum(s, axes)
     }}"""
 
 
 @rtx_faults
 def test_the_table_has_every_blocker_with_all_its_sites(tmp_path):
-    model, inputs = parsed(with_nonzero(12), axes=[1]).save(tmp_path)
+    model, inputs = parsed(with_determinants(12), axes=[1]).save(tmp_path)
     words = (
         "fix",
         model,
@@ -252,14 +253,14 @@ def test_the_table_has_every_blocker_with_all_its_sites(tmp_path):
     assert "The list is complete" in cli(*words, expect=1).stdout
     found = report(tmp_path / "out")
     rows = {each["operator"]: each for each in found["blockers"]}
-    assert {name: each["count"] for name, each in rows.items()} == {"NonZero": 12, "ReduceSum": 1}
+    assert {name: each["count"] for name, each in rows.items()} == {"Det": 12, "ReduceSum": 1}
     assert "'axes'" in rows["ReduceSum"]["hint"] and "--freeze" in rows["ReduceSum"]["hint"]
     assert found["file"] is None and len(found["faults"]) == 2
 
 
 @rtx_faults
 def test_all_finds_the_sites_of_a_blocker_at_once(tmp_path):
-    net = parsed(with_nonzero(12), axes=[1])
+    net = parsed(with_determinants(12), axes=[1])
     options = {"all_faults": True, "diagnose": False, **BUILD_ONLY}
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
     assert len(result.further) == 1 and not result.unfinished

@@ -91,7 +91,7 @@ def test_script_recognises_a_builders_error(tmp_path, name):
     ("target", "failure", "most_lines"),
     [
         (tensorrt("10.16.0"), None, 415),
-        (tensorrt("10.16.0"), Failure("error", "build error: no", "no", "build"), 155),
+        (tensorrt("10.16.0"), Failure("error", "build error: no", "no", "build"), 157),
     ],
     ids=["mismatch", "build error"],
 )
