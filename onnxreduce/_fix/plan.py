@@ -112,9 +112,7 @@ class PlanBuilder:
     def jobs(self, plan: Plan, samples: Sequence[Case], path: Path | None = None) -> list[Job]:
         """The plan's model on each sample, to be held against what the original gives for that."""
         (case, settings), plain = self.build(plan), self.build(()).case if self.converts else None
-
-        nodes = protos.all_nodes(self._start.case.model)
-        typed = self._typed_start if not plain and any(map(ops.is_onnx_runtimes, nodes)) else None
+        typed = self._typed_start
 
         def job(sample: Case) -> Job:
             return Job(
@@ -130,8 +128,11 @@ class PlanBuilder:
         return list(map(job, samples))
 
     @cached_property
-    def _typed_start(self) -> Case:
-        return self.typed(())
+    def _typed_start(self) -> Case | None:
+        """For rounding probes, if inference misses some of the original's types."""
+        nodes = protos.all_nodes(self._start.case.model)
+        is_needed = not self.converts and any(map(ops.is_onnx_runtimes, nodes))
+        return self.typed(()) if is_needed else None
 
     def _make(self, plan: Plan) -> tuple[Draft, set[Change]]:
         """The draft, and those of the changes that did something."""

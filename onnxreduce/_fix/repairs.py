@@ -164,19 +164,19 @@ class Repairs:
         A last bit tips one level, which tips many in the next layer, so no runtime can match
         another. The user never had a better engine, as the target refused the model.
         """
-        session, sample, options = self.session, failing.sample, self.session.options
+        session, sample, judge = self.session, failing.sample, self.session.judge
+        if self.builder.forgives_rounding or self.converts or session.options.metric:
+            return False
         is_refused = any(each.basis == "refusal" for each in plan)
-        limits = session.judge.metric.criteria(
-            sample, session.judge.reference.run_sample(sample).outputs
-        )
-        has_limits = options.metric or not all(each.is_default for each in limits.values())
         is_rounding = all(each.rounding for each in failing.seen.failures)
-        cuts = quantised_activations(sample)
-        if not (is_refused and is_rounding and cuts) or has_limits or self.converts:
+        if not (is_refused and is_rounding and (cuts := quantised_activations(sample))):
+            return False
+        limits = judge.metric.criteria(sample, judge.reference.run_sample(sample).outputs)
+        if not all(each.is_default for each in limits.values()):
             return False
         built, settings = self.builder.build(plan)
         pieces, _ = piecewise(with_values_of(sample, built), session.sides.source(sample), cuts)
-        if self.builder.forgives_rounding or not session.judge.ask([Job(pieces, settings)]).passes:
+        if not judge.ask([Job(pieces, settings)]).passes:
             return False
         self.builder.forgives_rounding = True
         session.note(_QUANTISERS)
