@@ -181,7 +181,7 @@ def test_random_outputs_are_compared_too(tmp_path, monkeypatch):
     )
     assert fix(net, tmp_path / "right", **BUILD_ONLY).status == "fixed"
     monkeypatch.setattr(
-        "onnxreduce._fix.remedies.lowerings.writer.Value.unsqueeze",
+        "onnxreduce._fix.remedies.writer.Value.unsqueeze",
         lambda x, *axes: (-x).reshape(1, -1),
     )
     _, rows = left(net, tmp_path / "wrong")

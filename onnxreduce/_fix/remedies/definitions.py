@@ -12,6 +12,7 @@ from onnx import NodeProto, ValueInfoProto, helper
 
 from onnxreduce._fix.remedies import stable_forms
 from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
+from onnxreduce._fix.remedies.writer import Writer
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Inapplicable, Scope
@@ -23,10 +24,14 @@ SOUND_BODIES = ops.named(
     "Relu RMSNormalization RotaryEmbedding Selu Shrink Softmax SoftmaxCrossEntropyLoss Softsign "
     "Swish ThresholdedRelu"
 )
+_DEFINED = {*SOUND_BODIES, *stable_forms.FORMS}
 
 
 def _apply(draft: Draft, places: Collection[str]) -> Applied:
     """A kernel keeps its squares in FP32, so the nodes that stand for it have to as well."""
+    nodes = protos.all_nodes(draft.case.model)
+    if not any(node.name in places and node.op_type in _DEFINED for node in nodes):
+        return replace(draft, declined={}), []
     before = {node.name: node.op_type for node in draft.case.model.graph.node}
     draft, done = draft.rewritten(_defined, places, draft.informed_editor())
     wide = {name for name in done if before.get(name) in stable_forms.WITH_SQUARES}
@@ -43,15 +48,9 @@ def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
     body = _body(scope, node) if node.op_type in SOUND_BODIES else None
     if body is None:
         return None
-    graph = body.model.graph
-    names = {e.name: scope.constant(onnx.numpy_helper.to_array(e)) for e in graph.initializer}
-    for inner in graph.node:
-        inner.name = scope.new_name(inner.op_type)
-        protos.redirect([inner], names)
-        names |= {name: scope.new_name(f"{inner.op_type}_output") for name in inner.output if name}
-        inner.output[:] = [name and names[name] for name in inner.output]
-        scope.append(inner)
-    return [name and names[name] for name in node.output]
+    w, graph = Writer(scope, node), body.model.graph
+    results = iter(w.inline(graph, map(w.tensor, protos.names(graph.input))))
+    return [name and next(results).name for name in node.output]
 
 
 def _body(scope: Scope, node: NodeProto) -> Case | None:

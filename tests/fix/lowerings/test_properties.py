@@ -25,6 +25,7 @@ from tests.fix.lowerings import (  # noqa: F401
 )
 from tests.fix.lowerings.examples import EXAMPLES
 from tests.fix.remedies.rewriting import case_of
+from tests.helpers import parsed
 
 BY_NAME = {each.remedy.name: each for each in LOWERINGS}
 ONLY_MADE_NEEDLESS = {"own-qdq": {"QuantizeLinear"}, "int8-products": ops.QDQ}
@@ -89,3 +90,11 @@ def test_every_lowering_has_examples():
     """The three that are left out are in `remedies/test_properties.py`, on extreme values too."""
     others = {"definition", "halved-windows", "all-axes"}
     assert {name for _, name in USES} == BY_NAME.keys() - others
+
+
+def test_an_attribute_that_a_lowering_does_not_know_is_declined(tmp_path):
+    text = (
+        "g (float[4] x) => (uint8[4] y) <float s = {2}> { y = QuantizeLinear<precision=10>(x, s) }"
+    )
+    draft, changed = lowered("float-arithmetic", case_of(parsed(text, 23)), tmp_path)
+    assert not changed and "'precision'" in "".join(draft.declined.values())

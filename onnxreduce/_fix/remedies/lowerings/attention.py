@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering, of_microsoft
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT64, Value, Writer, lowest
+from onnxreduce._fix.remedies.writer import FLOAT, INT64, Value, Writer, lowest
 from onnxreduce._graph.scope import Inapplicable
 
 

@@ -4,7 +4,7 @@ import math
 
 from onnx import NodeProto
 
-from onnxreduce._fix.remedies.lowerings.writer import Value
+from onnxreduce._fix.remedies.writer import Value
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable, Scope
 

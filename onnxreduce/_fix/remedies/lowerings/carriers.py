@@ -7,7 +7,7 @@ they cancel, so the narrow type is left only at the model's inputs and outputs.
 import numpy as np
 from onnx import ModelProto, TensorProto, helper
 
-from onnxreduce._fix.remedies.lowerings.writer import BOOL, FLOAT, INT32, INT64, Value
+from onnxreduce._fix.remedies.writer import BOOL, FLOAT, INT32, INT64, Value
 from onnxreduce._graph import protos
 from onnxreduce._graph.editor import tidy
 

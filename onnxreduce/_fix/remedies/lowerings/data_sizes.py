@@ -12,7 +12,7 @@ import onnx.parser
 
 from onnxreduce._fix.remedies.lowerings.bounds import follows_from_shapes
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering
-from onnxreduce._fix.remedies.lowerings.writer import BOOL, FLOAT, INT32, INT64, Value, Writer
+from onnxreduce._fix.remedies.writer import BOOL, FLOAT, INT32, INT64, Value, Writer
 from onnxreduce._graph import ops
 from onnxreduce._graph.scope import Inapplicable
 

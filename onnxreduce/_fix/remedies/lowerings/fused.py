@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering, of_microsoft
-from onnxreduce._fix.remedies.lowerings.writer import INT32, Value, Writer, in_float
+from onnxreduce._fix.remedies.writer import INT32, Value, Writer, in_float
 
 _LAYER_NORM_OPSET = 17
 _PARAMETERS = {"LeakyRelu": ["alpha"], "HardSigmoid": ["alpha", "beta"], "Clip": ["min", "max"]}

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnxreduce._fix.remedies.lowerings import carriers
 from onnxreduce._fix.remedies.lowerings.carriers import CARRIERS, as_integers, narrowed, widened
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering
-from onnxreduce._fix.remedies.lowerings.writer import BOOL, FLOAT, INT32, INT64, Value, Writer
+from onnxreduce._fix.remedies.writer import BOOL, FLOAT, INT32, INT64, Value, Writer
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable, Scope
 
@@ -99,7 +99,7 @@ def _floored(x: Value, divisor: Value | int) -> Value:
     return (x - x % divisor) / divisor
 
 
-def _cast(w: Writer, x: Value, *, to: int, **_: Any) -> Value | None:
+def _cast(w: Writer, x: Value, *, to: int, saturate: int = 1) -> Value | None:
     narrow = CARRIERS.keys() - {BOOL}
     if narrow.isdisjoint((x.element, to)) or carriers.is_ours(w.node.name):
         return None
@@ -107,7 +107,7 @@ def _cast(w: Writer, x: Value, *, to: int, **_: Any) -> Value | None:
     if to in ops.SIGNIFICANT_BITS and x.element == _UINT64:
         return (wide.to(FLOAT) + (wide < 0).to(FLOAT) * 2.0**64).to(to)
     if to not in narrow:
-        return wide.to(to)
+        return wide.to(to) if saturate else w.Cast(wide, to=to, saturate=0)
     if to == _UINT64 and x.element in ops.SIGNIFICANT_BITS:
         wide = w.Where(wide < 2.0**63, wide, wide - 2.0**64)
     return carriers.wrapped(wide.to(INT64 if INT64 in (wide.element, CARRIERS[to]) else INT32), to)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxreduce._fix.remedies.lowerings.bounds import bound
 from onnxreduce._fix.remedies.lowerings.lowering import lowering
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT64, Value, Writer, lowest
+from onnxreduce._fix.remedies.writer import FLOAT, INT64, Value, Writer, lowest
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.scope import Inapplicable
 

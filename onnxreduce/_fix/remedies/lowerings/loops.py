@@ -9,7 +9,7 @@ from onnxreduce._fix.remedies.lowerings.bounds import bound
 from onnxreduce._fix.remedies.lowerings.data_sizes import on_the_device
 from onnxreduce._fix.remedies.lowerings.lowering import lowering
 from onnxreduce._fix.remedies.lowerings.sequences import joined, tensors_in
-from onnxreduce._fix.remedies.lowerings.writer import BOOL, INT64, Value, Writer
+from onnxreduce._fix.remedies.writer import BOOL, INT64, Value, Writer
 from onnxreduce._graph import protos
 from onnxreduce._graph.editor import tidy
 from onnxreduce._graph.scope import Inapplicable

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._fix.remedies.lowerings.lowering import Lowering, lowering, of_microsoft
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, Value, Writer
+from onnxreduce._fix.remedies.writer import FLOAT, Value, Writer
 from onnxreduce._graph.scope import Inapplicable
 
 _BLOCKS_OPSET = 21

@@ -9,8 +9,8 @@ from typing import Any
 from onnx import NodeProto, helper
 
 from onnxreduce._fix.remedies.lowerings import carriers
-from onnxreduce._fix.remedies.lowerings.writer import Value, Writer
 from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
+from onnxreduce._fix.remedies.writer import Value, Writer
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case, drop_unused_imports
 from onnxreduce._graph.scope import Inapplicable, Scope

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering
-from onnxreduce._fix.remedies.lowerings.writer import Value, Writer, in_float, lowest
+from onnxreduce._fix.remedies.writer import Value, Writer, in_float, lowest
 
 
 class _Windows(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from onnxreduce._fix.remedies.lowerings.carriers import CARRIERS, narrowed, widened
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT32, Value, Writer
+from onnxreduce._fix.remedies.writer import FLOAT, INT32, Value, Writer
 from onnxreduce._graph import protos
 from onnxreduce._graph.scope import Inapplicable
 
@@ -21,7 +21,7 @@ class Quantised:
 
     data: Value
     scale: Value
-    zero: Value | None
+    zero: Value | None = None
     axis: int = 1
     block_size: int = 0
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx.parser
 
 from onnxreduce._fix.remedies.lowerings.quantised import Quantised, dynamically_quantised
-from onnxreduce._fix.remedies.lowerings.writer import Value, Writer
+from onnxreduce._fix.remedies.writer import Value, Writer
 from onnxreduce._graph.scope import Inapplicable
 
 # The gates lie along the first axis. The DynamicQuantizeLinear is lowered in its own turn.

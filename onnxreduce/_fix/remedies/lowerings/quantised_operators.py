@@ -34,7 +34,7 @@ from onnxreduce._fix.remedies.lowerings.quantised_products import (
     product_to_float,
     products,
 )
-from onnxreduce._fix.remedies.lowerings.writer import INT32, Value, Writer
+from onnxreduce._fix.remedies.writer import INT32, Value, Writer
 from onnxreduce._graph import ops
 from onnxreduce._graph.scope import Inapplicable, Scope
 
@@ -87,8 +87,12 @@ def _linear_operators(in_float: bool) -> dict[str, Form]:
     )
 
 
-def _own_dequantize(w: Writer, *_: Value | None, **attributes: Any) -> Value | None:
-    x = Quantised.at(w, w.node)
+def _own_dequantize(
+    w: Writer, *operands: Any, output_dtype: int = 0, **layout: Any
+) -> Value | None:
+    x = Quantised(*operands, **layout)
+    if output_dtype not in (0, x.scale.element):
+        return None
     if x.data.element == INT32 and x.data.is_fixed:  # TensorRT quantises a bias by itself.
         return x.in_float().to(x.scale.element)
     if x.data.element not in MIDDLE or not _is_foreign(w.scope, w.node):
@@ -106,14 +110,17 @@ def _moved_in_float(w: Writer, x: Value, *others: Value | None, **_: Any) -> Val
     return floats and own_result(w.emit(w.node, [floats, *others])[0], source.scale, source.zero)
 
 
-def _quantize(w: Writer, *_: Value | None, output_dtype: int = 0, **attributes: Any) -> Value:
-    x = Quantised.at(w, w.node)
+def _quantize(
+    w: Writer, *operands: Any, output_dtype: int = 0, saturate: int = 1, **layout: Any
+) -> Value:
+    """Integers always saturate."""
+    x = Quantised(*operands, **layout)
     element = x.zero.element if x.zero else output_dtype or UINT8
     return narrowed(x.rounded(element), element)
 
 
-def _dequantize(w: Writer, *_: Value | None, output_dtype: int = 0, **attributes: Any) -> Value:
-    x = Quantised.at(w, w.node)
+def _dequantize(w: Writer, *operands: Any, output_dtype: int = 0, **layout: Any) -> Value:
+    x = Quantised(*operands, **layout)
     return x.in_float().to(output_dtype or x.scale.element)
 
 

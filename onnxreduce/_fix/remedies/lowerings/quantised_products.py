@@ -20,7 +20,7 @@ from onnxreduce._fix.remedies.lowerings.quantised import (
     own_operand,
     own_result,
 )
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT32, Value, Writer
+from onnxreduce._fix.remedies.writer import FLOAT, INT32, Value, Writer
 from onnxreduce._graph.scope import Inapplicable
 
 Product = Callable[..., Value]

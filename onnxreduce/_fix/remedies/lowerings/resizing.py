@@ -8,7 +8,7 @@ import numpy as np
 from onnxreduce._fix.remedies.lowerings.data_sizes import on_the_device
 from onnxreduce._fix.remedies.lowerings.lowering import lowering
 from onnxreduce._fix.remedies.lowerings.sampling import cubic_weight
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT64, Value, Writer
+from onnxreduce._fix.remedies.writer import FLOAT, INT64, Value, Writer
 from onnxreduce._graph import ops
 from onnxreduce._graph.scope import Inapplicable
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxreduce._fix.remedies.lowerings.data_sizes import on_the_device
 from onnxreduce._fix.remedies.lowerings.lowering import Form, lowering
-from onnxreduce._fix.remedies.lowerings.writer import FLOAT, INT64, Value, Writer, lowest
+from onnxreduce._fix.remedies.writer import FLOAT, INT64, Value, Writer, lowest
 
 # Further out, FP32 no longer tells one pixel from the next.
 _FARTHEST = 2.0**24

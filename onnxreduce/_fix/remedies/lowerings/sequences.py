@@ -6,7 +6,7 @@ from functools import partial
 from onnx import GraphProto, NodeProto
 
 from onnxreduce._fix.remedies.lowerings.lowering import Form, all_together, lowering
-from onnxreduce._fix.remedies.lowerings.writer import INT64, Value, Writer
+from onnxreduce._fix.remedies.writer import INT64, Value, Writer
 from onnxreduce._graph import protos
 from onnxreduce._graph.scope import Inapplicable
 
