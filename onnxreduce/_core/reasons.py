@@ -17,7 +17,8 @@ _LONGEST = 400
 _INTERNAL = re.compile(r"internal.error|MyelinCheckException|asks for an input", re.I)
 _REFUSAL = re.compile(
     r"unsupported|not.?implemented|not (be )?supported|does not support|plugin not found"
-    r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)",
+    r"|has no runners|only supports?|API Usage Error|must be an? (initializer|constant)"
+    r"|inputs to IRecurrenceLayer have different dimensions",
     re.I,
 )
 _WRONG_SHAPE = re.compile(r"Shape Error \((reshape changes volume|broadcast dimensions must)")

@@ -16,6 +16,7 @@ from onnxreduce._search.passes.probe import mentions
 
 # TensorRT numbers the layers that it makes of one node.
 _LAYER_NUMBER = re.compile(r"_\d+$")
+_BY_OUTPUT = re.compile(r"\w+ node with the output '(.+?)': ")
 
 
 class Neighbourhood:
@@ -46,6 +47,11 @@ class Neighbourhood:
             inner = (name for each in protos.walk([node]) for name in (each.name, *each.output))
             if not (words.isdisjoint(inner) and weights.isdisjoint(node.input)):
                 yield node
+
+    def being_parsed(self, message: str) -> list[str]:
+        """The node at which TensorRT 8's parser stopped. It knows a node only by its output."""
+        found = _BY_OUTPUT.match(message)
+        return [name for name, node in self._nodes.items() if found and found[1] in node.output]
 
     def with_stand_ins(self, name: str) -> Iterator[NodeProto]:
         """The node, and then those whose lowering would make it needless."""

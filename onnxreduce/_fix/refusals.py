@@ -54,8 +54,12 @@ class Refusals:
             return self._without_int8(plan, [WIDER_TYPE], failure.message)
         if errors := verdict.seen.refused:
             return self._at_errors(plan, errors, failure.stage, verdict.sample, withdrawn)
-        suspects = self._around(plan).mentioned_in(failure.message)
-        return self.at_suspects(plan, suspects, failure, verdict.sample, withdrawn)
+        around, sample = self._around(plan), verdict.sample
+        errors = [(name, failure.message) for name in around.being_parsed(failure.message)]
+        if (longer := self._at_errors(plan, errors, failure.stage, sample, withdrawn)) != plan:
+            return longer
+        suspects = around.mentioned_in(failure.message)
+        return self.at_suspects(plan, suspects, failure, sample, withdrawn)
 
     def at_suspects(
         self,

@@ -10,12 +10,15 @@ import re
 from contextlib import suppress
 from typing import Any, ClassVar
 
+import numpy as np
+
 from . import tensorrt as runner
 from .tensorrt import ModelError, checked, cuda_driver
 from .tensorrt_worker_log import explain as explain
 from .tensorrt_worker_setup import describe as describe
 
 _TIMED_RUNS = 10
+_BAD_ALLOC, _LARGEST_TENSOR = "std::bad_alloc", 8 << 30
 # With no GPU, TensorRT-RTX adds this line to the parser's errors.
 _NO_DEVICE = re.compile(r"\n.*catchCudaError::.*")
 
@@ -189,9 +192,19 @@ def _parsed(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     errors = [*map(parser.get_error, range(parser.num_errors))]
     runner.require(bool(errors), "The parser gave no reason.")
     messages = [_NO_DEVICE.sub("", runner.parser_message(each)) for each in errors]
+    if any(_BAD_ALLOC in each for each in messages) and _can_allocate(_LARGEST_TENSOR):
+        messages = [e.replace(_BAD_ALLOC, "It asks for an impossible size.") for e in messages]
     named = (e for e in zip(errors, messages) if hasattr(e[0], "node_name") and e[0].node() >= 0)
     _Kept.refused = [[error.node_name(), message] for error, message in named]
     raise ModelError(messages[0])
+
+
+def _can_allocate(size: int) -> bool:
+    """The pages are never touched, so this takes no memory."""
+    try:
+        return bool(np.empty(size, np.uint8).size)
+    except MemoryError:
+        return False
 
 
 def _has_one_value(name: str, value: Any, settings: Any) -> bool:

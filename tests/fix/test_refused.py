@@ -1,6 +1,7 @@
 """`fix` on models that TensorRT-RTX refuses, with its real parser and builder and no GPU."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import onnxreduce
 from benchmarks.networks import fixture
 from benchmarks.refused import NAMES, PROFILES, exact_outputs, worst_error
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
+from onnxreduce._run.sides import Sides
 from tests.fix.helpers import fix, remedies, shipped
 from tests.helpers import BUILD_ONLY, ROOT, parsed, rtx_faults
 
@@ -138,6 +140,23 @@ def test_an_error_that_names_no_node(tmp_path):
         each.type.tensor_type.shape.dim[0].dim_param = "N"
     net.model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "M"
     assert remedies(fixed(net, tmp_path)[0]) == ["scan-outputs"]
+
+
+@pytest.mark.parametrize("name", ["sequence_ops", "loop_growing"])
+def test_a_parser_that_names_one_node_by_its_output(name, tmp_path, monkeypatch):
+    """As TensorRT 8's does."""
+    run = Sides.run
+
+    def as_in_8(sides, case, side, **more):
+        result = run(sides, case, side, **more)
+        for node_name, message in result.details.pop("refused", ())[:1]:
+            node = next(each for each in case.model.graph.node if each.name == node_name)
+            words = f"with the output '{node.output[0]}'"
+            result = replace(result, message=message.replace(f"'{node_name}'", words, 1))
+        return result
+
+    monkeypatch.setattr(Sides, "run", as_in_8)
+    assert not fixed(fixture(name), tmp_path, **PROFILES.get(name, {}))[0].faults
 
 
 SORT = """g (float[1,N] x) => (float[1,K] y, int64[1,K] i) <int64[1] most = {5000}> {

@@ -136,6 +136,12 @@ def test_too_little_workspace_is_no_bug(classic, tmp_path):
         reduce(chain("Sinh"), tmp_path, workspace=1)
 
 
+def test_a_parser_that_asks_for_an_impossible_size_has_no_shortage(classic):
+    classic("8.6")
+    (failure,) = onnxreduce.check(chain("Acosh").model, build_only=True, repeats=1).failures
+    assert failure.stage == "parse" and failure.message.endswith("an impossible size.")
+
+
 def test_repro_py_knows_a_failure_that_logs_nothing(classic, tmp_path):
     classic("10")
     result = reduce(chain("Tan"), tmp_path, build_only=True, **QUICK)

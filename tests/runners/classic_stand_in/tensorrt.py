@@ -9,7 +9,7 @@ faults:
     Sinh   needs 2 MiB of workspace
     Tan    fails, and logs nothing
     Ceil   writes only half of its output
-    Asinh  is refused by the parser
+    Asinh  is refused by the parser, which for Acosh asks for an impossible amount of memory
 
 An output that an Identity or a Reshape makes of another one is never written. The operator
 Plugin, which ONNX Runtime lacks, is an Exp.
@@ -32,6 +32,7 @@ __version__ = real.__version__
 _LOG = Path(os.environ["STAND_IN_LOG"])
 _KINDS = {1: "FLOAT", 6: "INT32", 7: "INT64" if hasattr(real, "int64") else "INT32", 10: "HALF"}
 _WRONG = {"Sin": "Cos", "Abs": "Neg", "Atan": "Exp"}
+_REFUSED = {"Asinh": "No Asinh.", "Acosh": "std::bad_alloc"}
 
 
 def _error(text):
@@ -98,7 +99,8 @@ class ParserError(Strict):
     def __getattr__(self, name):
         getattr(self._real, name)
         answers = {"code": real.ErrorCode.UNSUPPORTED_NODE, "func": "importAsinh", "node": 0}
-        answers |= {"desc": "No Asinh.", "node_operator": "Asinh", "node_name": self._node.name}
+        answers |= {"desc": _REFUSED[self._node.op_type], "node_operator": self._node.op_type}
+        answers |= {"node_name": self._node.name}
         return lambda: answers[name]
 
 
@@ -111,7 +113,7 @@ class OnnxParser(Strict):
         for node in (each for each in model.graph.node if each.op_type == "Plugin"):
             node.op_type = "Exp"
         self._network._load(model)
-        self._refused = [node for node in model.graph.node if node.op_type == "Asinh"]
+        self._refused = [node for node in model.graph.node if node.op_type in _REFUSED]
         vars(self).update(num_errors=len(self._refused))
         return not self._refused
 
