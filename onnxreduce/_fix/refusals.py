@@ -14,11 +14,12 @@ from onnxreduce._fix.remedies import opsets
 from onnxreduce._fix.remedies.declarations import INLINE
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.lowerings.integers import NARROW_INTEGERS, WIDER_TYPE
-from onnxreduce._fix.remedies.lowerings.lowering import Lowering, all_together, operator_of
+from onnxreduce._fix.remedies.lowerings.lowering import Lowering, all_together
 from onnxreduce._fix.remedies.lowerings.quantised_operators import IN_FLOAT
 from onnxreduce._fix.remedies.remedy import WHOLE
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.ops import operator_of
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Uncarvable
 from onnxreduce._judge.verdict import Job, Verdict

@@ -83,6 +83,11 @@ def has_steps(model: ModelProto) -> bool:
     return any(map(is_discontinuous, protos.all_nodes(model)))
 
 
+def operator_of(node: NodeProto) -> str:
+    """Its name, after its domain unless that is ONNX's own."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
 def is_onnx_runtimes(node: NodeProto) -> bool:
     """Whether ONNX Runtime defines the operator. ONNX infers no type for its results."""
     return node.domain.startswith("com.microsoft") or node.op_type == "SimplifiedLayerNormalization"

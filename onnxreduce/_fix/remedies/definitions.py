@@ -24,16 +24,13 @@ SOUND_BODIES = ops.named(
     "Relu RMSNormalization RotaryEmbedding Selu Shrink Softmax SoftmaxCrossEntropyLoss Softsign "
     "Swish ThresholdedRelu"
 )
-_DEFINED = {*SOUND_BODIES, *stable_forms.FORMS}
+OPERATORS = sorted({*SOUND_BODIES, *stable_forms.FORMS})
 
 
 def _apply(draft: Draft, places: Collection[str]) -> Applied:
     """A kernel keeps its squares in FP32, so the nodes that stand for it have to as well."""
-    nodes = protos.all_nodes(draft.case.model)
-    if not any(node.name in places and node.op_type in _DEFINED for node in nodes):
-        return replace(draft, declined={}), []
     before = {node.name: node.op_type for node in draft.case.model.graph.node}
-    draft, done = draft.rewritten(_defined, places, draft.informed_editor())
+    draft, done = draft.rewritten_at(OPERATORS, _defined, places)
     wide = {name for name in done if before.get(name) in stable_forms.WITH_SQUARES}
     names = (node.name for node in draft.case.model.graph.node if node.name not in before)
     added = (name for name in names if name.rpartition("/")[0] in wide)
@@ -45,7 +42,7 @@ def _defined(scope: Scope, node: NodeProto) -> list[str] | None:
         return None
     if node.op_type in stable_forms.FORMS:
         return stable_forms.in_a_stable_form(scope, node)
-    body = _body(scope, node) if node.op_type in SOUND_BODIES else None
+    body = _body(scope, node)
     if body is None:
         return None
     w, graph = Writer(scope, node), body.model.graph

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.observed import Observed
+from onnxreduce._graph.ops import operator_of
 from onnxreduce._graph.scope import Rule
 
 WHOLE = ""
@@ -44,6 +46,16 @@ class Draft:
         changed = editor.rewrite(rule, places)
         case = editor.case() if changed else self.case
         return replace(self, case=case, declined=editor.declined), changed
+
+    def rewritten_at(
+        self, operators: Collection[str], rule: Rule, places: Collection[str]
+    ) -> Applied:
+        """With an informed editor, whose runs are spared if no place has one of the operators."""
+        nodes = protos.all_nodes(self.case.model)
+        own = {node.name for node in nodes if operator_of(node) in operators}.intersection(places)
+        if not own:
+            return replace(self, declined={}), []
+        return self.rewritten(rule, own, self.informed_editor())
 
 
 Applied = tuple[Draft, list[str]]

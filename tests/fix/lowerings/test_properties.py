@@ -8,11 +8,11 @@ import pytest
 
 from onnxreduce._core.request import Run
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
-from onnxreduce._fix.remedies.lowerings.lowering import operator_of
 from onnxreduce._fix.remedies.remedy import Draft
 from onnxreduce._graph import ops, protos, weights
 from onnxreduce._graph.exact_kernels import with_exact_kernels
 from onnxreduce._graph.observed import Observed
+from onnxreduce._graph.ops import operator_of
 from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
 from onnxreduce._runners.onnxruntime import run_onnxruntime

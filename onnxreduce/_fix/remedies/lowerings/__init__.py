@@ -1,6 +1,6 @@
 """Lowerings: operators that a target refuses or gets wrong, written in operators that it takes."""
 
-from onnxreduce._fix.remedies import definitions, equivalents, stable_forms, windows
+from onnxreduce._fix.remedies import definitions, equivalents, windows
 from onnxreduce._fix.remedies.lowerings import (
     attention,
     data_sizes,
@@ -41,6 +41,6 @@ LOWERINGS = (
     *loops.LOWERINGS,
     data_sizes.COMPACTED,
     data_sizes.SIZE_ON_DEVICE,
-    Lowering(definitions.DEFINITION, sorted({*definitions.SOUND_BODIES, *stable_forms.FORMS})),
+    Lowering(definitions.DEFINITION, definitions.OPERATORS),
 )
 """Where several are for one operator, the one that gives up least comes first."""

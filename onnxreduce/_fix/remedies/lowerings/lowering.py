@@ -11,8 +11,9 @@ from onnx import NodeProto, helper
 from onnxreduce._fix.remedies.lowerings import carriers
 from onnxreduce._fix.remedies.remedy import Applied, Draft, Remedy
 from onnxreduce._fix.remedies.writer import Value, Writer
-from onnxreduce._graph import ops, protos
+from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case, drop_unused_imports
+from onnxreduce._graph.ops import operator_of
 from onnxreduce._graph.scope import Inapplicable, Scope
 
 MICROSOFT = "com.microsoft"
@@ -22,11 +23,6 @@ _MISFIT = re.compile(r"unexpected keyword argument ('\w+')|positional argument|r
 Form = Callable[..., Value | Sequence[Value | None] | None]
 """Takes a writer, the node's inputs, and its attributes by keyword. An input or attribute that it
 does not name is one that it cannot do. It returns None for a node that needs no lowering."""
-
-
-def operator_of(node: NodeProto) -> str:
-    """Its name, after its domain unless that is ONNX's own."""
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
 
 
 def same_use(scope: Scope, node: NodeProto) -> Hashable:
@@ -55,11 +51,7 @@ def lowering(name: str, action: str, forms: Mapping[str, Form], **more: Any) -> 
     rule = partial(_written, forms, more.get("opset", LEAST_OPSET))
 
     def apply(draft: Draft, places: Collection[str]) -> Applied:
-        nodes = protos.all_nodes(draft.case.model)
-        own = {node.name for node in nodes if operator_of(node) in forms}.intersection(places)
-        if not own:
-            return replace(draft, declined={}), []
-        draft, done = draft.rewritten(rule, own, draft.informed_editor())
+        draft, done = draft.rewritten_at(forms, rule, places)
         if done:
             model = carriers.without_round_trips(draft.case.model)
             drop_unused_imports(model)
