@@ -164,4 +164,5 @@ def _repro(task: Task, result: Result) -> Repro:
         runtime=wording.runtime(result),
         verdict=diagnosis.verdict if diagnosis else "",
         headline=diagnosis.headline if diagnosis else "",
+        switches=diagnosis.switches if diagnosis else (),
     )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from onnxreduce._core import routes
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.words import count
@@ -46,6 +47,8 @@ class Repro:
     runtime: str
     verdict: str = ""
     headline: str = ""
+    switches: tuple[str, ...] = ()
+    """Those of TensorRT's compiler that cure it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +125,8 @@ class FaultGroup:
 
     @property
     def title(self) -> str:
-        return title(self.best.failure)
+        where = f" ({routes.passes_of(self.best.switches)})" if self.best.switches else ""
+        return title(self.best.failure) + where
 
     @property
     def operators(self) -> str:
@@ -212,8 +216,8 @@ def _merit(repro: Repro) -> tuple[object, ...]:
 
 
 def _plain(value: Record | Repro) -> dict[str, Any]:
-    """Without the fields of a failure that are seldom set, so an older summary stays as it is."""
-    unset = (("part", None), ("rounding_untested", False))
+    """Without the fields that are seldom set, so an older summary stays as it is."""
+    unset = (("part", None), ("rounding_untested", False), ("switches", ()))
     return asdict(value, dict_factory=lambda items: dict(e for e in items if e not in unset))
 
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
@@ -15,9 +16,12 @@ from packaging.version import InvalidVersion, Version
 
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import SetupError
+from onnxreduce._hosted import system
 
 _READY = "ready"
 _POLL_SECONDS = 0.2
+_FIRST_FOR_CUDA_13 = Version("10.13.2")
+_DRIVER_FOR_CUDA_12, _DRIVER_FOR_CUDA_13 = 525, 580
 
 
 class Environments:
@@ -32,8 +36,8 @@ class Environments:
 
     def offered(self) -> list[Version]:
         """With those in the cache, oldest first. A post-release takes its release's place."""
-        folders = self.folder.glob(f"{self.package}==*/{_READY}")
-        names = [each.parent.name.partition("==")[2] for each in folders]
+        cached = (each.parent.name.partition("==") for each in self.folder.glob(f"*==*/{_READY}"))
+        names = [version for name, _, version in cached if name.split("-cu")[0] == self.package]
         try:
             pip = [sys.executable, "-m", "pip"] if self._has_pip else [_uv(), "tool", "run", "pip"]
             listing = self._run([*pip, "index", "versions", self.package])
@@ -70,7 +74,14 @@ class Environments:
         return [python, "-E"]
 
     def _home(self, version: Version) -> Path:
-        return self.folder / f"{self.package}=={version}"
+        is_split = self.package == "tensorrt" and version.major >= 10
+        suffix = f"-cu{_cuda_for(version, self._driver)}" if is_split else ""
+        return self.folder / f"{self.package}{suffix}=={version}"
+
+    @cached_property
+    def _driver(self) -> int | None:
+        versions = system.query_gpus("driver_version")
+        return int(major) if versions and (major := versions[0].split(".")[0]).isdigit() else None
 
     def _companions(self) -> list[str]:
         # Older runtimes do not import beside NumPy 2.
@@ -114,6 +125,18 @@ class Environments:
             errors = re.findall(r"(?im)^\W*error\b.*", output) or output.strip().splitlines()[-1:]
             raise SetupError(" ".join(errors[-2:]).strip()[:500])
         return output
+
+
+def _cuda_for(version: Version, driver: int | None) -> int:
+    """The newest CUDA that the release is built for and the driver runs.
+
+    The plain `tensorrt` package takes no notice of the driver, and some of its releases install
+    the latest libraries in place of their own.
+    """
+    has_13 = version >= _FIRST_FOR_CUDA_13
+    if has_13 and driver and driver >= _DRIVER_FOR_CUDA_13:
+        return 13
+    return 11 if driver and driver < _DRIVER_FOR_CUDA_12 and not has_13 else 12
 
 
 def _uv() -> str:

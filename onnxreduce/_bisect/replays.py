@@ -134,6 +134,8 @@ class Replays:
         except SetupError as error:
             return Release(str(version or ""), None, "it does not run here", str(error))
         name = result.environment["target"]["version"]
+        if version and not _is_release(name, version):
+            return Release(str(version), None, f"its package installs {name} in its place")
         if any(each.repeats(self._failure) for each in result.failures):
             return Release(name, True)
         if result.fails:
@@ -158,6 +160,11 @@ def _version(name: str) -> Version:
         raise InputError(
             f"--releases takes versions such as 10.3 or 1.6.1.120, not {name!r}."
         ) from None
+
+
+def _is_release(reported: str, wanted: Version) -> bool:
+    """A package's version and the runtime's own may differ in the build number that they add."""
+    return Version(reported).release[:3] == wanted.release[:3]
 
 
 def _newest_like(wanted: Version, offered: Sequence[Version]) -> Version | None:

@@ -18,6 +18,7 @@ from onnxreduce._core.options import CHECK_RULES, Options, by_name
 from onnxreduce._core.results import CheckResult
 from onnxreduce._core.settings import (
     DEFAULTS,
+    FORMAT_SETTINGS,
     PATH_SETTINGS,
     TENSORRT_PACKAGES,
     flag_of,
@@ -92,6 +93,11 @@ def _stored_options(
     inputs, outputs = protos.names(model.graph.input), protos.names(model.graph.output)
     for name in stored.keys() & layer_settings.VALUE_BOUNDS:
         stored[name] = layer_settings.bounds_of(inputs, stored[name])
+    for name, names in zip(FORMAT_SETTINGS, (inputs, outputs), strict=True):
+        if name in stored:
+            stored[name] = layer_settings.bounds_of(names, stored[name])
+    if given.get("timing_cache") and report.get("timing_cache_is_editable"):
+        stored["editable_timing_cache"] = True
     if chosen := [name for name in recorded.get("outputs", ()) if name in outputs]:
         stored["outputs"] = chosen
     if (padding := (report.get("criterion") or {}).get("padding")) in inputs:

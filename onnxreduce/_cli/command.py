@@ -7,7 +7,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from onnxreduce._cli import show
-from onnxreduce._cli.spellings import MANY, NONE, ONE, respelled
+from onnxreduce._cli.foreign_flags import MANY, NONE, ONE
+from onnxreduce._cli.spellings import respelled
 from onnxreduce._core.errors import InputError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,8 +37,11 @@ class _Subcommand(TyperCommand):
             return super().parse_args(ctx, args)
         # Known early, so that a mistake in the flags is reported as JSON too.
         show.style = show.Style(json="--json" in args)
+        words, ignored = respelled(args, takes)
+        if ignored and {"-q", "--quiet"}.isdisjoint(words):
+            show.say(f"Ignored, with nothing written to any path: {', '.join(ignored)}.", err=True)
         try:
-            return super().parse_args(ctx, respelled(args, takes))
+            return super().parse_args(ctx, words)
         except Exception as error:
             # A usage error's class is Click's in some releases of Typer, and private in others.
             if not hasattr(error, "format_message"):

@@ -3,13 +3,18 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from onnxreduce._cli.foreign_flags import IGNORED, MANY, MEANINGS, NONE, ONE, REFUSED, WITH_VALUES
+from onnxreduce._cli.tool_lines import Line, Word, with_the_tools_meanings
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import DEFAULTS, ROWS, TRT, flag_of
+from onnxreduce._core.words import listed
 
 SPELLINGS: dict[str, tuple[str, ...]] = {
     "--inputs": ("--load-inputs", "--load-input-data", "--loadInputs"),
-    "--expected": ("--load-outputs", "--load-results"),
+    "--expected": ("--load-outputs", "--load-results", "--loadRefOutputs"),
+    "--min-cosine": ("--cosine-similarity-threshold",),
     "--input-shapes": ("--model-input-shapes", "--model-inputs", "--shapes"),
     "--min-shapes": ("--trt-min-shapes", "--minShapes"),
     "--opt-shapes": ("--trt-opt-shapes", "--optShapes"),
@@ -22,34 +27,12 @@ SPELLINGS: dict[str, tuple[str, ...]] = {
     "--fail-code": ("--fail-returncode",),
     "--ignore-fail-code": ("--ignore-fail-returncode",),
 }
-_IMPLIED = ("--trt", "--onnxrt", "--sparsity=disable")
 # What these stand for when no value follows.
-_ALONE = {"--use-dla": "--dla-core=0", "--tactic-sources": "--tactic-sources=none"}
-_ADVICE = {
-    "--best --fp8 --int4": "Name the precisions: --fp16, --bf16, --int8. Q/DQ nodes need no more.",
-    "--pool-limit": "Use --workspace SIZE.",
-    "--sparsity": "Use --sparsity=enable. force changes the weights, and so the right outputs.",
-    "--save-timing-cache": "--timing-cache reads one, and a repro that needs one comes with it.",
-    "--mode": "One search does the work of both modes.",
-    "--error-quantile": "--check-error-stat quantile always takes the 0.99 quantile.",
-    "--saveEngine --save-engine": "Leave it out: no engine is kept. Build fixed.onnx or repro.onnx "
-    "as you build any model.",
-    "--loadEngine --model-type": "Name the ONNX model: an engine cannot be cut.",
-    "--validate": "Leave it out: NaN and Inf are always compared.",
-    "--trt-outputs --onnx-outputs --markDebug": "Leave it out: reduce finds the wrong nodes, and "
-    "extra outputs can hide a fusion fault. --outputs chooses among the model's own.",
-    "--save-inputs --save-outputs --save-results --dumpOutput --exportOutput": "Leave it out: "
-    "reduce writes inputs.npz, expected.npz and actual.npz for the repro.",
-    "--inputIOFormats --outputIOFormats": "Leave it out: the model's own I/O types are used.",
-    "--warmUp --warm-up --duration --avgRuns --useCudaGraph --useSpinWait --noDataTransfers "
-    "--dumpProfile --exportProfile --separateProfileRun --exportTimes": "Leave it out: it is for "
-    "timing. fix reports the latency before and after.",
-    "--profilingVerbosity --dumpLayerInfo --exportLayerInfo": "Leave it out: reduce writes "
-    "build.log, and its report shows the fused layers.",
-    "--fail-fast --explicitBatch --no-reduce-inputs --no-reduce-outputs --show-output": "Leave it "
-    "out: onnxreduce has no need of it.",
+_ALONE = {
+    "--use-dla": "--dla-core=0",
+    "--tactic-sources": "--tactic-sources=none",
+    "--preview-features": "--preview=none",
 }
-_ELSEWHERE = {flag: advice for flags, advice in _ADVICE.items() for flag in flags.split()}
 
 
 def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -57,7 +40,7 @@ def _spellings_of_settings() -> Iterator[tuple[str, tuple[str, ...]]]:
         row, ours = ROWS[name], flag_of(f"no_{name}" if default is True else name)
         theirs = (row.polygraphy.get(TRT), row.trtexec)
         tools = [each.flag for each in theirs if each and not each.when]
-        yield ours, tuple({*tools, *row.aliases} - {ours, *_ELSEWHERE, *_ALONE})
+        yield ours, tuple({*tools, *row.aliases} - {ours, "--use-dla"})
 
 
 SPELLINGS.update(_spellings_of_settings())
@@ -65,56 +48,74 @@ _OURS = {theirs: ours for ours, spellings in SPELLINGS.items() for theirs in spe
 # After a lone word, these are more likely meant for the check, since we would not use them.
 _OF_NO_USE_TO_A_CHECK = {"--atol", "--rtol", "--check-error-stat"}
 
-NONE, ONE, MANY = range(3)
+
+def respelled(words: Sequence[str], takes: Mapping[str, int]) -> tuple[list[str], list[str]]:
+    """The words for our parser, and the flags that are ignored.
+
+    `takes` says how many values each of the command's own flags takes.
+    """
+    line, rest = _read(words, takes)
+    if "--target" in takes:
+        _settle_foreign_flags(line, takes)
+        with_the_tools_meanings(line)
+    result = []
+    for word in line.words:
+        parts = [each for each in (word.flag or None, word.value) if each is not None]
+        result += ["=".join(parts)] if word.flag.startswith("--") else parts
+    return result + rest, list(dict.fromkeys(line.ignored))
 
 
-def respelled(words: Sequence[str], takes: Mapping[str, int]) -> list[str]:
-    """`takes` says how many values each of the command's own flags takes."""
-    result: list[str] = []
-    further: list[int] = []
-    """Where `result` holds a second or later value of a flag."""
-    refused: dict[str, list[str]] = {}
-    has_argument, collecting = False, ""
-    pending = list(words)
-    while pending:
-        word = pending.pop(0)
-        if word == "--":
-            return [*result, word, *pending]
-        if not _is_flag(word):
-            further += [len(result)] if collecting else []
-            has_argument = has_argument or not collecting
-            result.append(f"{collecting}={word}" if collecting else word)
+def _read(words: Sequence[str], takes: Mapping[str, int]) -> tuple[Line, list[str]]:
+    """Pair each flag with each of its values. Also returns what follows a lone --."""
+    counts = {"--onnx": ONE, **IGNORED, **WITH_VALUES, **takes}
+    read: list[Word] = []
+    further: list[Word] = []
+    """Each second or later value of a flag."""
+    collecting, pending = None, list(words)
+    while pending and pending[0] != "--":
+        text = pending.pop(0)
+        if not _is_flag(text):
+            read.append(replace(collecting or Word(""), value=text))
+            further += read[-1:] if collecting else []
             continue
-        if word in _IMPLIED and "--target" in takes:
-            collecting = ""
+        is_last = not pending or pending[0].startswith("--")
+        if text == "--use-dla" or (text in _ALONE and is_last):
+            text = _ALONE[text]
+        word, collecting = Word.of(_canonical(text, takes)), None
+        word = replace(word, flag=_canonical(word.flag, takes), typed=text.partition("=")[0])
+        count = counts.get(word.flag, NONE)
+        is_optional = word.flag not in takes and is_last
+        if word.value is not None or count == NONE or not pending or is_optional:
+            read.append(word)
             continue
-        if word in _ALONE and (word not in takes or not pending or pending[0].startswith("--")):
-            word = _ALONE[word]
-        typed, equals, value = _canonical(word, takes).partition("=")
-        flag, collecting = _canonical(typed, takes), ""
-        if flag in _ELSEWHERE and flag not in takes:
-            refused.setdefault(_ELSEWHERE[flag], []).append(flag)
-        if flag == "--onnx" and equals:
-            result.append(value)
-            has_argument = True
-        elif equals or takes.get(flag, NONE) == NONE or not pending:
-            result.append(flag + equals + value)
-        elif flag == "--check":
-            count = 1 if _is_whole_command(pending, takes) else len(pending)
-            result += [f"{flag}={each}" for each in pending[:count]]
-            del pending[:count]
-        else:
-            result += [flag, pending.pop(0)]
-            collecting = flag if takes[flag] == MANY else ""
-    if refused:
-        lines = (f"There is no {' or '.join(flags)}. {advice}" for advice, flags in refused.items())
-        raise InputError("\n".join(lines))
-    if further and not has_argument:
+        is_rest = word.flag == "--check" and not _is_whole_command(pending, takes)
+        for _ in range(len(pending) if is_rest else 1):
+            read.append(replace(word, value=pending.pop(0)))
+        collecting = word if count == MANY and word.flag != "--check" else None
+    for word in (each for each in read if each.flag == "--onnx" and each.value):
+        word.flag = ""
+    if further and not pending and all(each.flag for each in read):
         # As in `--atol 1e-3 model.onnx`: one of the values was the command's argument.
-        values = {index: result[index].partition("=")[2] for index in reversed(further)}
-        index = max(values, key=lambda each: _likeness_to_a_model(values[each]))
-        result[index] = values[index]
-    return result
+        argument = max(reversed(further), key=lambda each: _likeness_to_a_model(each.value or ""))
+        argument.flag = argument.typed = ""
+    return Line(read), pending
+
+
+def _settle_foreign_flags(line: Line, takes: Mapping[str, int]) -> None:
+    refused: dict[str, list[str]] = {}
+    for word in list(line.words):
+        if (meaning := MEANINGS.get(f"{word.typed}={word.value}".lower())) is not None:
+            line.words.remove(word)
+            line.imply(*meaning.split())
+        elif word.flag in IGNORED and word.flag not in takes:
+            line.ignore([word])
+        elif word.flag in REFUSED and word.flag not in takes:
+            has_others = any(each.startswith(f"{word.flag.lower()}=") for each in MEANINGS)
+            shown = f"{word.flag}={word.value}" if has_others and word.value else word.flag
+            refused.setdefault(REFUSED[word.flag], []).append(shown)
+    if refused:
+        names = {advice: listed(list(dict.fromkeys(flags))) for advice, flags in refused.items()}
+        raise InputError("\n".join(f"{e} cannot be used. {advice}" for advice, e in names.items()))
 
 
 def _canonical(flag: str, takes: Mapping[str, int]) -> str:

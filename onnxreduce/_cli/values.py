@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import HARDWARE_LEVELS, TILING_LEVELS
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {"b": 2**-20, "k": 2**-10, "": 1, "m": 1, "g": 2**10}
@@ -22,6 +23,10 @@ def duration(flag: str, text: str) -> float:
 
 
 def mebibytes(flag: str, text: str) -> int:
+    if others := [each for each in re.findall(r"(\w+):", text) if each.lower() != "workspace"]:
+        raise InputError(
+            f"The memory pool {others[0]} cannot be set, only workspace. Leave it out."
+        )
     match = re.fullmatch(rf"(?:workspace:)?({_NUMBER})\s*([bkmg]?)(?:i?b)?", text.lower())
     if match is None:
         raise InputError(f"{flag} takes a size such as 512M or 2G, not {text!r}.")
@@ -49,9 +54,30 @@ def integers_by_name(flag: str, items: list[str]) -> dict[str, list[int]]:
     return {name: list(map(int, re.findall(r"-?\d+", word))) for name, word in by_name.items()}
 
 
+def hardware_level(flag: str, text: str) -> str:
+    """In trtexec's spelling or in Polygraphy's."""
+    names = {e.lower(): own for own, theirs in HARDWARE_LEVELS.items() for e in (own, theirs)}
+    return names.get(text.lower(), text)
+
+
+def tiling_level(flag: str, text: str) -> int:
+    if text.upper() in TILING_LEVELS:
+        return TILING_LEVELS.index(text.upper())
+    if not text.isdecimal():
+        raise InputError(
+            f"{flag} takes 0 to 3, or one of {', '.join(TILING_LEVELS)}, not {text!r}."
+        )
+    return int(text)
+
+
 FOR_SETTINGS: dict[str, Callable[[str, Any], Any]] = {
     "workspace": mebibytes,
     "tactic_sources": words,
+    "preview": words,
+    "input_formats": words,
+    "output_formats": words,
+    "hardware_compatibility": hardware_level,
+    "tiling_level": tiling_level,
     "min_values": integers_by_name,
     "max_values": integers_by_name,
     "layer_precisions": types_by_layer,
@@ -94,6 +120,7 @@ def ranges_by_name(flag: str, items: list[str]) -> dict[str, list[float]]:
 
 def shapes(flag: str, items: list[str]) -> dict[str, list[int]]:
     pairs = [re.sub(r"=(\d+)$", r":\1", each) for each in words(flag, items)]
+    pairs = [re.sub(r":$", ":scalar", each) for each in pairs]
     for pair in pairs:
         if not re.fullmatch(rf".+:(?:{_SHAPE})", pair):
             raise InputError(

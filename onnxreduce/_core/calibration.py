@@ -45,6 +45,14 @@ class Calibration:
         own = {name: scale for name, scale in scales.items() if name in names}
         return cls(header, own, {name: scales[name] for name in scales if name not in own})
 
+    @classmethod
+    def made_up(cls, version: str, limits: Mapping[str, float]) -> Calibration:
+        """For this release of TensorRT, from the largest magnitude that each tensor may have."""
+        major, minor, patch = map(int, version.split(".")[:3])
+        number = major * (1000 if major < 10 else 10000) + minor * 100 + patch
+        scales = {name: limit / 127 for name, limit in limits.items()}
+        return cls(f"TRT-{number}-EntropyCalibration2", scales)
+
     def within(self, names: Set[str]) -> Calibration:
         kept = {name: scale for name, scale in self.scales.items() if name in names}
         return self if len(kept) == len(self.scales) else Calibration(self.header, kept)

@@ -26,6 +26,7 @@ _WORDS: dict[Any, str] = {
     str: "a string",
     os.PathLike: "a path",
     Callable: "a function",
+    Any: "an array",
 }
 
 
@@ -45,6 +46,8 @@ def restored(kind: Any, value: Any) -> Any:
         for part in parts:
             with suppress(TypeError):
                 return restored(part, value)
+    if base is Any:
+        return value
     value = value.tolist() if hasattr(value, "tolist") else value
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     is_list = isinstance(value, Sequence | Set) and not isinstance(value, str | bytes)
@@ -62,7 +65,7 @@ def restored(kind: Any, value: Any) -> Any:
         return value
     if is_number and (base is float or (base is int and isinstance(value, int))):
         return value
-    if base is Any or (base is Literal and value in parts):
+    if base is Literal and value in parts:
         return value
     raise TypeError(f"{reprlib.repr(value)} is of the wrong type")
 

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
+from onnxreduce._core import io_formats, routes
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import (
     DEFAULTS,
+    FORMAT_SETTINGS,
     LAYER_TYPES,
     ORT,
     PATH_SETTINGS,
@@ -45,6 +47,7 @@ _OF_A_COMPARISON = (
 )
 
 Shapes = Mapping[str, Sequence[int]]
+Arrays = Mapping[str, Any]
 Predicate = Callable[[Any, dict[str, Any]], bool]
 ScoreFunction = Callable[[dict[str, Any], dict[str, Any]], Any]
 
@@ -59,7 +62,7 @@ class Options(BuilderSettings):
     reference_python: str | Sequence[str] | None = None
     reference_provider: str = "cpu"
     reference_model: str | os.PathLike[str] | None = None
-    expected: str | os.PathLike[str] | Sequence[str] | None = None
+    expected: str | os.PathLike[str] | Sequence[str] | Arrays | Sequence[Arrays] | None = None
 
     atol: float | Mapping[str, float] | None = None
     rtol: float | Mapping[str, float] | None = None
@@ -122,6 +125,12 @@ class Options(BuilderSettings):
         for conflict in (*self._conflicts(), *self._conflicts_of_tensorrts()):
             raise InputError(conflict)
 
+    @property
+    def expected_in_memory(self) -> list[Arrays]:
+        """The outputs of each sample, if `expected` holds them and not their paths."""
+        items = self.expected if isinstance(self.expected, tuple) else [self.expected]
+        return [each for each in items if isinstance(each, Mapping)]
+
     def portable(self) -> dict[str, Any]:
         """What differs from the defaults, as JSON would hold it. Only `check` keeps its paths."""
         defaults = vars(Options())
@@ -129,6 +138,7 @@ class Options(BuilderSettings):
         changed |= {name: "<function>" for name, value in changed.items() if callable(value)}
         # These name hosts and users.
         changed |= dict.fromkeys(changed.keys() & PYTHON_OPTIONS, "<command>")
+        changed |= {"expected": "<values>"} if self.expected_in_memory else {}
         for name in changed.keys() & PATH_OPTIONS:
             changed[name] = with_paths(changed[name], os.path.basename)
         for name in changed.keys() & {"data_loader_script", "metric"}:
@@ -149,11 +159,7 @@ class Options(BuilderSettings):
                 _within(flag_of(name), value, *row.limits)
             for kind in (value or {}).values() if row.holds_layers else ():
                 _one_of(f"A type in {flag_of(name)}", kind, list(LAYER_TYPES))
-        is_relative = {each.startswith(("+", "-")) for each in self.tactic_sources}
-        if len(is_relative) > 1 or not all(each.strip("+-") for each in self.tactic_sources):
-            raise InputError(
-                "--tactic-sources takes either all the sources to allow, or each with + or -."
-            )
+        self._check_builders_values()
         for stat in by_name(self.check_error_stat).values():
             _one_of("--check-error-stat", stat, ERROR_STATS)
         for flag, tolerances in (("--atol", self.atol), ("--rtol", self.rtol)):
@@ -186,6 +192,28 @@ class Options(BuilderSettings):
                 re.compile(pattern)
             except re.error as error:
                 raise InputError(f"--fail-regex {pattern!r} is not valid: {error}.") from None
+
+    def _check_builders_values(self) -> None:
+        for name, what in (("tactic_sources", "sources"), ("preview", "features")):
+            words = getattr(self, name)
+            is_relative = {each.startswith(("+", "-")) for each in words}
+            if len(is_relative) > 1 or not all(each.strip("+-") for each in words):
+                raise InputError(
+                    f"{flag_of(name)} takes either all the {what} to allow, or each with + or -."
+                )
+        if not routes.is_route(self.build_route):
+            raise InputError(
+                f"--build-route takes switches such as -reshape_ppg=off, not {self.build_route!r}."
+            )
+        for name in FORMAT_SETTINGS:
+            given = getattr(self, name) or ()
+            for text in given.values() if isinstance(given, Mapping) else given:
+                if not io_formats.IOFormat.of(text).is_known:
+                    raise InputError(
+                        f"{flag_of(name)} cannot take {text!r}. Its types are "
+                        f"{', '.join(io_formats.TYPES)}, and its layouts "
+                        f"{', '.join([*io_formats.LAYOUTS, *io_formats.LAYOUTS_3D])}."
+                    )
 
     def _conflicts(self) -> Iterator[str]:
         """What is wrong with the options that cannot go together."""
@@ -228,15 +256,19 @@ class Options(BuilderSettings):
         for name, lows in (self.min_values or {}).items():
             if any(map(operator.gt, lows, (self.max_values or {}).get(name, lows))):
                 yield f"--min-values is above --max-values for {name!r}. Swap them."
-        if self.calibration_cache and not self.int8:
+        if self.calibration_cache and not (self.int8 or self.best):
             yield "--calibration-cache needs --int8."
-        if self.dla_core is not None and not (self.fp16 or self.int8 or self.strongly_typed):
+        has_lower = self.fp16 or self.int8 or self.best or self.strongly_typed
+        if self.dla_core is not None and not has_lower:
             yield "DLA has no FP32. Add --fp16 or --int8."
         strong = "A strongly typed network takes its precisions from the model. Leave out either"
         if self.strongly_typed and (self.layer_precisions or self.layer_output_types):
             yield f"{strong} --strongly-typed or the layers' precisions."
-        if self.strongly_typed and (self.fp16 or self.bf16 or self.int8):
-            yield f"{strong} --strongly-typed or --fp16, --bf16 and --int8."
+        for name in ("fp16", "bf16", "int8", "fp8", "int4", "best"):
+            if self.strongly_typed and getattr(self, name):
+                yield f"{strong} --strongly-typed or --{name}."
+        if self.fp8 and (self.int8 or self.best):
+            yield "TensorRT cannot mix FP8 and INT8. Leave out --fp8, or --int8 and --best."
 
 
 _TYPES = get_type_hints(Options)

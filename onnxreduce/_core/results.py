@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from onnxreduce._core import routes
 from onnxreduce._core.failure import Difference, Failure
 
 Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
@@ -127,6 +128,12 @@ class Diagnosis:
     def headline(self) -> str:
         return _HEADLINES[self.verdict]
 
+    @property
+    def switches(self) -> tuple[str, ...]:
+        """Of a bug in TensorRT: the fewest switches of its compiler that cure it, if any do."""
+        found = (each.data for each in self.experiments if each.name == routes.EXPERIMENT)
+        return tuple(next(found, {}).get("switches", ())) if self.verdict == "runtime-bug" else ()
+
 
 @dataclass(frozen=True)
 class ReproNode:
@@ -231,6 +238,8 @@ class Result:
     """The `options` that the repro fails without, and that its script and commands leave out."""
     needs_timing_cache: bool = False
     """Without the timing.cache beside it, the repro does not fail in every build."""
+    timing_cache_is_editable: bool = False
+    """That file was made with EDITABLE_TIMING_CACHE, and has to be read with it."""
     failed_builds: int = 0
     builds: int = 0
     checks: int = 0
@@ -324,6 +333,16 @@ class FurtherInput:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class BuildRoute:
+    """Switches of TensorRT's compiler with which the original passes as it is."""
+
+    route: str
+    description: str
+    """How to build with it."""
+    ms: float | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class FixResult:
     """What `fix` changed, and whether the model now passes."""
@@ -357,6 +376,8 @@ class FixResult:
     further_inputs: tuple[FurtherInput, ...] = ()
     original_ms: float | None = None
     fixed_ms: float | None = None
+    build_route: BuildRoute | None = None
+    """What would do in place of the `changes`."""
     fp32_nodes: tuple[str, ...] = ()
     blockers: tuple[Blocker, ...] = ()
     complete: bool = True

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from onnxreduce._core.calibration import Calibration
+from onnxreduce._core.io_formats import IOFormat
 
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
@@ -30,6 +31,36 @@ LAYER_TYPES = {
     )
     for spelling in each[1:]
 }
+
+
+# By trtexec's name for each. Polygraphy takes TensorRT's own.
+PREVIEW_FEATURES = {
+    "fasterDynamicShapes0805": "FASTER_DYNAMIC_SHAPES_0805",
+    "disableExternalTacticSourcesForCore0805": "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805",
+    "profileSharing0806": "PROFILE_SHARING_0806",
+    "aliasedPluginIO1003": "ALIASED_PLUGIN_IO_10_03",
+    "runtimeActivationResize": "RUNTIME_ACTIVATION_RESIZE_10_10",
+    "multiDeviceRuntime": "MULTIDEVICE_RUNTIME_10_16",
+}
+HARDWARE_LEVELS = {
+    "none": "NONE",
+    "ampere+": "AMPERE_PLUS",
+    "sameComputeCapability": "SAME_COMPUTE_CAPABILITY",
+}
+TILING_LEVELS = ("NONE", "FAST", "MODERATE", "FULL")
+# The parser's own choice from 10 on. Before, an engine that is to be portable needs it.
+_NATIVE_NORM = {"parser_flags": {"NATIVE_INSTANCENORM": True}}
+
+
+def preview_feature(word: str) -> str:
+    """TensorRT's name for a feature in either tool's spelling, with any + or - before it."""
+    name = word.lstrip("+-")
+    return word.removesuffix(name) + PREVIEW_FEATURES.get(name, name.upper())
+
+
+def _preview_for_trtexec(word: str) -> str:
+    names = {own: theirs for theirs, own in PREVIEW_FEATURES.items()}
+    return word[0] + names.get(preview_feature(word[1:]), word[1:])
 
 
 class Spelling(NamedTuple):
@@ -83,9 +114,40 @@ def _builder_flag(
         False,
         applied={TRT: lambda _: {"flags": {name: True}}, **(provided if provider_option else {})},
         help=help,
-        polygraphy={TRT: Spelling(polygraphy)},
-        trtexec=Spelling(trtexec),
+        polygraphy={TRT: Spelling(polygraphy)} if polygraphy else {},
+        trtexec=Spelling(trtexec) if trtexec else None,
         label=name,
+    )
+
+
+def _config_number(attribute: str, polygraphy: str, trtexec: str, help: str) -> Any:
+    """An attribute of `IBuilderConfig`."""
+    return _tensorrt_setting(
+        None,
+        applied={TRT: lambda number: {"config": {attribute: number}}},
+        help=help,
+        metavar="N",
+        polygraphy={TRT: Spelling(polygraphy)} if polygraphy else {},
+        trtexec=Spelling(trtexec),
+        label=f"{attribute} {{}}",
+        limits=(0, 2**31 - 1),
+    )
+
+
+def _formats_of(side: str) -> Any:
+    """By position as the user gives them, and by name once the model is loaded."""
+
+    def applied(formats: Any) -> dict[str, Any]:
+        named = formats.items() if isinstance(formats, Mapping) else ()
+        return {"io_formats": {name: IOFormat.of(each).for_tensorrt for name, each in named}}
+
+    return _tensorrt_setting(
+        None,
+        applied={TRT: applied},
+        help=f"Of the engine's {side}s: one for all, or one for each.",
+        metavar="TYPE:LAYOUT...",
+        aliases=(f"--{side}IOFormats",),
+        label=f"{side} formats {{}}",
     )
 
 
@@ -162,6 +224,21 @@ class BuilderSettings:
     int8: bool = _builder_flag(
         "INT8", "--int8", "--int8", "Allow INT8 (up to TensorRT 10).", "trt_int8_enable"
     )
+    fp8: bool = _builder_flag("FP8", "--fp8", "--fp8", "Allow FP8 (TensorRT 8.6 and 10).")
+    int4: bool = _builder_flag("INT4", "", "--int4", "Allow INT4 (TensorRT 10).")
+    # These two give way to other settings once the model and the GPU are known.
+    best: bool = _setting(
+        False,
+        applied=_passed_as("best", TRT),
+        help="Allow FP16, INT8 and, where there is one, BF16; with --placeholder-scales.",
+        tensorrt_only=True,
+    )
+    placeholder_scales: bool = _setting(
+        False,
+        applied={TRT: lambda _: {}, TRT_PROVIDER: lambda _: {}},
+        help="If --int8 has no scales, make some up, as trtexec does.",
+        tensorrt_only=True,
+    )
     strongly_typed: bool = _tensorrt_setting(
         False,
         applied=_passed_as("strongly_typed", TRT),
@@ -198,6 +275,7 @@ class BuilderSettings:
         metavar="SIZE",
         polygraphy={TRT: Spelling("--pool-limit", lambda size: f"workspace:{size << 20}")},
         trtexec=Spelling("--memPoolSize", "workspace:{}".format),
+        aliases=("--memory-pool-limit",),
         label="workspace {} MiB",
         limits=(0, float("inf")),
     )
@@ -240,6 +318,111 @@ class BuilderSettings:
     layer_output_types: Mapping[str, str] | None = _by_layer(
         "layer_output_types", "--layerOutputTypes", help="The type of those layers' outputs."
     )
+    exact_layers: bool = _setting(
+        False,
+        applied=_passed_as("exact_layers", TRT),
+        help="A name above means that layer alone, and not all layers of its node.",
+        tensorrt_only=True,
+    )
+    input_formats: Mapping[str, str] | Sequence[str] | None = _formats_of("input")
+    output_formats: Mapping[str, str] | Sequence[str] | None = _formats_of("output")
+    direct_io: bool = _builder_flag(
+        "DIRECT_IO", "--direct-io", "--directIO", "Do not reformat inputs and outputs."
+    )
+    build_route: str = _tensorrt_setting(
+        "",
+        applied=_passed_as("build_route", TRT),
+        help="Switches of the compiler, as in '-reshape_ppg=off'.",
+        metavar="ROUTE",
+        trtexec=Spelling("--setBuildRoute"),
+        label="build route {}",
+    )
+    refit: bool = _builder_flag("REFIT", "--refittable", "--refit", "Build a refittable engine.")
+    weight_streaming: bool = _builder_flag(
+        "WEIGHT_STREAMING",
+        "--weight-streaming",
+        "--allowWeightStreaming",
+        "Build an engine that can stream its weights.",
+    )
+    version_compatible: bool = _tensorrt_setting(
+        False,
+        applied={
+            TRT: lambda _: {
+                "flags": {"VERSION_COMPATIBLE": True},
+                "host_code": True,
+                **_NATIVE_NORM,
+            }
+        },
+        help="Build an engine that later releases can load.",
+        polygraphy={TRT: Spelling("--version-compatible")},
+        trtexec=Spelling("--versionCompatible"),
+        aliases=("--vc",),
+        label="VERSION_COMPATIBLE",
+    )
+    exclude_lean_runtime: bool = _builder_flag(
+        "EXCLUDE_LEAN_RUNTIME",
+        "--exclude-lean-runtime",
+        "--excludeLeanRuntime",
+        "Leave the runtime out of such an engine.",
+    )
+    hardware_compatibility: str = _tensorrt_setting(
+        "none",
+        applied={
+            TRT: lambda level: {
+                "levels": {"hardware_compatibility_level": HARDWARE_LEVELS[level]},
+                **_NATIVE_NORM,
+            }
+        },
+        help="none (default), ampere+ or sameComputeCapability.",
+        metavar="LEVEL",
+        polygraphy={TRT: Spelling("--hardware-compatibility-level", lambda e: HARDWARE_LEVELS[e])},
+        trtexec=Spelling("--hardwareCompatibilityLevel"),
+        label="hardware compatibility {}",
+        choices=tuple(HARDWARE_LEVELS),
+    )
+    native_instance_norm: bool = _tensorrt_setting(
+        False,
+        applied={TRT: lambda _: _NATIVE_NORM},
+        help="Parse InstanceNormalization into a layer (TensorRT 8.6).",
+        polygraphy={TRT: Spelling("--onnx-flags=native_instancenorm")},
+        trtexec=Spelling("--nativeInstanceNorm"),
+        aliases=("--ni",),
+        label="native InstanceNorm",
+    )
+    plugin_instance_norm: bool = _tensorrt_setting(
+        False,
+        applied={TRT: lambda _: {"parser_flags": {"NATIVE_INSTANCENORM": False}}},
+        help="Parse it into a plugin (from TensorRT 10 on).",
+        polygraphy={TRT: Spelling("--plugin-instancenorm")},
+        trtexec=Spelling("--pluginInstanceNorm"),
+        aliases=("--pi",),
+        label="plugin InstanceNorm",
+    )
+    preview: Sequence[str] = _tensorrt_setting(
+        (),
+        applied={TRT: lambda features: {"preview": [*map(preview_feature, features)]}},
+        help="All preview features that are on, or none; or +NAME and -NAME to change the default.",
+        metavar="FEATURE...",
+        polygraphy={TRT: Spelling("--preview-features", lambda e: e[1:] * (e[0] == "+"))},
+        trtexec=Spelling("--preview", _preview_for_trtexec, with_commas=True),
+        label="preview features {}",
+    )
+    max_aux_streams: int | None = _config_number(
+        "max_aux_streams", "--max-aux-streams", "--maxAuxStreams", "Auxiliary streams at most."
+    )
+    max_tactics: int | None = _config_number(
+        "max_num_tactics", "", "--maxTactics", "Tactics to time for a layer, at most."
+    )
+    tiling_level: int | None = _tensorrt_setting(
+        None,
+        applied={TRT: lambda n: {"levels": {"tiling_optimization_level": TILING_LEVELS[n]}}},
+        help="Tiling optimisation level: 0-3.",
+        metavar="N",
+        polygraphy={TRT: Spelling("--tiling-optimization-level", lambda n: TILING_LEVELS[n])},
+        trtexec=Spelling("--tilingOptimizationLevel"),
+        label="tiling level {}",
+        limits=(0, len(TILING_LEVELS) - 1),
+    )
     min_values: Mapping[str, Sequence[int]] | None = _bound_of_values("min")
     max_values: Mapping[str, Sequence[int]] | None = _bound_of_values("max")
     calibration_cache: str | os.PathLike[str] | None = _tensorrt_setting(
@@ -262,6 +445,12 @@ class BuilderSettings:
         trtexec=Spelling("--timingCacheFile"),
         label="timing cache {}",
         holds_paths=True,
+        tensorrt_only=True,
+    )
+    editable_timing_cache: bool = _setting(
+        False,
+        applied={TRT: lambda _: {"flags": {"EDITABLE_TIMING_CACHE": True}}},
+        help="That cache was made with EDITABLE_TIMING_CACHE.",
         tensorrt_only=True,
     )
     dla_core: int | None = _tensorrt_setting(
@@ -331,6 +520,10 @@ class Settings(BuilderSettings):
     command: tuple[str, ...] = _setting((), applied=_passed_as("command", "command"))
     inspect: bool = _setting(False)
     """Return the engine's layers."""
+    debug_tensors: bool = _setting(False, applied=_passed_as("debug_tensors", TRT))
+    """With `inspect`, also return the tensors that lie between the engine's layers."""
+    tactics: tuple[tuple[str, int], ...] = _setting((), applied=_passed_as("tactics", TRT))
+    """For keys of an editable timing cache, the hash of the tactic to use."""
     timed: str = _setting("", applied=_passed_as("timed", TRT, ORT))
     """Measure the latency. The worker keeps what it has built under this name."""
 
@@ -339,6 +532,7 @@ ROWS: dict[str, Row] = {each.name: each.metadata["row"] for each in fields(Setti
 DEFAULTS: dict[str, Any] = {each.name: each.default for each in fields(BuilderSettings)}
 """Of the settings that a user can give."""
 PATH_SETTINGS = [name for name in DEFAULTS if ROWS[name].holds_paths]
+FORMAT_SETTINGS = ("input_formats", "output_formats")
 WITHOUT_FP16 = {"fp16": False, "layer_precisions": None, "layer_output_types": None}
 """A layer that is pinned to FP16 would not build without the flag."""
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from onnxreduce._core import files
+from onnxreduce._core import files, routes
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.results import Cause, Diagnosis
@@ -20,9 +20,11 @@ from onnxreduce._session.session import Session
 # Modules of `experiments`. Where several point to a cause, the earliest leads.
 _EXPERIMENTS = (
     "unwritten declared_shapes sane_reference undefined overflow calibration saturation "
-    "double_precision edge tf32 support optimizer quantization fusion half_precision third_opinion "
-    "regression levels drift core random_inputs"
+    "double_precision edge tf32 support optimizer quantization compiler_pass fusion inside "
+    "half_precision third_opinion regression levels drift core random_inputs"
 )
+# These run alone, because other work on the GPU changes which tactics win.
+_OF_TACTICS = ("rebuilds", "tactic")
 
 
 def diagnose_session(
@@ -53,8 +55,8 @@ def explain(
 ) -> tuple[Diagnosis, list[Setting]]:
     """The diagnosis, and the settings that helped. `directory` gets any files that come of it."""
     results = lab.session.scheduler.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
-    # Alone, because other work on the GPU changes which tactics win.
-    answers = [each for each in (*results, _attempt("rebuilds", lab)) if each is not None]
+    results += [_attempt(name, lab) for name in _OF_TACTICS]
+    answers = [each for each in results if each is not None]
     for answer in answers:
         if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():
             files.write_bytes(directory / TIMING_CACHE, answer.timing_cache)
@@ -96,6 +98,8 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
         summary = " ".join(findings[:2])
         if verdict == "runtime-bug" and (doubt := _not_ruled_out(lab, answers)):
             return "unknown", f"{summary} But {doubt}, so it may be no bug."
+        if verdict == "runtime-bug":
+            summary = " ".join([summary, *_of_the_switches(answers, summary)])
         return verdict, summary
     if lab.failure.rounding:
         return "precision-loss", "Rounding in the precisions in use explains an error of this size."
@@ -103,6 +107,12 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
         summary = "The error is beyond what rounding explains, but no experiment found its cause."
         return "unknown", summary
     return "unknown", "No experiment found the cause."
+
+
+def _of_the_switches(answers: Sequence[Answer], summary: str) -> list[str]:
+    """A triager asks for the pass, so a bug's summary always says what the switches did."""
+    tried = (each.experiment for each in answers if each.question.name == routes.EXPERIMENT)
+    return [e.evidence for e in tried if e.outcome != "untested" and e.evidence not in summary]
 
 
 def _not_ruled_out(lab: Lab, answers: Sequence[Answer]) -> str:

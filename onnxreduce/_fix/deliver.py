@@ -9,18 +9,21 @@ from typing import Any
 
 import onnx
 
+from onnxreduce._core import routes
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.files import FIXED, PARTLY_FIXED, WITH_EXTRA_OUTPUTS
-from onnxreduce._core.results import AppliedChange, FixResult, FixStatus, FurtherInput
+from onnxreduce._core.results import AppliedChange, BuildRoute, FixResult, FixStatus, FurtherInput
 from onnxreduce._fix import latency, metadata, report
 from onnxreduce._fix.cost import Costs
 from onnxreduce._fix.loop import FixLoop
+from onnxreduce._fix.other_route import route_in_place_of
 from onnxreduce._fix.plan import Build, Plan, PlanBuilder, description, groups, with_values_of
 from onnxreduce._fix.quantised_work import quantised_products, quantised_share, work_by_product
 from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._fix.repairs import Repairs
+from onnxreduce._fix.trtexec_flags import trtexec_flags
 from onnxreduce._graph import load, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Uncarvable
@@ -56,14 +59,20 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
     name = _file_for(plan) if verdict else save(plan, PARTLY_FIXED).name if plan else None
     status: FixStatus = _STATUS_BY_FILE.get(name or "", "not-fixed")
     build, in_fp32 = builder.build(plan), _in_fp32(builder, plan)
-    original_ms = fixed_ms = None
+    route, times = "", list[float | None]()
+    with contextlib.suppress(Stopped):
+        passed = [case for case, e in verdicts.items() if e and e.passes]
+        route = route_in_place_of(plan, repairs, passed) if verdict else ""
     if verdict and session.judge.compares_values:
         session.report_progress("latency")
         with contextlib.suppress(Stopped):
             builds = [Build(sample, {}), build._replace(case=with_values_of(sample, build.case))]
-            original_ms, fixed_ms = latency.milliseconds(builds, session.sides, session.scheduler)
+            builds += [Build(sample, {"build_route": route})] if route else []
+            times = latency.milliseconds(builds, session.sides, session.scheduler)
     elif verdict and not builder.converts:
         _note_amplified_rounding(session, builder.unconverted(plan, sample))
+    original_ms, fixed_ms, route_ms = [*times, None, None, None][:3]
+    how = routes.how_to_take(route, bool(session.sides.traits.get("switches")))
     is_the_last_plan = verdict is not None and plan == loop.plan
     result = FixResult(
         **session.result_fields(),
@@ -87,6 +96,7 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         further_inputs=tuple(_further(session, loop, verdicts) if verdict or is_needless else ()),
         original_ms=original_ms,
         fixed_ms=fixed_ms,
+        build_route=BuildRoute(route, how, route_ms) if route else None,
         fp32_nodes=tuple(in_fp32),
         blockers=tuple(repairs.blockers.values()),
         complete=loop.is_complete,
@@ -95,7 +105,9 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
     )
     # Another converter knows nothing of rescaling, so it has to keep those nodes in FP32 too.
     large = nodes_around(sample, repairs.room.tensors) if repairs.room else []
-    report.write(draft, result, sample, {*in_fp32, *large} if verdict else set())
+    block_list = {*in_fp32, *large} if verdict else set()
+    flags = trtexec_flags(session, build, block_list) if block_list else []
+    report.write(draft, result, sample, block_list, flags)
     return session.publish(draft, result)
 
 

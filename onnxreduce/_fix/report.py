@@ -11,27 +11,26 @@ from rich.filesize import decimal
 from onnxreduce._core import files
 from onnxreduce._core.files import FP32_NODES, TRTEXEC_FLAGS
 from onnxreduce._core.results import AppliedChange, Blocker, FixResult
-from onnxreduce._core.settings import Settings
 from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._report import markdown, record, wording
-from onnxreduce._report.commands import trtexec_settings
 from onnxreduce._report.privacy import Scrubber
 from onnxreduce._report.rendering import render
-from onnxreduce._run.layer_settings import fp32_pins
 
 BLOCKER_TITLES = ["Operator", "Count", "Reason", "For example", "What to do"]
 _EXAMPLES = 3
 _PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
 
 
-def write(directory: Path, result: FixResult, original: Case, block_list: Set[str]) -> None:
-    """`block_list` names what another converter would have to keep in FP32."""
+def write(
+    directory: Path, result: FixResult, original: Case, block_list: Set[str], flags: list[str]
+) -> None:
+    """`block_list` names what another converter has to keep in FP32, and `flags` tell trtexec."""
     if nodes := [node.name for node in original.model.graph.node if node.name in block_list]:
         files.write_text(directory / FP32_NODES, json.dumps(nodes, indent=0) + "\n")
-        if flags := trtexec_settings(fp32_pins(original, block_list, Settings())):
-            files.write_text(directory / TRTEXEC_FLAGS, shlex.join(flags) + "\n")
+    if flags:
+        files.write_text(directory / TRTEXEC_FLAGS, shlex.join(flags) + "\n")
     shown = scrubbed(result, protos.all_names(original.model))
     page = render("fix.html", result=shown, wording=wording, report=sys.modules[__name__])
     files.write_text(directory / "report.html", page)
@@ -125,9 +124,11 @@ def summary(result: FixResult) -> list[str]:
     else:
         sentences.append("Its inputs and outputs are the original's.")
     if "layer_precisions" in result.settings:
-        sentences.append("Its build needs the layer precisions in report.json.")
+        sentences.append("Its build needs the layer precisions in report.json, which are by node.")
     if not (result.minimal or result.is_cut_short):
         sentences.append("Some of the changes may be needless.")
+    if offer := result.build_route:
+        sentences += ["The original passes too, with a switch of the compiler.", offer.description]
     return [*sentences, *again]
 
 
@@ -176,15 +177,21 @@ def figures(result: FixResult) -> wording.Rows:
     if held and held.failed:
         rows.append(("Held-back samples that failed, and joined the search", str(len(held.failed))))
     if result.fixed_ms is not None:
-        own, original = result.fixed_ms, result.original_ms
-        change = f" ({own / original - 1:+.1%})" if original else ""
+        original = result.original_ms
         rows.append(("Latency before", f"{original:.3g} ms" if original else "it does not run"))
-        rows.append(("Latency after", f"{own:.3g} ms{change}"))
+        rows.append(("Latency after", _latency(result.fixed_ms, original)))
+    if result.build_route and result.build_route.ms is not None:
+        label = f"Latency of the original with {result.build_route.route}"
+        rows.append((label, _latency(result.build_route.ms, result.original_ms)))
     if (before := result.quantised_before) is not None:
         rows.append(("Quantised work", f"{before:.0%} before, {result.quantised_after:.0%} after"))
     if result.fp32_nodes or "convert" in result.options:
         rows.append(("Nodes in FP32", f"{len(result.fp32_nodes):,}"))
     return rows
+
+
+def _latency(own: float, original: float | None) -> str:
+    return f"{own:.3g} ms" + (f" ({own / original - 1:+.1%})" if original else "")
 
 
 def blocker_rows(result: FixResult) -> list[list[str]]:

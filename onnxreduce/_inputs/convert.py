@@ -15,7 +15,7 @@ def as_array(value: Any) -> np.ndarray:
     if isinstance(value, list | tuple):
         _require_one_kind(value)
     try:
-        array = np.asarray(value)
+        array = np.asarray(_from_torch(value) if hasattr(value, "detach") else value)
     except Exception as error:  # A framework's tensor raises what it likes.
         raise Lossy(f"its value is no array: {str(error).rstrip('.')}") from error
     if array.dtype == object:
@@ -25,6 +25,13 @@ def as_array(value: Any) -> np.ndarray:
             odd.sort(key=lambda each: isinstance(each, int | float) and abs(each) < 2**64)
             raise Lossy(f"it holds the Python object {reprlib.repr(odd[0])}")
     return array
+
+
+def _from_torch(tensor: Any) -> Any:
+    """It may be on a GPU, be part of a graph, or have a type that NumPy lacks."""
+    tensor = tensor.detach().cpu()
+    is_foreign = str(tensor.dtype).startswith(("torch.bfloat", "torch.float8"))
+    return (tensor.float() if is_foreign else tensor).numpy()
 
 
 def converted(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -17,7 +17,7 @@ from onnxreduce._core.words import count
 from onnxreduce._graph import protos
 from onnxreduce._inputs.convert import Lossy, as_array, converted
 from onnxreduce._inputs.declared import dtype_of
-from onnxreduce._inputs.fit import without_automatic_names
+from onnxreduce._inputs.fit import raw_type, without_automatic_names
 from onnxreduce._inputs.given import Given
 from onnxreduce._inputs.paths import read_paths
 from onnxreduce._inputs.samples import Samples, input_paths, words_in
@@ -39,7 +39,10 @@ def load_expected(
         )
     outputs = {each.name: each for each in model.graph.output}
     with _errors_of_expected():
-        read = read_paths(words_in(options.expected), list(outputs), "output")
+        read = itertools.chain(
+            (Given("expected", dict(each)) for each in options.expected_in_memory),
+            read_paths(words_in(options.expected), list(outputs), "output"),
+        )
         saved = list(itertools.islice(read, options.iterations))
     if len(saved) != len(samples.feeds):
         raise InputError(
@@ -47,7 +50,7 @@ def load_expected(
             f"{len(samples.feeds)}. Give the outputs of each."
         )
     known = protos.defined_names(model.graph)
-    by_sample = [_by_name(each, outputs) for each in saved]
+    by_sample = [_by_name(each, outputs, options) for each in saved]
     wanted = options.outputs or list(outputs)
     if any(each.keys().isdisjoint(wanted) for each in by_sample):
         raise InputError(f"--expected has none of the --outputs, {list(wanted)}. Save those.")
@@ -68,7 +71,7 @@ def _errors_of_expected() -> Iterator[None]:
         raise InputError(f"--expected takes the same files as --inputs. {error}") from error
 
 
-def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:
+def _by_name(given: Given, outputs: dict[str, ValueInfoProto], options: Options) -> Tensors:
     values = without_automatic_names(given.values, outputs)
     if isinstance(values, list):
         if len(values) != len(outputs):
@@ -85,7 +88,7 @@ def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:
     arrays = {}
     for name, value in values.items():
         try:
-            arrays[name] = _array(value, outputs.get(name))
+            arrays[name] = _array(value, outputs.get(name), options)
         except Lossy as reason:
             raise InputError(
                 f"{name!r} should be a tensor, but in {given.origin} {reason}."
@@ -93,7 +96,7 @@ def _by_name(given: Given, outputs: dict[str, ValueInfoProto]) -> Tensors:
     return arrays
 
 
-def _array(value: Any, declared: ValueInfoProto | None) -> np.ndarray:
+def _array(value: Any, declared: ValueInfoProto | None, options: Options) -> np.ndarray:
     """It keeps its own type: FP32 from PyTorch is the better measure of an FP16 output."""
     is_typed = declared is not None and bool(declared.type.tensor_type.elem_type)
     if isinstance(value, bytes):
@@ -101,10 +104,11 @@ def _array(value: Any, declared: ValueInfoProto | None) -> np.ndarray:
         shape = [dim if isinstance(dim, int) else -1 for dim in dims or ()]
         if declared is None or dims is None or shape.count(-1) > 1:
             raise Lossy("it is raw bytes, for which the model declares no shape. Save it as .npy")
-        size = abs(math.prod(shape)) * dtype_of(declared).itemsize
+        dtype = raw_type(declared, options.output_formats)
+        size = abs(math.prod(shape)) * dtype.itemsize
         if not size or len(value) % size or (-1 not in shape and len(value) != size):
             raise Lossy(f"it has {len(value):,} bytes, which do not fit {dims}")
-        return np.frombuffer(value, dtype_of(declared)).reshape(shape)
+        return np.frombuffer(value, dtype).reshape(shape)
     array = as_array(value)
     is_text = array.dtype.kind in "OSU"
     if array.dtype.kind not in "biufOSUV":

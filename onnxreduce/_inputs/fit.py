@@ -10,6 +10,7 @@ import numpy as np
 from onnx import ModelProto, ValueInfoProto
 
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.io_formats import LINEAR, TYPES, IOFormat
 from onnxreduce._core.options import Options
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.words import quoted
@@ -30,12 +31,21 @@ def without_automatic_names(
     return [values[name] for name in automatic]
 
 
+def raw_type(declared: ValueInfoProto, formats: Any) -> np.dtype:
+    """As for trtexec, a raw file holds a tensor in its I/O format."""
+    own = IOFormat.of((formats or {}).get(declared.name, LINEAR))
+    if not own.is_linear:
+        raise Lossy("it is raw bytes, which are read only in the layout chw. Save it as .npy")
+    return np.dtype(TYPES[own.type].numpy) if own.type else dtype_of(declared)
+
+
 class Fitter:
     """Turns a sample as the user gave it into the model's feeds, or says why it cannot."""
 
     def __init__(self, model: ModelProto, options: Options) -> None:
         self.inputs = {each.name: each for each in required_inputs(model)}
         self._weights = protos.constant_names(model.graph)
+        self._formats = options.input_formats
         dimensions = Dimensions(model)
         self._stated = dimensions.stated(options, "input_shapes")
         self._tuned_for = dimensions.stated(options, "opt_shapes")
@@ -119,7 +129,7 @@ class Fitter:
         for stated in (self._tuned_for, self._stated):
             if sizes := stated.get(declared.name):
                 dims = [a if b is None else b for a, b in zip(dims or sizes, sizes, strict=True)]
-        dtype = dtype_of(declared)
+        dtype = raw_type(declared, self._formats)
         shape = [dim for dim in dims or () if isinstance(dim, int)]
         if dtype.kind == "O":
             raise Lossy("it is raw bytes. Save strings as .npz or JSON")

@@ -14,6 +14,8 @@ _WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|-?\d+(\.\d+)?(e[-+]?\d+)?")
 # Shapes of any rank, and fused layers of any length, must read alike.
 _RUN_OF_BLANKS = re.compile(r"#(?:[\s,x+*'\"()\[\]{}:.-]*#)+")
+# The parser starts the names of its own layers and tensors with this.
+_MADE_UP = "ONNXTRT_"
 _LONGEST = 300
 
 
@@ -26,6 +28,7 @@ def signature(message: str, names: Set[str]) -> str:
         if word.startswith("\0"):
             return word[1:]
         is_name = word in names or word.strip(".:") in names or "/" in word or "\\" in word
+        is_name = is_name or _MADE_UP in word
         return "#" if is_name or _extends_a_name(word, names) else _NUMBER.sub("#", word)
 
     text = _QUOTED.sub(blank_quoted, _BRACKETED.sub("#", message.strip()[: 20 * _LONGEST]))

@@ -12,9 +12,10 @@ from typing import IO, Any
 import numpy as np
 
 from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE, TWIN
-from onnxreduce._report import commands
-from onnxreduce._report.commands import EXPECTED_JSON, INPUTS_JSON, ReproCommand
+from onnxreduce._report.command_line import ReproCommand
 from onnxreduce._report.finding import Finding
+from onnxreduce._report.polygraphy import EXPECTED_JSON, INPUTS_JSON
+from onnxreduce._report.trtexec import EXPECTED_BIN, binary_inputs, raw_type
 
 GITHUB_BYTES = 25_000_000
 
@@ -46,7 +47,9 @@ def contents(finding: Finding, steps: list[ReproCommand], log: str) -> dict[str,
     about |= {INPUTS_JSON: "the inputs, for Polygraphy"} if INPUTS_JSON in reads else {}
     if EXPECTED_JSON in reads:
         about[EXPECTED_JSON] = "the reference's outputs, for Polygraphy"
-    about |= {"input_*.bin": "the inputs as raw bytes"} if "input_0.bin" in reads else {}
+    if not reads.isdisjoint(binary_inputs(finding.case).values()):
+        about["input_*.bin"] = "the inputs as raw bytes"
+    about |= {EXPECTED_BIN: "the right output as raw bytes"} if EXPECTED_BIN in reads else {}
     about |= {"build.log": "the verbose log of a failing build"} if log else {}
     return about | {
         "repro.py": "a script that shows the failure",
@@ -106,12 +109,11 @@ def _tool_inputs(finding: Finding, wanted: set[str]) -> Iterator[tuple[str, byte
         }
         results = {"lst": [["reference", [run]]], "polygraphy_class": "RunResults"}
         yield EXPECTED_JSON, json.dumps(results).encode()
-    # trtexec copies bytes, so they must be of the type that the engine narrows an input to.
-    narrow = {"float64": "float32"} | ({"int64": "int32"} if finding.before_tensorrt_10 else {})
-    for name, file in commands.binary_inputs(case).items():
+    raw = {file: (name, case.feeds) for name, file in binary_inputs(case).items()}
+    raw[EXPECTED_BIN] = finding.failure.output or "", finding.evidence.expected
+    for file, (name, values) in raw.items():
         if file in wanted:
-            value = case.feeds[name]
-            yield file, value.astype(narrow.get(value.dtype.name, value.dtype)).tobytes()
+            yield file, values[name].astype(raw_type(finding, name, values[name])).tobytes()
 
 
 def _for_polygraphy(value: np.ndarray) -> dict[str, Any]:

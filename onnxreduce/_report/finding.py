@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from onnxreduce._core import routes
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.results import Result
@@ -121,10 +122,14 @@ class Finding:
             return None
         is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
         override = [("NVIDIA_TF32_OVERRIDE", "0")] if is_overridden and side.runtime == TRT else []
+        override += (
+            [(routes.VARIABLE, self.target["switches"])] if "switches" in self.target else []
+        )
         side = suited_to(self.case, side)
         return side.having(
             plugins=tuple(f"./{Path(each).name}" for each in side.settings.plugins),
             timing_cache=TIMING_CACHE if self.result.needs_timing_cache else None,
+            editable_timing_cache=self.result.timing_cache_is_editable,
             calibration_cache=side.settings.calibration and CALIBRATION_CACHE,
             environment=(*override, *side.settings.environment),
             tensorrt_package=self.target.get("package"),

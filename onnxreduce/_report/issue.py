@@ -9,7 +9,7 @@ from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET, Experiment, Result
 from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.words import count
 from onnxreduce._report import values, wording
-from onnxreduce._report.commands import ReproCommand
+from onnxreduce._report.command_line import ReproCommand
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import listing
 from onnxreduce._report.markdown import block, bullets, fields, folded, paragraphs, table, text
@@ -186,8 +186,10 @@ def _description(finding: Finding, command: ReproCommand) -> str:
     rows = finding.legend.rows
     width = max((len(short) for short, _ in rows), default=0)
     legend = "\n".join(f"{short:{width}}  {wording.line(own)}" for short, own in rows)
+    opening = [wording.symptom(finding), result.appearance]
+    opening.insert(len(opening) if finding.is_mismatch else 0, wording.cure(result))
     return paragraphs(
-        text(f"{wording.symptom(finding)} {result.appearance}"),
+        text(" ".join(filter(None, opening))),
         "" if finding.is_mismatch else block(finding.failure.message.strip()),
         block(listing(finding.case, finding.legend, _GRAPH), _GRAPH + 500),
         "To see it, unzip `bundle.zip` and run:",

@@ -5,7 +5,7 @@ from functools import partial
 
 from onnxreduce._graph import protos
 from onnxreduce._report import charts, values, wording
-from onnxreduce._report.commands import ReproCommand
+from onnxreduce._report.command_line import ReproCommand
 from onnxreduce._report.drawing import drawing
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import listing

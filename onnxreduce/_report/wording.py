@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from onnxreduce._core import routes
 from onnxreduce._core.files import TWIN
 from onnxreduce._core.reasons import reason
 from onnxreduce._core.results import (
@@ -96,7 +97,10 @@ def title(result: Result) -> str:
     if result.diagnosis and result.diagnosis.verdict == "unsupported":
         return f"{runtime(result)} does not support this {where}{because}"
     gpu = result.environment["target"].get("gpu")
-    return f"{what} in {runtime(result)} for {where}{f' on {gpu}' if gpu else ''}{because}"
+    where += f" on {gpu}" if gpu else ""
+    if result.diagnosis and result.diagnosis.switches:
+        where += f" ({line(routes.passes_of(result.diagnosis.switches))})"
+    return f"{what} in {runtime(result)} for {where}{because}"
 
 
 def verdict(result: Result) -> tuple[str, str]:
@@ -126,6 +130,12 @@ def symptom(finding: Finding) -> str:
         f"'{line(finding.legend[failure.output])}': {subject}{line(failure.message, 500)}."
         f"{rounding}"
     )
+
+
+def cure(result: Result) -> str:
+    """A sentence for the top of a report, if switches of the compiler cure the failure."""
+    switches = result.diagnosis.switches if result.diagnosis else ()
+    return f"It passes with the build route {' '.join(switches)}." if switches else ""
 
 
 def reference(result: Result | FixResult) -> str:

@@ -18,7 +18,8 @@ from onnxreduce._core.results import Result
 from onnxreduce._graph import protos, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._report import bundle, issue, record
-from onnxreduce._report.commands import ReproCommand, commands
+from onnxreduce._report.command_line import ReproCommand
+from onnxreduce._report.commands import commands
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.page import pages
 from onnxreduce._report.privacy import Scrubber

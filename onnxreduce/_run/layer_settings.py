@@ -5,11 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from onnx.helper import tensor_dtype_to_np_dtype
 
+from onnxreduce._core import io_formats
 from onnxreduce._core.calibration import Calibration
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.io_formats import IOFormat
 from onnxreduce._core.patterns import matching, spelled_out
-from onnxreduce._core.settings import DEFAULTS, ROWS, Settings, flag_of
+from onnxreduce._core.settings import (
+    DEFAULTS,
+    FORMAT_SETTINGS,
+    ROWS,
+    BuilderSettings,
+    Settings,
+    flag_of,
+)
 from onnxreduce._core.side import Side
 from onnxreduce._core.words import suggestion
 from onnxreduce._graph import ops, protos
@@ -62,6 +72,11 @@ def suited_to(case: Case, side: Side) -> Side:
     for setting in VALUE_BOUNDS:
         if bounds := getattr(settings, setting):
             side = side.having(**{setting: bounds_of(case.feeds, bounds)})
+    for setting in FORMAT_SETTINGS:
+        if formats := getattr(settings, setting):
+            side = side.having(**{setting: formats_within(case, setting, formats, settings)})
+    if not (side.settings.layer_precisions or side.settings.layer_output_types):
+        side = side.having(exact_layers=False)
     if settings.calibration:
         calibration = settings.calibration.within(protos.all_names(case.model))
         if calibration.scales and settings.calibration_cache:
@@ -69,6 +84,26 @@ def suited_to(case: Case, side: Side) -> Side:
         side = side.having(calibration=None, calibration_cache=None)
     # With neither Q/DQ nor scales, INT8 would ask for a calibrator.
     return side.having(int8=False) if settings.int8 and not ops.has_qdq(case.model) else side
+
+
+def formats_within(
+    case: Case, setting: str, formats: Mapping[str, str], flags: BuilderSettings
+) -> dict[str, str] | None:
+    """Those for the case's own inputs or outputs. A lower precision goes when its flag does."""
+    graph = case.model.graph
+    kept = {}
+    for name in protos.names(graph.input if setting == "input_formats" else graph.output):
+        if name in formats:
+            kind = IOFormat.of(formats[name]).type
+            if kind not in ("fp16", "bf16") or getattr(flags, kind) or kind == io_type(case, name):
+                kept[name] = formats[name]
+    return kept or None
+
+
+def io_type(case: Case, name: str) -> str | None:
+    """The type of an input or output as an I/O format names it."""
+    element = case.element_type(name)
+    return io_formats.type_for(tensor_dtype_to_np_dtype(element).name) if element else None
 
 
 def bounds_of(inputs: Container[str], bounds: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -83,7 +118,7 @@ def renamed(side: Side, new_names: Mapping[str, str]) -> Side:
             pins = spelled_out(types, new_names.keys())
             pins = {new_names[old]: each for old, each in pins.items()}
             side = side.having(**{setting: pins or None})
-    for setting in VALUE_BOUNDS:
+    for setting in (*VALUE_BOUNDS, *FORMAT_SETTINGS):
         if bounds := getattr(side.settings, setting):
             side = side.having(
                 **{setting: {new_names[n]: bounds[n] for n in bounds if n in new_names}}
@@ -109,6 +144,7 @@ def fp32_pins(case: Case, names: Set[str], own: Settings) -> dict[str, Any]:
         "precision_constraints": "obey",
         "layer_precisions": {**(own.layer_precisions or {}), **layers},
         "layer_output_types": {**(own.layer_output_types or {}), **outputs} or None,
+        **({"exact_layers": False} if own.exact_layers else {}),
     }
 
 

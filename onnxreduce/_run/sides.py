@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
+from onnxreduce._core import routes
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.options import Options, python_words
@@ -66,7 +67,8 @@ def runner_settings(case: Case, side: Side) -> dict[str, Any]:
             if not all(isinstance(dim, int) for dim in protos.dims(case.types[name]) or ()):
                 settings["profile"].setdefault(name, (value.shape,) * 3)
     # NumPy lacks BF16 and all of ONNX's later types.
-    if max(case.element_types, default=0) >= TensorProto.BFLOAT16:
+    has_bf16 = any(kind == "BF16" for kind, _ in settings.get("io_formats", {}).values())
+    if has_bf16 or max(case.element_types, default=0) >= TensorProto.BFLOAT16:
         settings["narrow_types"] = True
     return settings
 
@@ -152,6 +154,16 @@ class Sides:
         return bool(self.traits.get("times_tactics"))
 
     @property
+    def edits_timings(self) -> bool:
+        """Whether the target's timing cache is editable. Only then does it fix a build's tactics.
+
+        A cache of the user's is read as their own build reads it.
+        """
+        own = self.given.settings
+        is_ours = bool(self.traits.get("has_editable_cache")) and not own.timing_cache
+        return is_ours or own.editable_timing_cache
+
+    @property
     def baseline_times_tactics(self) -> bool:
         details = self._described(self.baseline) if self.baseline.runtime == TRT else {}
         return bool(details.get("traits", {}).get("times_tactics"))
@@ -187,6 +199,8 @@ class Sides:
         least, limit = 0 if is_target else FIRST_TIMEOUT, self.time_limit
         if not is_target and self.given.runtime != ORT:
             case = with_exact_kernels(case)
+        if is_target and self.edits_timings:
+            side = side.having(editable_timing_cache=True)
         with nullcontext(path) if path else self.scratch.model_file(case) as model:
             settings = runner_settings(case, side)
             is_timed = self.times_tactics if is_target else self.baseline_times_tactics
@@ -197,6 +211,9 @@ class Sides:
             run = self.workers.run(side, request, lambda: timeout or max(limit.seconds, least))
         if "timings" in run.details and not side.settings.retime:
             self._shared_timings(side).update(run.details["timings"])
+        if side.settings.build_route and (ignored := _ignored_switches(side, run.log)):
+            message = f"TensorRT ignores {ignored} in --build-route. Correct it, or leave it out"
+            return replace(run, problem="unfit", message=message)
         return run
 
     def run_or_widen(self, case: Case, side: Side, store: Path | None = None) -> Run:
@@ -273,6 +290,10 @@ class Sides:
         if side.pool not in self._descriptions:
             self._descriptions[side.pool] = self.workers.describe(side)
         return self._descriptions[side.pool]
+
+
+def _ignored_switches(side: Side, log: str) -> str:
+    return " ".join(e for e in routes.ignored_in(log) if e in side.settings.build_route.split())
 
 
 def _for_reports(described: dict[str, Any]) -> dict[str, Any]:

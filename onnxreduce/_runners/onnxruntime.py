@@ -26,6 +26,7 @@ NARROW_TYPES = {
     "tensor(float8e5m2fnuz)": (20, "float8_e5m2fnuz"),
     "tensor(float8e8m0)": (24, "float8_e8m0fnu"),
 }
+MISSING_TENSORRT = re.compile(r"(libnv(?:infer|onnxparser)\w*\.so\.(\d+)): cannot open")
 PLAIN_TENSOR = re.compile(r"tensor\((bool|double|float(16)?|u?int(8|16|32|64))\)")
 
 
@@ -156,9 +157,15 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
     provider, _ = choose_provider(ort, {"provider": "cpu", **settings})
     try:
         run_onnxruntime(PROBE, {"x": np.zeros(1, np.float32)}, settings, nullcontext)
-    except OSError:
-        raise
     except Exception as error:
+        if missing := MISSING_TENSORRT.search(f"{error} {log()}"):
+            raise OSError(
+                f"ONNX Runtime {ort.__version__}'s TensorRT provider works only with TensorRT "
+                f"{missing[2]}, and cannot find {missing[1]}. Install that release (pip install "
+                f"'tensorrt=={missing[2]}.*'), and put its tensorrt_libs folder on LD_LIBRARY_PATH."
+            ) from error
+        if isinstance(error, OSError):
+            raise
         raise OSError(f"ONNX Runtime does not work with {provider}: {error}") from error
     names = ("onnxruntime", "onnxruntime-gpu")
     return {

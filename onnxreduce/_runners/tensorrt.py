@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import importlib
+import os
 import re
 from functools import lru_cache
 from importlib.util import find_spec
@@ -17,6 +18,8 @@ import numpy as np
 SEE_LOG = " Any detail is in the log."
 # Output buffers start out full of one of these bytes, so that what is never written shows.
 FILLS = 0x5A, 0xA5
+# The parser notes on each layer which node it comes from.
+NODE_IN_METADATA = re.compile(r"\[ONNX Layer: (.*?)(?: \| |\](?=$|[\x1e\x1f\n]|\[ONNX Layer))")
 
 
 def build_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
@@ -34,13 +37,21 @@ def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 
 def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     network = create_network(trt, settings)
-    parser = trt.OnnxParser(network, logger_of(trt))
+    parser = create_parser(trt, network, settings)
     with stage("parse"):
         parsed = parser.parse_from_file(model)
     if not parsed:
         require(parser.num_errors > 0, "The parser gave no reason.")
         raise ModelError(parser_message(parser.get_error(0)))
     return network, parser
+
+
+def create_parser(trt: Any, network: Any, settings: Any) -> Any:
+    parser = trt.OnnxParser(network, logger_of(trt))
+    if "parser_flags" in settings:
+        for name, on in settings["parser_flags"].items():
+            (parser.set_flag if on else parser.clear_flag)(getattr(trt.OnnxParserFlag, name))
+    return parser
 
 
 def parser_message(error: Any) -> str:
@@ -67,6 +78,16 @@ def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
     if "config" in settings:
         for name, value in settings["config"].items():
             setattr(config, name, value)
+    if "levels" in settings:
+        for name, level in settings["levels"].items():
+            setattr(config, name, getattr(getattr(trt, name.title().replace("_", "")), level))
+    if "preview" in settings:
+        for name, on in preview_features(trt, settings["preview"]).items():
+            config.set_preview_feature(getattr(trt.PreviewFeature, name), on)
+    if "build_route" in settings:
+        take_route(config, settings["build_route"])
+    if "io_formats" in settings:
+        set_formats(trt, network, settings["io_formats"])
     if "memory_pools" in settings:
         for name, size in settings["memory_pools"].items():
             config.set_memory_pool_limit(getattr(trt.MemoryPoolType, name), size)
@@ -75,12 +96,12 @@ def configure(trt: Any, network: Any, feeds: Any, settings: Any) -> Any:
     if "dla_core" in settings:
         config.default_device_type, config.DLA_core = trt.DeviceType.DLA, settings["dla_core"]
     if "layer_precisions" in settings:
-        for layer, kind in named_layers(trt, network, settings["layer_precisions"]):
-            layer.precision = kind
+        for layer, kind in named_layers(network, "layer_precisions", settings):
+            layer.precision = getattr(trt.DataType, kind)
     if "layer_output_types" in settings:
-        for layer, kind in named_layers(trt, network, settings["layer_output_types"]):
+        for layer, kind in named_layers(network, "layer_output_types", settings):
             for index in range(layer.num_outputs):
-                layer.set_output_type(index, kind)
+                layer.set_output_type(index, getattr(trt.DataType, kind))
     if "calibration" in settings:
         config.int8_calibrator = calibrator_of(trt, settings["calibration"])
     if "timing_cache" in settings:
@@ -119,17 +140,50 @@ def tactic_mask(trt: Any, config: Any, sources: Any) -> int:
     return int(mask)
 
 
-def named_layers(trt: Any, network: Any, types: Any) -> Any:
-    """The layers that have a type, with it. As in trtexec, * matches only floating-point layers."""
+def preview_features(trt: Any, features: Any) -> dict[str, bool]:
+    """+NAME and -NAME change the default features. Plain names replace them."""
+    if all(each[0] in "+-" for each in features):
+        return {each[1:]: each[0] == "+" for each in features}
+    return {name: name in features for name in trt.PreviewFeature.__members__}
+
+
+def take_route(config: Any, route: str) -> None:
+    if getattr(config, "all_build_routes", ""):
+        config.build_route = route
+    else:  # The compiler reads this variable at each build.
+        os.environ["__LUNOWUD"] = f"{os.environ.get('__LUNOWUD', '')} {route}".strip()
+
+
+def set_formats(trt: Any, network: Any, formats: Any) -> None:
+    tensors = [*map(network.get_input, range(network.num_inputs))]
+    tensors += map(network.get_output, range(network.num_outputs))
+    for tensor in (each for each in tensors if each.name in formats):
+        kind, layouts = formats[tensor.name]
+        if kind and kind != tensor.dtype.name:
+            tensor.dtype = getattr(trt.DataType, kind)
+        tensor.allowed_formats = sum({1 << int(getattr(trt.TensorFormat, e)) for e in layouts})
+
+
+def named_layers(network: Any, key: str, settings: Any) -> Any:
+    """The layers to which this setting gives a type, each with that type.
+
+    A node can become several layers, of which one at most has its name. As in trtexec, a layer
+    that is not named itself gets a type only if it is a floating-point one.
+    """
+    types = settings[key]
     wild = {re.escape(name).replace(r"\*", ".*"): types[name] for name in types if "*" in name}
     for layer in map(network.get_layer, range(network.num_layers)):
+        names = [layer.name]
+        if "exact_layers" not in settings:
+            names += NODE_IN_METADATA.findall(getattr(layer, "metadata", ""))
         kinds = [types[layer.name]] if layer.name in types else []
         tensors = [*map(layer.get_output, range(layer.num_outputs))]
         tensors += map(layer.get_input, range(min(1, layer.num_inputs)))
         if all(each and each.dtype.name in ("FLOAT", "HALF", "BF16") for each in tensors):
-            kinds += [kind for pattern, kind in wild.items() if re.fullmatch(pattern, layer.name)]
+            kinds += [types[name] for name in names if name in types]
+            kinds += [wild[each] for each in wild if any(re.fullmatch(each, n) for n in names)]
         if kinds:
-            yield layer, getattr(trt.DataType, kinds[0])
+            yield layer, kinds[0]
 
 
 @lru_cache(maxsize=1)
@@ -164,6 +218,8 @@ def load_engine(plan: Any, settings: Any, stage: Any) -> Any:
     runtime = runtime_of(load_tensorrt(settings))
     if "dla_core" in settings:
         runtime.DLA_core = settings["dla_core"]
+    if "host_code" in settings:
+        runtime.engine_host_code_allowed = True  # A version-compatible engine holds its runtime.
     with stage("load"):
         return require(runtime.deserialize_cuda_engine(plan), "The engine could not be loaded.")
 
@@ -229,11 +285,16 @@ def execute(
                 accepted = context.set_input_shape(name, array.shape)
                 require(accepted, f"The engine refused the shape of '{name}'.")
         elif -1 in tuple(context.get_tensor_shape(name)):
+            if "io_formats" in settings:
+                if engine.get_tensor_format(name).name != "LINEAR":
+                    raise NotImplementedError(f"{name!r} has a layout, and no size before the run")
             context.set_output_allocator(name, buffers)
             continue
         else:
             array = np.empty(tuple(context.get_tensor_shape(name)), dtype)
             array.reshape(-1).view(np.uint8).fill(buffers.fill)
+        if "io_formats" in settings:
+            array = in_layout(engine, name, array)
         arrays[name], address = array, array.ctypes.data
         if engine.get_tensor_location(name) != trt.TensorLocation.HOST:
             address = buffers.reallocate_output(name, 0, array.nbytes)
@@ -249,7 +310,33 @@ def execute(
         array = arrays[name]
         if name in buffers.addresses and array.nbytes:
             checked(cu.cuMemcpyDtoH(array.ctypes.data, buffers.addresses[name], array.nbytes))
+        if "io_formats" in settings:
+            if name not in buffers.shapes:
+                arrays[name] = array[places_of(engine, name, context.get_tensor_shape(name))[0]]
     return {name: arrays[name] for name in outputs}
+
+
+def in_layout(engine: Any, name: str, array: Any) -> Any:
+    places, size = places_of(engine, name, array.shape)
+    buffer = np.zeros(size, array.dtype)
+    buffer[places] = array
+    return buffer
+
+
+def places_of(engine: Any, name: str, shape: Any) -> tuple[Any, int]:
+    """Where each value lies in a buffer of the engine's layout, and that buffer's length."""
+    shape, layout = tuple(shape), engine.get_tensor_format(name).name
+    parts = re.fullmatch(r"(C?)(D?HW)C?(\d*)", layout)
+    if not parts:
+        size = int(np.prod(shape))
+        return np.arange(size).reshape(shape), size
+    axis, width = len(shape) - len(parts[2]) - 1, int(parts[3] or 1)
+    outer, channels, spatial = shape[:axis], shape[axis], shape[axis + 1 :]
+    padded = -(-channels // width) * width
+    width = width if parts[1] else padded  # With channels last, all of them are one vector.
+    places = np.arange(np.prod([*outer, padded, *spatial])).reshape(*outer, -1, *spatial, width)
+    places = np.moveaxis(places, -1, axis + 1).reshape(*outer, padded, *spatial)
+    return places.take(range(channels), axis), places.size
 
 
 def device_buffers(trt: Any, cu: Any, fill: int) -> Any:

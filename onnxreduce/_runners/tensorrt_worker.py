@@ -6,6 +6,7 @@ None of it goes into repro.py, which builds from nothing.
 from __future__ import annotations
 
 import json
+import os
 import re
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -14,7 +15,9 @@ import numpy as np
 
 from . import tensorrt as runner
 from .tensorrt import ModelError, checked, cuda_driver
-from .tensorrt_worker_log import explain as explain
+from .tensorrt_worker_debug import ListeningEngine
+from .tensorrt_worker_log import reason_in_log
+from .tensorrt_worker_setup import OWN_ROUTE, ROUTE_VARIABLE
 from .tensorrt_worker_setup import describe as describe
 
 _TIMED_RUNS = 10
@@ -35,6 +38,10 @@ class _Kept:
     layer_names: Any = None
     pinned: Any = None
     refused: Any = None
+    layer_types: Any = None
+    """By setting, the type that each layer got, under the parser's name for the layer."""
+    workspace = 0
+    """The limit of the latest build, in bytes."""
 
 
 class _OneContext:
@@ -110,7 +117,11 @@ def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple
     trt = runner.load_tensorrt(settings)
     detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
     engine = _engine(model, feeds, {**settings, "config": detailed}, stage)
-    return runner.run_engine(engine, feeds, settings, stage), {"layers": _layers(engine, settings)}
+    details: dict[str, Any] = {"layers": _layers(engine, settings)}
+    if "debug_tensors" in settings:
+        engine = ListeningEngine(trt, engine)
+        details["debug_tensors"] = engine.tensors
+    return runner.run_engine(engine, feeds, settings, stage), details
 
 
 def timer_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
@@ -123,15 +134,25 @@ def timer_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     return seconds
 
 
+def explain(message: str, log: str) -> str:
+    return reason_in_log(message, log, _room)
+
+
+def _room() -> int:
+    """The bytes that a tactic of the latest build could have had."""
+    status, free, _ = cuda_driver().cuMemGetInfo()
+    return 0 if int(status) else min(int(free), _Kept.workspace)
+
+
 def handover() -> dict[str, Any]:
     """What was learnt from the request that has just ended, even if its build failed."""
-    found = {name: getattr(_Kept, name) for name in ("layer_names", "pinned", "refused")}
-    found = {name: each for name, each in found.items() if each}
+    names = "layer_names", "pinned", "refused", "layer_types"
+    found = {name: getattr(_Kept, name) for name in names if getattr(_Kept, name)}
     if _Kept.in_use:
         began_empty, cache = _Kept.in_use
         found["timings"] = bytes(cache.serialize())
         _Kept.timings[began_empty] = found["timings"], cache
-    _Kept.in_use = _Kept.layer_names = _Kept.pinned = _Kept.refused = None
+    _Kept.in_use = _Kept.layer_names = _Kept.pinned = _Kept.refused = _Kept.layer_types = None
     return found
 
 
@@ -168,24 +189,38 @@ def _keep_engine(settings: Any, engine: Any, feeds: Any) -> None:
 def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     """None if `stop_after` has ended the build early, with no error up to there."""
     trt = runner.load_tensorrt(settings)
+    # An earlier build may have added its route.
+    os.environ.pop(ROUTE_VARIABLE, None)
+    os.environ.update({ROUTE_VARIABLE: OWN_ROUTE} if OWN_ROUTE else {})
     network, _parser = _parsed(trt, model, settings, stage)
     inputs = map(network.get_input, range(network.num_inputs))
     names = [each.name for each in inputs if each.is_shape_tensor and each.name in feeds]
     _Kept.pinned = [name for name in names if _has_one_value(name, feeds[name], settings)]
+    _Kept.layer_types = {
+        key: {layer.name: kind for layer, kind in runner.named_layers(network, key, settings)}
+        for key in settings.keys() & {"layer_precisions", "layer_output_types"}
+    }
     if settings.get("stop_after") == "parse":
         return None
+    if "debug_tensors" in settings:
+        network.mark_unfused_tensors_as_debug_tensors()
     config = runner.configure(trt, network, feeds, settings)
+    _Kept.workspace = config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE)
     if settings.get("stop_after") == "optimize":
         return _plan_up_to_timing(trt, network, config, stage)
     if "timings" in settings:
         _use_timings(config, settings["timings"])
+    for key, tactic in settings.get("tactics", ()):
+        entry = trt.TimingCacheKey.parse(key), trt.TimingCacheValue(tactic, 1.0)
+        if not (_Kept.in_use and _Kept.in_use[1].update(*entry)):
+            raise NotImplementedError("the timing cache does not take another tactic")
     return runner.build_plan(trt, network, config, stage)
 
 
 def _parsed(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     """As `parse_network`, and it keeps every error that names a node."""
     network = runner.create_network(trt, settings)
-    parser = trt.OnnxParser(network, runner.logger_of(trt))
+    parser = runner.create_parser(trt, network, settings)
     with stage("parse"):
         if parser.parse_from_file(model):
             return network, parser

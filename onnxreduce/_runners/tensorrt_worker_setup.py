@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 from contextlib import nullcontext
 from importlib.util import find_spec
@@ -12,7 +13,12 @@ import numpy as np
 
 from . import tensorrt as runner
 from .tensorrt import ModelError, checked, cuda_driver, is_always_strongly_typed
-from .tensorrt_worker_log import explain, missing_gpu
+from .tensorrt_worker_log import missing_gpu, reason_in_log
+
+ROUTE_VARIABLE = "__LUNOWUD"
+OWN_ROUTE = os.environ.get(ROUTE_VARIABLE, "")
+"""The switches that the user's environment gives every build."""
+_FOR_ANY_NETWORK = {"strongly_typed", "config", "levels", "preview", "host_code"}
 
 
 def describe(settings: Any, log: Any) -> dict[str, Any]:
@@ -39,6 +45,7 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         "strongly_typed": "strongly_typed" in settings or is_always_strongly_typed(trt),
         "tf32": allows_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0",
     }
+    details.update({"switches": OWN_ROUTE} if OWN_ROUTE else {})
     if not (settings.get("build_only") and is_rtx):
         details.update(_describe_gpu(is_rtx))
     details["traits"] = traits = {
@@ -46,6 +53,9 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         "has_levels": hasattr(trt.IBuilderConfig, "builder_optimization_level"),
         "has_strong_typing": hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"),
         "has_weak_typing": not is_always_strongly_typed(trt),
+        "has_bf16": hasattr(trt.BuilderFlag, "BF16"),
+        "has_editable_cache": not is_rtx and hasattr(trt.BuilderFlag, "EDITABLE_TIMING_CACHE"),
+        "has_debug_tensors": hasattr(trt.IExecutionContext, "unfused_tensors_debug_state"),
         "dynamic_plugins": [
             os.path.basename(path)
             for path in settings.get("plugins", ())
@@ -57,10 +67,12 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         try:
             _self_test(trt, settings)
         except Exception as error:
+            has_flags = "flags" in settings or not _FOR_ANY_NETWORK.isdisjoint(settings)
             raise OSError(
                 f"{release} cannot handle even a one-layer network on "
-                f"{details.get('gpu', 'this machine')}: {explain(str(error), log())} "
-                "Install a release that supports it."
+                f"{details.get('gpu', 'this machine')}: {reason_in_log(str(error), log())} "
+                "Install a release that supports it"
+                + (", or try without the builder's flags." if has_flags else ".")
             ) from error
     return details
 
@@ -71,9 +83,9 @@ def _require_features(trt: Any, settings: Any, release: str) -> None:
             raise OSError(f"{release} has no {what}. {advice}")
 
     is_weak = not is_always_strongly_typed(trt)
-    for flag in settings.get("flags", {}):
-        is_known = hasattr(trt.BuilderFlag, flag)
-        if flag in ("FP16", "BF16", "INT8"):
+    for flag in [*settings.get("flags", {}), *(["BEST"] if "best" in settings else [])]:
+        is_known = flag == "BEST" or hasattr(trt.BuilderFlag, flag)
+        if flag in ("FP16", "BF16", "INT8", "FP8", "INT4", "BEST"):
             require(
                 is_weak,
                 f"--{flag.lower()}: it takes precisions from the model",
@@ -86,15 +98,24 @@ def _require_features(trt: Any, settings: Any, release: str) -> None:
         for kind in settings.get(key, {}).values():
             require(is_weak, f"--{key.replace('_', '-')}: it takes precisions from the model")
             require(hasattr(trt.DataType, kind), f"type {kind}")
-    if "strongly_typed" in settings:
-        require(hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"), "strong typing")
-    for attribute in settings.get("config", {}):
+    for key, what in (("strongly_typed", "strong typing"), ("build_route", "build routes")):
+        if key in settings:
+            require(hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"), what)
+    for attribute in (*settings.get("config", ()), *settings.get("levels", ())):
         require(hasattr(trt.IBuilderConfig, attribute), attribute.replace("_", " "))
+    if "parser_flags" in settings:
+        require(hasattr(trt, "OnnxParserFlag"), "choice of InstanceNormalization")
     if "timing_cache" in settings:
         require(trt.__name__ == "tensorrt", "working timing cache")
-    known = trt.TacticSource.__members__
-    for source in (e.lstrip("+-") for e in settings.get("tactic_sources", ()) if e != "NONE"):
-        require(source in known, f"tactic source {source}", f"It has {', '.join(known)}.")
+    members = {
+        "tactic source": settings.get("tactic_sources", ()),
+        "preview feature": settings.get("preview", ()),
+        **{name.replace("_", " "): [each] for name, each in settings.get("levels", {}).items()},
+    }
+    for what, names in members.items():
+        for name in (each.lstrip("+-") for each in names if each != "NONE"):
+            known = getattr(trt, what.title().replace(" ", "")).__members__
+            require(name in known, f"{what} {name}", f"It has {', '.join(known)}.")
 
 
 def _try_settings(trt: Any, settings: Any, release: str) -> dict[str, Any]:
@@ -118,16 +139,34 @@ def _try_settings(trt: Any, settings: Any, release: str) -> dict[str, Any]:
                 f"{settings['timing_cache']} is no timing cache of {release} on this GPU. Name "
                 "one that was made here, or leave it out."
             )
-    if "tactic_sources" not in settings:
-        return {}
-    mask = runner.tactic_mask(trt, config, settings["tactic_sources"])
-    sources = trt.TacticSource.__members__.items()
-    return {"tactic_sources": ["-+"[mask >> int(bit) & 1] + name for name, bit in sources]}
+    traits: dict[str, Any] = {"switches": _listed_switches(config)}
+    for name in (each.partition("=")[0] for each in settings.get("build_route", "").split()):
+        if traits["switches"] and name not in traits["switches"]:
+            raise OSError(f"{release} has no switch {name}. trtexec --helpBuildRoute lists them.")
+    if "tactic_sources" in settings:
+        mask = runner.tactic_mask(trt, config, settings["tactic_sources"])
+        sources = trt.TacticSource.__members__.items()
+        traits["tactic_sources"] = ["-+"[mask >> int(bit) & 1] + name for name, bit in sources]
+    if "preview" in settings:
+        features = trt.PreviewFeature.__members__.items()
+        are_on = {name: config.get_preview_feature(each) for name, each in features}
+        are_on.update(runner.preview_features(trt, settings["preview"]))
+        traits["preview"] = ["-+"[is_on] + name for name, is_on in are_on.items()]
+    return traits
+
+
+def _listed_switches(config: Any) -> dict[str, str]:
+    """The default of each switch for a build route. There are none before 11.1, nor on RTX."""
+    listed = json.loads(getattr(config, "all_build_routes", "") or "{}").get("tuner_options", ())
+    return {each["option"]: str(each.get("default_value", "")) for each in listed}
 
 
 def _self_test(trt: Any, settings: Any) -> None:
-    """A release that builds for a GPU may still refuse to run on it."""
-    plain = {"package": trt.__name__}
+    """A release may build for a GPU and refuse to run on it, or fail any build with some flag."""
+    plain = {key: settings[key] for key in settings.keys() & _FOR_ANY_NETWORK}
+    # INT8 would ask for scales.
+    flags = {name: on for name, on in settings.get("flags", {}).items() if name != "INT8"}
+    plain.update(package=trt.__name__, flags=flags)
     feeds, network = {"x": np.array([[1, 2], [3, 4]], "f4")}, runner.create_network(trt, plain)
     # Classic TensorRT would spend seconds on compiling kernels for any arithmetic.
     layer = network.add_shuffle(network.add_input("x", trt.float32, (2, 2)))

@@ -43,6 +43,7 @@ from onnxreduce._run.sides import Sides
 from onnxreduce._run.workers import Workers, temporary_workers
 from onnxreduce._session.check_probe import CheckProbe
 from onnxreduce._session.further_inputs import FurtherInputs
+from onnxreduce._session.implied_settings import implied_settings
 from onnxreduce._session.shape_inputs import ranges_of_the_samples
 from onnxreduce._session.unsuitable_settings import require_frozen_inputs, require_two_sides
 
@@ -68,7 +69,9 @@ class Session:
             workers.warm(side)
 
         proto, self.weights_digest, self.exported_from = load(model, scratch)
-        self.options = options = without_wildcards(options, proto)
+        options = without_wildcards(options, proto)
+        implied, notes = implied_settings(options, proto, sides)
+        self.options = options = replace(options, **implied)
         self.samples = load_samples(proto, inputs, options)
         self.cases = [Case(proto, e, profile_for(proto, e, options)) for e in self.samples.feeds]
         first = self.cases[0]
@@ -78,7 +81,7 @@ class Session:
         self.conversion: Conversion | None = None
         require_frozen_inputs(options.freeze, self.samples)
 
-        target, notes = layer_settings.admitted(first, sides.target)
+        target, remarks = layer_settings.admitted(first, sides.target.having(**implied))
         sides = replace(sides, target=target, given=target)
         if ranges := ranges_of_the_samples(self.cases, sides):
             self.options = options = replace(options, **ranges)
@@ -86,7 +89,7 @@ class Session:
         metric = Metric(
             options, sides, set(protos.names(proto.graph.output)), _task(options, proto)
         )
-        self.notes = [*self.samples.notes, *notes]
+        self.notes = [*self.samples.notes, *notes, *remarks]
         self.notes += metric.admit(first) if options.check is None else []
         self.notes += require_two_sides(sides, first)
         reference = self._reference(metric)

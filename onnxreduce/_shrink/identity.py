@@ -16,8 +16,13 @@ def by_operators(result: Result) -> str:
 
 
 def by_cause(result: Result) -> str:
-    """From the kind of failure, what cures it, and the operators that no other can stand in for."""
+    """From the kind of failure, what cures it, and the operators that no other can stand in for.
+
+    One compiler pass goes wrong on many operators, so with one those do not count.
+    """
     assert result.failure is not None
+    if result.diagnosis and result.diagnosis.switches and result.failure.kind != "error":
+        return _id(result.failure.signature, result.diagnosis.switches)
     found = {each.name: each for each in result.diagnosis.experiments} if result.diagnosis else {}
     if not (result.diagnosis and "core" in found and found["core"].outcome == "confirmed"):
         return by_operators(result)

@@ -37,6 +37,7 @@ def publish(
         return session.publish(draft, fault.result)
     fault.use_own_timings()
     result = replace(_diagnosed(fault, workarounds), further=tuple(further))
+    result = replace(result, timing_cache_is_editable=session.sides.edits_timings)
     result, case = replace(result, fault=identity.by_cause(result)), case_of(fault.search.best)
     if not session.options.anonymize:
         result = replace(result, other_failures=_save_other_models(fault.search, draft))

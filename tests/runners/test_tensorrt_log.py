@@ -1,10 +1,13 @@
 """The cause of a failed build, from logs in the form that TensorRT 8 to 10 write."""
 
+from contextlib import nullcontext
+
 import pytest
 
+from onnxreduce._core import reasons
 from onnxreduce._judge.signature import signature
 from onnxreduce._runners.tensorrt import SEE_LOG
-from onnxreduce._runners.tensorrt_worker_log import explain
+from onnxreduce._runners.tensorrt_worker_log import reason_in_log
 
 NO_TACTIC = "[E] 10: Error Code 10: Internal Error (Could not find any implementation for node %s.)"
 SKIPPED = "[E] 9: Skipping tactic 0x0000000000000000 due to exception %s"
@@ -13,9 +16,9 @@ LAST = "[E] 2: Internal Error (Assertion engine != nullptr failed. )"
 NAMES = {"a", "b", "conv", "other"}
 
 
-def cause(*lines):
+def cause(*lines, room=0):
     log = "".join(f"[01/01/2026-00:00:00] [TRT] {line}\n" for line in lines)
-    return explain("The builder gave no reason." + SEE_LOG, log)
+    return reason_in_log("The builder gave no reason." + SEE_LOG, log, lambda: room)
 
 
 @pytest.mark.parametrize(
@@ -44,13 +47,33 @@ def test_no_tactic_for_want_of_memory_is_a_shortage(lines):
         cause(*lines)
 
 
+@pytest.mark.parametrize(
+    ("size", "room", "is_short"),
+    [
+        ("4194304", 8 << 30, False),
+        ("4", 8 << 30, False),
+        ("4194304", 8 << 20, True),
+        ("9385", 8 << 30, True),
+    ],
+)
+def test_a_request_that_would_have_fitted_is_no_shortage(size, room, is_short):
+    lines = SHORT.replace("of 9", f"of {size}"), NO_TACTIC % "a"
+    with pytest.raises(MemoryError) if is_short else nullcontext():
+        assert reasons.is_internal(cause(*lines, room=room))
+
+
+def test_of_the_two_lines_of_8_6_the_one_that_says_whose_error_it_is_counts():
+    bare = "[E] 10: Could not find any implementation for node a."
+    assert cause(bare, NO_TACTIC % "a") == cause(NO_TACTIC % "a")
+
+
 def test_a_shortage_at_an_earlier_layer_hides_no_fault():
     assert cause(SHORT, SKIPPED % "No kernel", NO_TACTIC % "a").endswith("a.) No kernel")
 
 
 def test_a_tactic_that_was_skipped_a_while_ago_was_another_layers():
     log = f"[01/01/2026-23:59:58] [TRT] {SHORT}\n[01/02/2026-00:00:09] [TRT] {NO_TACTIC % 'a'}"
-    assert explain(SEE_LOG, log).endswith("for node a.)")
+    assert reason_in_log(SEE_LOG, log).endswith("for node a.)")
 
 
 def foreign(nodes, reason):
@@ -70,6 +93,8 @@ def foreign(nodes, reason):
         ("CUDA failure 700: at 0x7f", "CUDA failure 700: at 0x80", True),
         ("for conv + PWN(PWN(a), b).", "for conv + PWN(a).", True),
         ("for PWN(a, PWN(b, PWN(other))).", "for conv.", True),
+        ("for ONNXTRT_Broadcast_7 + conv.", "for ONNXTRT_castHelper_output.", True),
+        ("ONNXTRT_ShapeShuffle_3: bad volume", "ONNXTRT_ShapeShuffle: bad volume", True),
         ("Error Code 2: size 3 at a", "Error Code 2: size 64 at b", True),
     ],
 )

@@ -2,39 +2,54 @@
 
 import base64
 import hashlib
-import json
-import re
 from dataclasses import replace
 from typing import Any
 
 from onnxreduce._core.failure import BUILD_STAGES
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
+from onnxreduce._explain.engine_layers import engine_layers
 from onnxreduce._explain.lab import Answer, Lab, Question
+from onnxreduce._explain.tactic_log import choices_in
 from onnxreduce._graph import protos
-from onnxreduce._judge.verdict import Evidence
+from onnxreduce._judge.verdict import Evidence, Verdict
 
 QUESTION = Question("rebuilds", "Does it depend on the tactics that a build picks?")
-_ONNX_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=$|[\x1e\x1f\n]|\[ONNX Layer)")
 
 # The ONNX nodes that a layer covers, and the tactic that runs it.
 Layer = tuple[tuple[str, ...], str]
 
 
-def run(lab: Lab) -> Answer | None:
-    if lab.failure.rounding:
-        return None
-    if lab.sides.target.runtime != TRT or lab.failure.stage in BUILD_STAGES:
-        return None
+def applies(lab: Lab) -> bool:
+    has_an_engine = lab.sides.target.runtime == TRT and lab.failure.stage not in BUILD_STAGES
+    return has_an_engine and not lab.failure.rounding
+
+
+def builds(lab: Lab) -> list[Verdict]:
+    """Each timed anew. Asked again, the journal answers."""
     judge = lab.session.judge
-    tries = max(judge.repeats, lab.tries)
-    job = lab.job(None, _layers_and_cache, inspect=True, retime=True)
-    builds = list(judge.runs([job], tries, lab.sought))
-    failing = [each.seen.reading for each in builds if each.fails]
+    logged = {"verbose": True} if lab.sides.edits_timings else {}
+    job = lab.job(None, _layers_and_cache, inspect=True, retime=True, **logged)
+    return list(judge.runs([job], max(judge.repeats, lab.tries), lab.sought))
+
+
+def cache_file(lab: Lab, reading: dict[str, Any]) -> str:
+    """The path of the timing cache of one of those builds."""
+    cache = base64.b64decode(reading["timing_cache"])
+    path = lab.sides.scratch.folder / f"{hashlib.sha256(cache).hexdigest()[:16]}.cache"
+    path.write_bytes(cache)
+    return str(path)
+
+
+def run(lab: Lab) -> Answer | None:
+    if not applies(lab):
+        return None
+    verdicts = builds(lab)
+    failing = [each.seen.reading for each in verdicts if each.fails]
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
-    inspected = (*failing, *(each.seen.reading for each in builds))
+    inspected = (*failing, *(each.seen.reading for each in verdicts))
     engines = [_ordered(each["layers"], order) for each in inspected if each["layers"] is not None]
-    rate = f"{len(failing)} of {len(builds)} builds, one at a time, failed"
+    rate = f"{len(failing)} of {len(verdicts)} builds, one at a time, failed"
     if not engines:
         return QUESTION.answer("untested", f"{rate}, and none got far enough to be inspected.")
 
@@ -43,26 +58,25 @@ def run(lab: Lab) -> Answer | None:
         names = list(dict.fromkeys(name for nodes, _ in varying for name in nodes))
         where = f" at {quoted(names)}" if names else ""
         text = f"{rate}. {len(set(engines))} engines differ in their layers or tactics{where}."
-        if len(failing) == len(builds):
+        if len(failing) == len(verdicts):
             text += " So no one tactic is to blame."
     else:
         text = f"{rate}, and all had the same layers and tactics."
-    is_flaky, pins = any(each.passes for each in builds), False
+    is_flaky, pins = any(each.passes for each in verdicts), False
     cache = base64.b64decode(failing[0]["timing_cache"]) if failing else None
     # Where every build fails anyway, there is nothing to pin.
     if cache and is_flaky:
-        path = lab.sides.scratch.folder / f"{hashlib.sha256(cache).hexdigest()[:16]}.cache"
-        path.write_bytes(cache)
-        job = lab.job(timing_cache=str(path), retime=True)
-        pinned = sum(each.fails for each in judge.runs([job], tries, lab.sought))
-        pins = pinned == len(builds)
+        job = lab.job(timing_cache=cache_file(lab, failing[0]), retime=True)
+        again = lab.session.judge.runs([job], len(verdicts), lab.sought)
+        pinned = sum(each.fails for each in again)
+        pins = pinned == len(verdicts)
         verb = "pins" if pins else "does not pin"
         text += f" With a failing build's timing cache, {pinned} failed: it {verb} the failure."
     answer = QUESTION.answer(
         "confirmed" if is_flaky else "ruled-out",
         text,
         failed=len(failing),
-        builds=len(builds),
+        builds=len(verdicts),
         varying=[{"nodes": list(nodes), "tactic": tactic} for nodes, tactic in varying],
     )
     fusions = dict.fromkeys(nodes for nodes, _ in engines[0] if len(nodes) > 1)
@@ -71,21 +85,9 @@ def run(lab: Lab) -> Answer | None:
 
 def _layers_and_cache(evidence: Evidence) -> dict[str, Any]:
     text, cache = evidence.details.get("layers"), evidence.details.get("timings", b"")
-    layers = _layers(text) if text else None
-    return {"layers": layers, "timing_cache": base64.b64encode(cache).decode()}
-
-
-def _layers(inspected: str) -> list[tuple[list[str], str]]:
-    try:
-        described = json.loads(inspected, strict=False)["Layers"]
-    except (ValueError, KeyError):
-        return []
-    layers = []
-    for layer in (each for each in described if isinstance(each, dict)):
-        # Where there is no metadata, a fused layer's name joins its nodes'.
-        names = _ONNX_NODE.findall(layer.get("Metadata", "")) or layer.get("Name", "").split(" + ")
-        layers.append((names, str(layer.get("TacticName") or layer.get("TacticValue", ""))))
-    return layers
+    layers = [(each.nodes, each.tactic) for each in engine_layers(text)] if text else None
+    encoded = base64.b64encode(cache).decode()
+    return {"layers": layers, "timing_cache": encoded, "choices": choices_in(evidence.log)}
 
 
 def _ordered(layers: list[Any], order: dict[str, int]) -> tuple[Layer, ...]:

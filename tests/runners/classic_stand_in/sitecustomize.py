@@ -26,7 +26,7 @@ def _fill(address, byte, size):
 class _Driver:
     def __getattr__(self, name):
         special = {"cuMemAlloc": _allocate, "cuMemcpyHtoD": _copy, "cuMemcpyDtoH": _copy}
-        special["cuMemsetD8"] = _fill
+        special |= {"cuMemsetD8": _fill, "cuMemGetInfo": lambda: (0, 1 << 39, 1 << 40)}
         answer = {"cuDeviceGetName": b"no GPU\0", "cuDeviceTotalMem": 1 << 40}.get(name, 1)
         if name == "cuDeviceGetAttribute":
             answer = int(os.environ.get("STAND_IN_CAPABILITY", 8))

@@ -9,6 +9,8 @@ faults:
     Sinh   needs 2 MiB of workspace
     Tan    fails, and logs nothing
     Ceil   writes only half of its output
+    Cos    is wrong where it reads a Sqrt, in the compiler pass STAND_IN_PASS or else reshape_ppg
+    ReduceL2  becomes two layers, and its sum is in FP16 unless the second one is pinned
     Asinh  is refused by the parser, which for Acosh asks for an impossible amount of memory
 
 An output that an Identity or a Reshape makes of another one is never written. The operator
@@ -31,8 +33,14 @@ from tensorrt_bindings import *  # noqa: F403
 __version__ = real.__version__
 _LOG = Path(os.environ["STAND_IN_LOG"])
 _KINDS = {1: "FLOAT", 6: "INT32", 7: "INT64" if hasattr(real, "int64") else "INT32", 10: "HALF"}
-_WRONG = {"Sin": "Cos", "Abs": "Neg", "Atan": "Exp"}
+_WRONG = {"Sin": "Cos", "Cos": "Tanh", "Abs": "Neg", "Atan": "Exp"}
 _REFUSED = {"Asinh": "No Asinh.", "Acosh": "std::bad_alloc"}
+
+_RECORDED = ("max_", "hardware_", "tiling_", "build_route")
+_KNOWN = ("-slice_fusion=off", "-copy_ppg=off")
+_ROUTES = {"-reshape_ppg": "on", "-conv_lowering": "on", "-kgen:codegen:cuda_tile": "1"}
+_ROUTES |= {f"-pass{number}": "on" for number in range(20)} | {"-needed": "on", "-extra": "off"}
+_HASHES = {"wrong": 0xBAD, "right": 0x600D}
 
 
 def _error(text):
@@ -50,6 +58,18 @@ def _type(value):
 
 
 class ITensor(Strict): ...
+
+
+def _switches(config):
+    """Those that the compiler takes. It reports the others as the real one does."""
+    is_listed = bool(vars(config).get("all_build_routes"))
+    words = vars(config).get("build_route", "").split()
+    words += os.getenv("__LUNOWUD", "").split() if "STAND_IN_DEAF" not in os.environ else []
+    known = [e for e in words if e.partition("=")[0] in _ROUTES or (e in _KNOWN and not is_listed)]
+    known = [each for each in known if each.partition("=")[2] in ("on", "off", "0", "1")]
+    for each in set(words).difference(known):
+        print(f"{each} invalid compilation option, ignored (unknown option)", file=sys.stderr)
+    return known
 
 
 class ILayer(Strict):
@@ -73,13 +93,31 @@ class INetworkDefinition(Strict):
     def _load(self, model):
         self._model, nodes = model, model.graph.node
         self._shape_inputs = {node.input[1] for node in nodes if node.op_type == "Reshape"}
-        self._layers = {node.name: ILayer(name=node.name) for node in nodes}
+        self._layers = {}
+        for node in nodes:
+            for name in [node.name, *[f"ONNXTRT_sum_{len(nodes)}"] * (node.op_type == "ReduceL2")]:
+                metadata = f"[ONNX Layer: {node.name} | Local Function: f]"
+                self._layers[name] = ILayer(name=name, metadata=metadata)
+        self._tensors = {
+            each.name: ITensor(
+                name=each.name,
+                shape=_dims(each),
+                dtype=_type(each),
+                is_shape_tensor=each.name in self._shape_inputs,
+            )
+            for each in (*model.graph.input, *model.graph.output)
+        }
         vars(self).update(num_inputs=len(model.graph.input), num_layers=len(self._layers))
+        vars(self).update(num_outputs=len(model.graph.output))
 
     def get_input(self, index):
-        each = self._model.graph.input[index]
-        is_shape = each.name in self._shape_inputs
-        return ITensor(name=each.name, shape=_dims(each), is_shape_tensor=is_shape)
+        return self._tensors[self._model.graph.input[index].name]
+
+    def get_output(self, index):
+        return self._tensors[self._model.graph.output[index].name]
+
+    def mark_unfused_tensors_as_debug_tensors(self):
+        self._is_marked = True
 
     def get_layer(self, index):
         return list(self._layers.values())[index]
@@ -107,6 +145,13 @@ class ParserError(Strict):
 class OnnxParser(Strict):
     def __init__(self, network, logger):
         self._network = network
+        network._parser_flags = {}
+
+    def set_flag(self, flag):
+        self._network._parser_flags[flag.name] = True
+
+    def clear_flag(self, flag):
+        self._network._parser_flags[flag.name] = False
 
     def parse_from_file(self, path):
         model = onnx.load(path)
@@ -133,6 +178,15 @@ class ITimingCache(Strict):
     def serialize(self):
         return json.dumps(self._tactics).encode()
 
+    def update(self, key, value):
+        (operator,) = (each for each in self._tactics if _key_of(each) == str(key))
+        self._tactics[operator] = {each: name for name, each in _HASHES.items()}[value.tacticHash]
+        return True
+
+
+def _key_of(operator):
+    return "0x" + operator.encode().hex().zfill(32)
+
 
 class IBuilderConfig(Strict):
     def set_flag(self, flag):
@@ -143,6 +197,15 @@ class IBuilderConfig(Strict):
 
     def set_memory_pool_limit(self, pool, size):
         self._workspace = size
+
+    def get_memory_pool_limit(self, pool):
+        return self._workspace
+
+    def set_preview_feature(self, feature, is_on):
+        self._preview[feature.name] = is_on
+
+    def get_preview_feature(self, feature):
+        return self._preview.get(feature.name, False)
 
     def get_tactic_sources(self):
         return self._sources
@@ -182,12 +245,19 @@ class Builder(Strict):
         sources = 1 << int(real.TacticSource.JIT_CONVOLUTIONS)
         sources |= 1 << int(real.TacticSource.EDGE_MASK_CONVOLUTIONS)
         state = {"_flags": {"TF32"}, "_tactics": {}, "_workspace": 1 << 40, "_profile": None}
-        return _Config(_sources=sources, **state)
+        if hasattr(real.IBuilderConfig, "all_build_routes"):
+            options = [{"option": name, "default_value": each} for name, each in _ROUTES.items()]
+            state["all_build_routes"] = json.dumps({"tuner_options": options})
+        return _Config(_sources=sources, _preview={}, **state)
 
     def build_serialized_network(self, network, config):
         record = {"network": network._creation_flags, "flags": sorted(config._flags), "timed": []}
         record |= {"nodes": [node.op_type for node in network._model.graph.node]}
         record |= {"sources": config._sources, "dla": vars(config).get("DLA_core")}
+        record |= {"preview": config._preview, "parser": vars(network).get("_parser_flags")}
+        record |= {name: str(e) for name, e in vars(config).items() if name.startswith(_RECORDED)}
+        record["route"] = config._switches = _switches(config)
+        record["pinned"] = [name for name, e in network._layers.items() if "precision" in vars(e)]
         try:
             return _build(network, config, vars(self).get("gpu_allocator"), record)
         finally:
@@ -203,6 +273,10 @@ def _build(network, config, allocator, record):
         return _error("4: Network has dynamic or shape inputs, but no profile for them.")
     if "Erf" in operators:
         return _error("2: [scale.cpp::check::29] Error Code 2: Internal Error (Assertion failed)")
+    if "-needed=off" in config._switches:
+        return _error("2: Internal Error (A pass is missing)")
+    if "EXCLUDE_LEAN_RUNTIME" in config._flags and "VERSION_COMPATIBLE" not in config._flags:
+        return _error("3: There is no lean runtime to exclude.")
     is_half = any(_type(each) == real.DataType.HALF for each in graph.output)
     if "Tan" in operators or (is_half and "FP16" not in config._flags):
         return None
@@ -224,7 +298,22 @@ def _build(network, config, allocator, record):
             is_unlucky = node.op_type == "Sin" and (odds == 0 or timings % odds == 2)
             config._tactics[node.op_type] = "wrong" if is_unlucky else "right"
             record["timed"].append(f"{node.op_type} timed")
+            if "EDITABLE_TIMING_CACHE" in config._flags:
+                _log_tactics(node, config._tactics[node.op_type])
     return IHostMemory(_network=network, _config=config, _tactics=dict(config._tactics))
+
+
+def _log_tactics(node, winner):
+    """Only Sin has more than one."""
+    names = sorted(_HASHES, key=winner.__ne__) if node.op_type == "Sin" else [winner]
+    rows = (f"  {n}, 0.01, 1.0, 0.5, sm90_{e}, {_HASHES[e]:#x}," for n, e in enumerate(names))
+    lines = [
+        f"[01/01/2026-00:00:00] [TRT] [V] Autotuning op {node.name}(key: {_key_of(node.op_type)}):",
+        "tactic_id, cost(in ms), cost/fastest_cost, prediction_correlation, kernel_name, tactic_hash",
+        *rows,
+        f"The selected tactic is (tactic hash, cost(in ms)):{_HASHES[winner]:#x},  0.01",
+    ]
+    print(*lines, sep="\n", file=sys.stderr, flush=True)
 
 
 def _is_cancelled(monitor, allocator):
@@ -242,6 +331,9 @@ class Runtime(Strict):
         pass
 
     def deserialize_cuda_engine(self, plan):
+        is_allowed = vars(self).get("engine_host_code_allowed")
+        if "VERSION_COMPATIBLE" in plan._config._flags and not is_allowed:
+            return _error("4: The engine holds host code, which is not allowed.")
         graph = plan._network._model.graph
         tensors = {each.name: each for each in (*graph.input, *graph.output)}
         return ICudaEngine(_plan=plan, _tensors=tensors, num_io_tensors=len(tensors))
@@ -257,6 +349,8 @@ class EngineInspector(Strict):
             {
                 "Metadata": f"[ONNX Layer: {node.name}]",
                 "TacticName": self._plan._tactics[node.op_type],
+                "Inputs": [{"Name": f"{name}_myl"} for name in node.input],
+                "Outputs": [{"Name": f"{node.output[0]}_myl"}],
             }
             for node in self._plan._network._model.graph.node
         ]
@@ -271,7 +365,10 @@ class ICudaEngine(Strict):
         return _dims(self._tensors[name])
 
     def get_tensor_dtype(self, name):
-        return _type(self._tensors[name])
+        return self._plan._network._tensors[name].dtype
+
+    def get_tensor_format(self, name):
+        return _layout(self._plan, name)
 
     def get_tensor_location(self, name):
         is_shape = name in self._plan._network._shape_inputs
@@ -304,11 +401,16 @@ class IExecutionContext(Strict):
     def set_output_allocator(self, name, allocator):
         self._allocators[name] = allocator
 
+    def set_debug_listener(self, listener):
+        self._listener = listener
+
     def execute_async_v3(self, stream):
         graph, values = self._plan._network._model.graph, {}
         for each in graph.input:
-            value = np.empty(self._shapes[each.name], _numpy_type(each))
+            offsets = _offsets(self._plan, each.name, self._shapes[each.name])
+            value = np.empty(offsets.max(initial=-1) + 1, _numpy_type(self._plan, each.name))
             ctypes.memmove(value.ctypes.data, self._addresses[each.name], value.nbytes)
+            value = np.asarray(value[offsets])
             allowed = self._plan._config._profile._values.get(each.name, [value.tolist()])
             if value.tolist() not in allowed:
                 return _error("3: The values of a shape input are outside its profile.") or False
@@ -317,8 +419,16 @@ class IExecutionContext(Strict):
         values |= {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer}
         for node in graph.node:
             values[node.output[0]] = _compute(self._plan, node, values)
-        for each in graph.output:
-            name, value = each.name, np.array(values[each.name], _numpy_type(each), order="C")
+            if vars(self).get("unfused_tensors_debug_state") and self._plan._network._is_marked:
+                seen = values[node.output[0]].T.astype(np.float32, order="C")
+                where = seen.ctypes.data, real.TensorLocation.DEVICE, real.DataType.FLOAT
+                self._listener.process_debug_tensor(*where, seen.shape, f"{node.output[0]}_myl", 0)
+        for name in (each.name for each in graph.output):
+            value = np.array(values[name], _numpy_type(self._plan, name), order="C")
+            if _layout(self._plan, name).name != "LINEAR":
+                offsets, plain = _offsets(self._plan, name, value.shape), value
+                value = np.zeros(offsets.max() + 1, plain.dtype)
+                value[offsets] = plain
             if allocator := self._allocators.get(name):
                 self._addresses[name] = allocator.reallocate_output(name, 0, value.nbytes, 256)
                 allocator.notify_shape(name, value.shape)
@@ -337,8 +447,25 @@ def _share_written(graph, output):
     return 1
 
 
-def _numpy_type(value):
-    return _type(value).name.lower().replace("float", "float32").replace("half", "float16")
+def _numpy_type(plan, name):
+    kind = plan._network._tensors[name].dtype.name
+    return kind.lower().replace("float", "float32").replace("half", "float16")
+
+
+def _layout(plan, name):
+    allowed = vars(plan._network._tensors[name]).get("allowed_formats", 1)
+    return real.TensorFormat(allowed.bit_length() - 1)
+
+
+def _offsets(plan, name, shape):
+    """Of each value in its buffer, by the formulas in NvInferRuntimeBase.h."""
+    if (layout := _layout(plan, name).name) == "LINEAR":
+        return np.arange(int(np.prod(shape))).reshape(shape)
+    (_, channels, height, width), (n, c, h, w) = shape, np.indices(shape)
+    if layout == "HWC8":
+        return ((n * height + h) * width + w) * ((channels + 7) // 8 * 8) + c
+    assert layout == "CHW4"
+    return (((n * ((channels + 3) // 4) + c // 4) * height + h) * width + w) * 4 + c % 4
 
 
 @np.errstate(over="ignore")
@@ -348,6 +475,9 @@ def _compute(plan, node, values):
     operands = {k: v.astype(np.float32) if v.dtype.kind == "f" else v for k, v in operands.items()}
     is_wrong = plan._tactics[node.op_type] == "wrong" or node.op_type == "Abs"
     is_wrong |= node.op_type == "Atan" and "SPARSE_WEIGHTS" in flags
+    roots = (each for each in plan._network._model.graph.node if each.op_type == "Sqrt")
+    if node.op_type == "Cos" and any(each.output[0] in node.input for each in roots):
+        is_wrong = f"-{os.getenv('STAND_IN_PASS', 'reshape_ppg')}=off" not in plan._config._switches
     own = onnx.NodeProto.FromString(node.SerializeToString())
     own.op_type = _WRONG[node.op_type] if is_wrong else node.op_type
     inputs = [
@@ -363,6 +493,10 @@ def _compute(plan, node, values):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     (value,) = session.run(None, {name: np.asarray(each) for name, each in operands.items()})
+    if node.op_type == "ReduceL2" and "FP16" in flags:
+        total = next(vars(e) for name, e in plan._network._layers.items() if "ONNXTRT" in name)
+        if total.get("precision") != real.DataType.FLOAT:
+            value = np.sqrt(np.square(value).astype(np.float16))
     if any(each.name == node.output[0] for each in plan._network._model.graph.output):
         layer = {"_output_type": real.DataType.FLOAT, **layer}
     is_pinned = "OBEY_PRECISION_CONSTRAINTS" in flags and all(
