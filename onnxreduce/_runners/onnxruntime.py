@@ -8,6 +8,7 @@ import re
 import timeit
 from contextlib import nullcontext
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,6 @@ NARROW_TYPES = {
     "tensor(float8e5m2fnuz)": (20, "float8_e5m2fnuz"),
     "tensor(float8e8m0)": (24, "float8_e8m0fnu"),
 }
-MISSING_TENSORRT = re.compile(r"(libnv(?:infer|onnxparser)\w*\.so\.(\d+)): cannot open")
 PLAIN_TENSOR = re.compile(r"tensor\((bool|double|float(16)?|u?int(8|16|32|64))\)")
 
 
@@ -158,12 +158,8 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
     try:
         run_onnxruntime(PROBE, {"x": np.zeros(1, np.float32)}, settings, nullcontext)
     except Exception as error:
-        if missing := MISSING_TENSORRT.search(f"{error} {log()}"):
-            raise OSError(
-                f"ONNX Runtime {ort.__version__}'s TensorRT provider works only with TensorRT "
-                f"{missing[2]}, and cannot find {missing[1]}. Install that release (pip install "
-                f"'tensorrt=={missing[2]}.*'), and put its tensorrt_libs folder on LD_LIBRARY_PATH."
-            ) from error
+        if provider == "TensorrtExecutionProvider":
+            raise OSError(f"{tensorrt_advice(ort, log())} ONNX Runtime said: {error}") from error
         if isinstance(error, OSError):
             raise
         raise OSError(f"ONNX Runtime does not work with {provider}: {error}") from error
@@ -178,6 +174,20 @@ def describe(settings: Any, log: Any) -> dict[str, Any]:
         and provider != "CPUExecutionProvider",
         **({"compute_capability": compute_capability()} if provider.startswith("CUDA") else {}),
     }
+
+
+def tensorrt_advice(ort: Any, log: str) -> str:
+    """The provider is linked against one major release, and its own error does not say which."""
+    libraries = Path(ort.__file__).parent.glob("capi/*onnxruntime_providers_tensorrt.*")
+    linked = (re.search(rb"nvinfer(?:\.so\.|_)(\d+)", each.read_bytes()) for each in libraries)
+    release = next((f" {int(each[1])}" for each in linked if each), "")
+    missing = re.search(r"(\S+): cannot open shared object", log)
+    return (
+        f"ONNX Runtime {ort.__version__}'s TensorRT provider did not start"
+        + (f": it cannot find {missing[1]}" if missing else "")
+        + f". It works only with TensorRT{release}. Install that, and put its libraries, CUDA's "
+        "and cuDNN's on LD_LIBRARY_PATH."
+    )
 
 
 def compute_capability() -> str:

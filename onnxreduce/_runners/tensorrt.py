@@ -37,7 +37,9 @@ def run_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 
 def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     network = create_network(trt, settings)
-    parser = create_parser(trt, network, settings)
+    parser = trt.OnnxParser(network, logger_of(trt))
+    if "parser_flags" in settings:
+        set_parser_flags(trt, parser, settings["parser_flags"])
     with stage("parse"):
         parsed = parser.parse_from_file(model)
     if not parsed:
@@ -46,12 +48,9 @@ def parse_network(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any,
     return network, parser
 
 
-def create_parser(trt: Any, network: Any, settings: Any) -> Any:
-    parser = trt.OnnxParser(network, logger_of(trt))
-    if "parser_flags" in settings:
-        for name, on in settings["parser_flags"].items():
-            (parser.set_flag if on else parser.clear_flag)(getattr(trt.OnnxParserFlag, name))
-    return parser
+def set_parser_flags(trt: Any, parser: Any, flags: Any) -> None:
+    for name, on in flags.items():
+        (parser.set_flag if on else parser.clear_flag)(getattr(trt.OnnxParserFlag, name))
 
 
 def parser_message(error: Any) -> str:

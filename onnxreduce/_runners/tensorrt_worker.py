@@ -118,6 +118,9 @@ def inspect_tensorrt(model: str, feeds: Any, settings: Any, stage: Any) -> tuple
     detailed = dict(settings.get("config", {}), profiling_verbosity=trt.ProfilingVerbosity.DETAILED)
     engine = _engine(model, feeds, {**settings, "config": detailed}, stage)
     details: dict[str, Any] = {"layers": _layers(engine, settings)}
+    if _Kept.in_use and "EDITABLE_TIMING_CACHE" in settings.get("flags", ()):
+        cache = _Kept.in_use[1]
+        details["tactics"] = {str(e): hex(cache.query(e).tacticHash) for e in cache.queryKeys()}
     if "debug_tensors" in settings:
         engine = ListeningEngine(trt, engine)
         details["debug_tensors"] = engine.tensors
@@ -220,7 +223,8 @@ def _plan(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
 def _parsed(trt: Any, model: str, settings: Any, stage: Any) -> tuple[Any, Any]:
     """As `parse_network`, and it keeps every error that names a node."""
     network = runner.create_network(trt, settings)
-    parser = runner.create_parser(trt, network, settings)
+    parser = trt.OnnxParser(network, runner.logger_of(trt))
+    runner.set_parser_flags(trt, parser, settings.get("parser_flags", {}))
     with stage("parse"):
         if parser.parse_from_file(model):
             return network, parser

@@ -19,7 +19,7 @@ from tests.helpers import (
     repro,
     rtx_faults,
 )
-from tests.report.reports import run_script
+from tests.report.reports import read, run_script
 
 pytestmark = pytest.mark.gpu
 
@@ -35,6 +35,7 @@ def test_stock_pvt_v2_b0_shrinks_and_keeps_a_large_error(tmp_path):
     assert report(out)["failure"]["difference"]["rel_l2"] > 0.1
     assert (out / "repro.onnx").stat().st_size + (out / "inputs.npz").stat().st_size < 100 << 10
     assert report(out)["attribution"] == "confirmed"
+    assert "(compiler pass " in read(out).splitlines()[0]
 
 
 @rtx_faults

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from threading import Event
 
 import pytest
 from packaging.version import Version
@@ -13,7 +14,11 @@ from packaging.version import Version
 import onnxreduce
 from benchmarks.networks import fixture
 from onnxreduce._bisect import search
+from onnxreduce._bisect.environments import Environments
+from onnxreduce._bisect.replays import Replays
+from onnxreduce._core.budget import Budget
 from onnxreduce._core.results import Release
+from onnxreduce._hosted import system
 from tests.helpers import cli, ort_faults, report, rtx_faults
 from tests.other_python import PYTHON, needs_other_python
 
@@ -50,6 +55,28 @@ def test_both_ends_of_any_run_of_bad_releases_are_found_in_few_tries():
 def test_a_skipped_release_counts_neither_way(outcomes, recorded, expected):
     found = searched(outcomes, recorded)
     assert (found.last_good, found.first_bad, found.first_fixed) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "driver", "package"),
+    [
+        ("8.6.1", "580.1", "tensorrt"),
+        ("10.0.1", "580.1", "tensorrt-cu12"),
+        ("10.13.0.35", "470.2", "tensorrt-cu11"),
+        ("10.16.1.11", "570.86", "tensorrt-cu12"),
+        ("11.4.0.106", "580.1", "tensorrt-cu13"),
+    ],
+)
+def test_tensorrt_is_installed_at_that_version_for_this_driver(
+    tmp_path, monkeypatch, version, driver, package
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(system, "query_gpus", lambda _: [driver])
+    environments, installed = Environments("tensorrt", Budget(None, None)), []
+    environments._install = lambda home, _, wanted: home.mkdir() or installed.append(wanted[0])
+    environments._run = lambda _: ""
+    environments.python_with(Version(version))
+    assert installed == [f"{package}=={version}"] and environments.offered() == [Version(version)]
 
 
 def reduced(name, folder, **options):
@@ -98,6 +125,15 @@ def test_a_report_cannot_choose_what_is_installed(tmp_path, field):
     (out / "report.json").write_text(json.dumps(stored))
     cli("bisect", out, env={"XDG_CACHE_HOME": str(tmp_path / "cache")}, expect=2)
     assert not (tmp_path / "cache").exists()
+
+
+@ort_faults
+def test_a_release_that_installs_another_one_counts_neither_way(tmp_path, monkeypatch):
+    out = reduced("transpose_matvec", tmp_path, target="onnxruntime", keep_values=True)
+    monkeypatch.setattr(Environments, "offered", lambda _: [Version("1.1.0")])
+    monkeypatch.setattr(Environments, "python_with", lambda *_: None)
+    (row,) = Replays(out, {}, Event(), print).run(["1.1"], []).rows
+    assert (row.version, row.fails) == ("1.1.0", None) and "installs 1.3" in row.reason
 
 
 @ort_faults

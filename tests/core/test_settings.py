@@ -21,7 +21,7 @@ from tests.helpers import ROOT, parsed, report
 from tests.report.reports import negation, read
 
 NEW_ROW = """
-    direct_io: bool = _builder_flag("DIRECT_IO", "--direct-io", "--directIO", "No reformatting.")
+    strict_nans: bool = _builder_flag("STRICT_NANS", "--strict-nans", "--strictNans", "Keep NaN.")
     strongly_typed: bool ="""
 
 
@@ -36,10 +36,10 @@ def test_a_new_row_is_all_that_a_setting_takes(tmp_path, classic):
         command = [sys.executable, "-m", "onnxreduce", *words]
         return subprocess.run(command, cwd=tmp_path).returncode
 
-    assert run("reduce", "model.onnx", "--directIO", "-o", "out", "--no-diagnose") == 0
-    assert builds()[1]["flags"] == ["DIRECT_IO", "TF32"]
-    assert report(tmp_path / "out")["options"]["direct_io"] is True
-    assert "also had --direct-io, which the failure does not need" in read(tmp_path / "out")
+    assert run("reduce", "model.onnx", "--strictNans", "-o", "out", "--no-diagnose") == 0
+    assert builds()[1]["flags"] == ["STRICT_NANS", "TF32"]
+    assert report(tmp_path / "out")["options"]["strict_nans"] is True
+    assert "also had --strict-nans, which the failure does not need" in read(tmp_path / "out")
 
     # A run that does not use the new setting has the fingerprint that it had before.
     assert run("reduce", "model.onnx", "--target", "onnx-reference", "-o", "new") == 1

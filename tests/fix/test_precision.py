@@ -53,8 +53,7 @@ def test_a_conversion_has_room_for_larger_inputs_than_it_saw(tmp_path):
     assert not {"first", "last"} & set(result.fp32_nodes)
     block_list = json.loads((tmp_path / "out" / "fp32_nodes.json").read_text())
     assert block_list == ["square", "mean", "add", "root"]
-    flags = (tmp_path / "out" / "trtexec_flags.txt").read_text()
-    assert "--layerPrecisions=square:fp32,mean:fp32,add:fp32,root:fp32" in flags
+    assert not (tmp_path / "out" / "trtexec_flags.txt").exists()  # No parser named the layers.
 
 
 def test_what_cannot_be_rescaled_stays_in_fp32_and_samples_are_held_back(tmp_path):
@@ -133,6 +132,8 @@ def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path):
     result = fix(net, tmp_path, samples(8, 20), fp16=True, repeats=1)
     assert shipped(result, net).graph.node == net.model.graph.node
     assert result.settings["layer_precisions"] == dict.fromkeys(("exp", "add", "log"), "fp32")
+    flags = (tmp_path / "out" / "trtexec_flags.txt").read_text()
+    assert flags.startswith("--fp16 --precisionConstraints=obey --layerPrecisions=exp:fp32,add:")
     options = {"fp16": True, "repeats": 1, **result.settings}
     assert not onnxreduce.check(result.file, samples(8, 20), **options).fails
 

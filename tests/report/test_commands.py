@@ -60,17 +60,17 @@ def test_commands_fit_the_version(tmp_path, target, tool, polygraphy):
     assert "--stronglyTyped" not in printed(tmp_path, tool)
 
 
-@pytest.mark.parametrize(("version", "integer"), [("8.6.1", np.int32), ("10.16.0", np.int64)])
+@pytest.mark.parametrize(("version", "integer"), [("8.6.1", np.int32), ("10.3.0", np.int64)])
 def test_raw_inputs_have_the_engines_types_and_shape_inputs_their_values(
     tmp_path, version, integer
 ):
-    text = "g (double[2,3] x, int64[2] s) => (double[A,B] y) { y = Reshape(x, s) }"
-    network = parsed(text, s=[3, 2])
+    text = "g (double[2,3] x, int64[2] s, int64[1] i) => (double[A,B] y) { y = Reshape(x, s) }"
+    network = parsed(text, s=[3, 2], i=[7])
     publish(tmp_path, network, target=tensorrt(version))
     folder = unzip(tmp_path, tmp_path / "bundle")
-    assert "--shapes=s:3x2 --loadInputs=s:input_0.bin,x:input_1.bin" in printed(folder, "trtexec")
-    assert np.fromfile(folder / "input_0.bin", integer).tolist() == [3, 2]
-    assert np.allclose(np.fromfile(folder / "input_1.bin", np.float32), network.inputs["x"].ravel())
+    assert "--shapes=s:3x2 --loadInputs=i:input_1.bin,x:input_2.bin " in printed(folder, "trtexec")
+    assert np.fromfile(folder / "input_1.bin", integer).tolist() == [7]
+    assert np.allclose(np.fromfile(folder / "input_2.bin", np.float32), network.inputs["x"].ravel())
 
 
 def test_repro_without_inputs_loads_none(tmp_path):
@@ -169,3 +169,49 @@ def test_an_int8_input_keeps_its_type(tmp_path):
     text = "g (float[2] x, int8[2] q, int64[2] i) => (float[2] y) { y = Neg(x) }"
     publish(tmp_path, parsed(text), target=tensorrt("8.6.1"))
     assert "--inputIOFormats=fp32:chw,int8:chw,int32:chw" in printed(tmp_path, "trtexec")
+
+
+def test_from_11_1_trtexec_compares_the_output_itself(tmp_path):
+    publish(tmp_path, network := negation(), target=tensorrt("11.1.0.106"))
+    folder = unzip(tmp_path, tmp_path / "bundle")
+    flags = dict(each.partition("=")[::2] for each in shlex.split(printed(folder, "trtexec")))
+    assert (flags["--loadRefOutputs"], flags["--accuracyAlgorithm"]) == ("y:expected.bin", "l0")
+    right = np.fromfile(folder / "expected.bin", np.float32)
+
+    def fails(actual):
+        limit = float(flags["--atol"]) + float(flags["--rtol"]) * abs(right)
+        return np.mean(abs(actual - right) > limit) >= float(flags["--accuracyThreshold"]) > 0
+
+    x = network.inputs["x"].ravel()
+    assert fails(x) and fails(-x + np.eye(6)[0]) and not fails(-1.002 * x)
+
+
+@pytest.mark.parametrize(
+    ("target", "actual"), [(tensorrt("11.0.0"), 1), (RTX, 1), (tensorrt("11.1.0"), np.nan)]
+)
+def test_no_comparison_is_promised_where_trtexec_would_pass(tmp_path, target, actual):
+    publish(tmp_path, target=target, actual={"y": np.full((2, 3), actual, np.float32)})
+    assert "--loadRefOutputs" not in read(tmp_path) and "It compares nothing" in read(tmp_path)
+
+
+def test_pins_that_trtexec_would_not_set_get_no_command(tmp_path):
+    publish(tmp_path, target=tensorrt("10.16.0"), settings={"layer_precisions": {"neg": "fp32"}})
+    assert printed(tmp_path, "trtexec") is None and "only with --precisionConst" in read(tmp_path)
+
+
+def test_both_tools_get_the_flags_of_a_portable_engine_and_the_route(tmp_path):
+    settings = {"version_compatible": True, "hardware_compatibility": "ampere+", "refit": True}
+    settings |= {"max_aux_streams": 0, "tiling_level": 2, "build_route": "-copy_ppg=off"}
+    settings |= {"preview": ("+aliasedPluginIO1003",)}
+    traits = {"preview": ["+ALIASED_PLUGIN_IO_10_03", "-RUNTIME_ACTIVATION_RESIZE_10_10"]}
+    publish(tmp_path, target=tensorrt("10.16.0"), settings=settings, traits=traits)
+    assert printed(tmp_path, "trtexec").startswith(
+        "__LUNOWUD=-copy_ppg=off trtexec --onnx=repro.onnx --refit --versionCompatible "
+        "--hardwareCompatibilityLevel=ampere+ --preview=+aliasedPluginIO1003,"
+        "-runtimeActivationResize --maxAuxStreams=0 --tilingOptimizationLevel=2 "
+    )
+    command = printed(tmp_path, "polygraphy")
+    (tmp_path / "report.md").write_text(f"```sh\n{command} --gen -\n```")
+    script = run_polygraphy(tmp_path).stdout
+    assert "[trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03]" in script and "Level.MODERATE" in script
+    assert "Level.AMPERE_PLUS" in script and "max_aux_streams=0" in script

@@ -64,6 +64,10 @@ def test_static_inputs_get_a_profile_too(classic):
         ("10", {"tactic_sources": ["-CUDDN"]}, "no tactic source CUDDN. It has CUBLAS"),
         ("10", {"tactic_sources": ["+none"]}, "no tactic source NONE"),
         ("10", {"dla_core": 1, "fp16": True}, "no DLA core 1"),
+        ("11", {"best": True}, "no --best: it takes precisions"),
+        ("11", {"build_route": "-gone=off"}, "no switch -gone. trtexec --helpBuildRoute"),
+        ("8.6", {"hardware_compatibility": "sameComputeCapability"}, "It has NONE, AMPERE_PLUS"),
+        ("10", {"exclude_lean_runtime": True}, "no lean runtime .* without the builder's flags"),
         ("10", {"timing_cache": __file__}, "is no timing cache"),
     ],
 )
@@ -175,21 +179,24 @@ def test_a_healthy_model_is_built_anew_for_each_repeat_but_not_for_each_sample(c
 
 @pytest.mark.parametrize("odds", [3, 1000])
 def test_a_wrong_tactic_is_pinned_by_a_cache_that_the_bundle_loads(classic, tmp_path, odds):
-    classic("10", ODDS=str(odds))
+    builds = classic("10", ODDS=str(odds))
     result = reduce(chain("Exp", "Sin", "Neg"), tmp_path, keep_values=True)
     assert [node.op_type for node in result.nodes] == ["Sin"] and result.needs_timing_cache
     assert result.attribution == "confirmed" and "It depends on the tactics" in read(
         result.directory
     )
     assert experiment(result, "rebuilds").outcome == "confirmed"
+    assert "gone with 0x600d in place of 0xbad (sm90_wrong) at 'n1'" in result.diagnosis.summary
+    assert all(each["is_editable"] for each in builds() if "Sin" in each["nodes"])
     folder = unzip(tmp_path / "out", tmp_path / "bundle")
     assert "--timingCacheFile=timing.cache" in printed(folder, "trtexec")
     assert "--load-timing-cache timing.cache" in printed(folder, "polygraphy")
-    assert run_script(folder).returncode == 1
+    assert run_script(folder).returncode == 1 and builds()[-1]["is_editable"]
     if odds == 1000:
         with pytest.raises(onnxreduce.InputError, match="needs its timing"):
             onnxreduce.verify(folder)
         assert onnxreduce.verify(folder, timing_cache=folder / "timing.cache").fails
+        assert builds()[-1]["is_editable"]
 
 
 @pytest.mark.parametrize("jobs", [1, 3])
@@ -225,10 +232,11 @@ def test_a_repro_that_needs_a_cache_is_not_anonymous(classic, tmp_path):
 
 
 def test_the_users_timing_cache_is_used_and_left_alone(classic, tmp_path):
-    classic("10", ODDS="1")
+    builds = classic("10", ODDS="1")
     (cache := tmp_path / "own.cache").write_text('{"Sin": "wrong"}')
     result = reduce(chain("Exp", "Sin"), tmp_path, timing_cache=cache, **QUICK)
     assert result.needs_timing_cache and cache.read_text() == '{"Sin": "wrong"}'
+    assert not any(each["is_editable"] for each in builds())
 
 
 def test_only_the_settings_that_the_failure_needs_are_reported(classic, tmp_path):

@@ -7,8 +7,9 @@ from onnxreduce._core import routes
 from onnxreduce._core.minimise import minimise
 from onnxreduce._core.results import Outcome
 from onnxreduce._core.settings import TRT
+from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Answer, Lab, Question, Setting
-from onnxreduce._judge.verdict import Evidence, Job
+from onnxreduce._judge.verdict import Evidence, Job, Verdict
 
 QUESTION = Question(routes.EXPERIMENT, "Does a switch of TensorRT's compiler cure it?")
 _MOST_GROUPS = 24
@@ -48,13 +49,13 @@ class _Trials:
         self.useless: list[str] = []
         self.ignored: list[str] = []
         self.unknown: list[str] = []
-        """With these it fails in another way, or was not built."""
+        """Those that could not be checked."""
 
     def route(self, switches: Sequence[str]) -> str:
         return " ".join([*self._lab.sides.target.settings.build_route.split(), *switches])
 
     def cures(self, switches: Sequence[str]) -> bool | None:
-        return self._outcome(switches)[0]
+        return self._ask(switches).answer
 
     def first_cure(self, groups: Sequence[list[str]]) -> list[str] | None:
         """One switch may break the build that another cures, so a group that does is halved."""
@@ -63,12 +64,11 @@ class _Trials:
             if not queue:
                 break
             group = queue.popleft()
-            answer, ignored = self._outcome(group)
-            if answer:
+            if (verdict := self._ask(group)).passes:
                 return group
-            if answer is False:
+            if verdict.fails or (verdict.seen.failures and len(group) == 1):
                 self.useless += group
-            elif ignored:
+            elif ignored := [each for each in verdict.seen.reading if each in group]:
                 self.ignored += ignored
                 queue.extendleft(filter(None, [[each for each in group if each not in ignored]]))
             elif half := len(group) // 2:
@@ -78,12 +78,11 @@ class _Trials:
         self.unknown += [switch for group in queue for switch in group]
         return None
 
-    def _outcome(self, switches: Sequence[str]) -> tuple[bool | None, list[str]]:
+    def _ask(self, switches: Sequence[str]) -> Verdict:
         lab = self._lab
         # A timing cache holds compiled kernels too, which were made without the switches.
         job = lab.job(None, _ignored, build_route=self.route(switches), retime=True)
-        verdict = lab.session.judge.ask([job], lab.tries, lab.sought)
-        return verdict.answer, [each for each in verdict.seen.reading if each in switches]
+        return lab.session.judge.ask([job], lab.tries, lab.sought)
 
 
 def _groups(lab: Lab, listed: dict[str, str]) -> list[list[str]]:
@@ -109,12 +108,15 @@ def _ignored(evidence: Evidence) -> list[str]:
 
 
 def _no_cure(trials: _Trials) -> Answer:
+    useless, ignored, unknown = trials.useless, trials.ignored, trials.unknown
+    is_ruled_out = bool(useless) and not unknown
     sentences = {
-        "No switch cures it: it still fails with the {} that were tried.": trials.useless,
-        "The compiler ignored {}.": trials.ignored,
-        "With {} it fails in another way, or was not built.": trials.unknown,
+        "No switch of the compiler cures it.": is_ruled_out,
+        f"It still fails with the {len(useless)} that were tried.": useless,
+        f"The compiler ignored {len(ignored)}.": ignored,
+        f"It could not be checked with {quoted(unknown)}.": unknown,
     }
-    evidence = " ".join(text.format(len(each)) for text, each in sentences.items() if each)
-    outcome: Outcome = "ruled-out" if trials.useless else "untested"
+    evidence = " ".join(text for text, holds in sentences.items() if holds)
     evidence = evidence or "Your own route sets every switch."
-    return QUESTION.answer(outcome, evidence, tried=trials.useless, ignored=trials.ignored)
+    outcome: Outcome = "ruled-out" if is_ruled_out else "untested"
+    return QUESTION.answer(outcome, evidence, tried=useless, ignored=ignored)

@@ -10,7 +10,7 @@ from onnxreduce._core.settings import TRT
 from onnxreduce._core.words import quoted
 from onnxreduce._explain.engine_layers import engine_layers
 from onnxreduce._explain.lab import Answer, Lab, Question
-from onnxreduce._explain.tactic_log import choices_in
+from onnxreduce._explain.tactic_log import tactics_in
 from onnxreduce._graph import protos
 from onnxreduce._judge.verdict import Evidence, Verdict
 
@@ -33,9 +33,7 @@ def builds(lab: Lab) -> list[Verdict]:
     return list(judge.runs([job], max(judge.repeats, lab.tries), lab.sought))
 
 
-def cache_file(lab: Lab, reading: dict[str, Any]) -> str:
-    """The path of the timing cache of one of those builds."""
-    cache = base64.b64decode(reading["timing_cache"])
+def cache_file(lab: Lab, cache: bytes) -> str:
     path = lab.sides.scratch.folder / f"{hashlib.sha256(cache).hexdigest()[:16]}.cache"
     path.write_bytes(cache)
     return str(path)
@@ -66,7 +64,7 @@ def run(lab: Lab) -> Answer | None:
     cache = base64.b64decode(failing[0]["timing_cache"]) if failing else None
     # Where every build fails anyway, there is nothing to pin.
     if cache and is_flaky:
-        job = lab.job(timing_cache=cache_file(lab, failing[0]), retime=True)
+        job = lab.job(timing_cache=cache_file(lab, cache), retime=True)
         again = lab.session.judge.runs([job], len(verdicts), lab.sought)
         pinned = sum(each.fails for each in again)
         pins = pinned == len(verdicts)
@@ -87,7 +85,7 @@ def _layers_and_cache(evidence: Evidence) -> dict[str, Any]:
     text, cache = evidence.details.get("layers"), evidence.details.get("timings", b"")
     layers = [(each.nodes, each.tactic) for each in engine_layers(text)] if text else None
     encoded = base64.b64encode(cache).decode()
-    return {"layers": layers, "timing_cache": encoded, "choices": choices_in(evidence.log)}
+    return {"layers": layers, "timing_cache": encoded, "tactics": tactics_in(evidence.log)}
 
 
 def _ordered(layers: list[Any], order: dict[str, int]) -> tuple[Layer, ...]:

@@ -62,7 +62,7 @@ class ITensor(Strict): ...
 
 def _switches(config):
     """Those that the compiler takes. It reports the others as the real one does."""
-    is_listed = bool(vars(config).get("all_build_routes"))
+    is_listed = "all_build_routes" in vars(config)
     words = vars(config).get("build_route", "").split()
     words += os.getenv("__LUNOWUD", "").split() if "STAND_IN_DEAF" not in os.environ else []
     known = [e for e in words if e.partition("=")[0] in _ROUTES or (e in _KNOWN and not is_listed)]
@@ -178,10 +178,19 @@ class ITimingCache(Strict):
     def serialize(self):
         return json.dumps(self._tactics).encode()
 
+    def queryKeys(self):
+        return [real.TimingCacheKey.parse(_key_of(each)) for each in self._tactics]
+
+    def query(self, key):
+        return real.TimingCacheValue(_HASHES[self._tactics[self._operator(key)]], 0.01)
+
     def update(self, key, value):
-        (operator,) = (each for each in self._tactics if _key_of(each) == str(key))
-        self._tactics[operator] = {each: name for name, each in _HASHES.items()}[value.tacticHash]
+        names = {each: name for name, each in _HASHES.items()}
+        self._tactics[self._operator(key)] = names[value.tacticHash]
         return True
+
+    def _operator(self, key):
+        return next(each for each in self._tactics if _key_of(each) == str(key))
 
 
 def _key_of(operator):
@@ -251,7 +260,9 @@ class Builder(Strict):
         return _Config(_sources=sources, _preview={}, **state)
 
     def build_serialized_network(self, network, config):
-        record = {"network": network._creation_flags, "flags": sorted(config._flags), "timed": []}
+        record = {"network": network._creation_flags, "timed": []}
+        record["flags"] = sorted(config._flags - {"EDITABLE_TIMING_CACHE"})
+        record["is_editable"] = "EDITABLE_TIMING_CACHE" in config._flags
         record |= {"nodes": [node.op_type for node in network._model.graph.node]}
         record |= {"sources": config._sources, "dla": vars(config).get("DLA_core")}
         record |= {"preview": config._preview, "parser": vars(network).get("_parser_flags")}
@@ -309,7 +320,7 @@ def _log_tactics(node, winner):
     rows = (f"  {n}, 0.01, 1.0, 0.5, sm90_{e}, {_HASHES[e]:#x}," for n, e in enumerate(names))
     lines = [
         f"[01/01/2026-00:00:00] [TRT] [V] Autotuning op {node.name}(key: {_key_of(node.op_type)}):",
-        "tactic_id, cost(in ms), cost/fastest_cost, prediction_correlation, kernel_name, tactic_hash",
+        "tactic_id, cost(in ms), cost/fastest_cost, correlation, kernel_name, tactic_hash",
         *rows,
         f"The selected tactic is (tactic hash, cost(in ms)):{_HASHES[winner]:#x},  0.01",
     ]
@@ -383,7 +394,7 @@ class ICudaEngine(Strict):
 
     def create_execution_context(self):
         shapes = {name: _dims(each) for name, each in self._tensors.items()}
-        return IExecutionContext(_plan=self._plan, _shapes=shapes, _addresses={}, _allocators={})
+        return _Context(_plan=self._plan, _shapes=shapes, _addresses={}, _allocators={})
 
 
 class IExecutionContext(Strict):
@@ -435,6 +446,9 @@ class IExecutionContext(Strict):
             size = int(value.nbytes * _share_written(graph, name))
             ctypes.memmove(self._addresses[name], value.ctypes.data, size)
         return True
+
+
+_Context, IExecutionContext = IExecutionContext, real.IExecutionContext
 
 
 def _share_written(graph, output):
