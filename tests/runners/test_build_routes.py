@@ -24,7 +24,7 @@ def test_on_rtx_a_switch_that_needs_the_missing_gpu_is_not_ruled_out(monkeypatch
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     found, tried = diagnosis(fixture("qdq_deconv1d"), **BUILD_ONLY)
     assert (
-        len(tried.data["tried"]) == 11 and "not be checked with '-conv_lowering" in tried.evidence
+        len(tried.data["tried"]) == 11 and "not be checked with '-quantize_ppg" in tried.evidence
     )
     assert tried.outcome == "untested" and "No switch" not in found.summary
 

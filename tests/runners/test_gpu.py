@@ -27,7 +27,7 @@ def test_fix_offers_the_switch_that_cures_a_fusion_with_both_latencies(tmp_path)
 @rtx_faults
 def test_a_switch_cures_a_builders_error(tmp_path):
     result = reduce(fixture("qdq_deconv1d"), tmp_path)
-    assert result.diagnosis.switches == ("-conv_lowering=off",)
+    assert result.diagnosis.switches == ("-quantize_ppg=off",)
 
 
 @rtx_faults
