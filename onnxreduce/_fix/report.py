@@ -124,7 +124,10 @@ def summary(result: FixResult) -> list[str]:
     else:
         sentences.append("Its inputs and outputs are the original's.")
     if "layer_precisions" in result.settings:
-        sentences.append("Its build needs the layer precisions in report.json, which are by node.")
+        sentences.append(
+            f"Its build needs layer precisions: report.json has them by node, and {TRTEXEC_FLAGS} "
+            "by layer."
+        )
     if not (result.minimal or result.is_cut_short):
         sentences.append("Some of the changes may be needless.")
     if offer := result.build_route:

@@ -1,11 +1,14 @@
 """Naming the compiler pass, on the real RTX builder and behind classic TensorRT's real bindings."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 import onnxreduce
 from benchmarks.networks import fixture
+from onnxreduce._batch.attempt import _repro
+from onnxreduce._batch.summary import FaultGroup
 from onnxreduce._shrink import identity
 from tests.helpers import BUILD_ONLY, rtx_faults
 from tests.report.reports import printed, read, run_script
@@ -23,9 +26,7 @@ def diagnosis(net, **options):
 def test_on_rtx_a_switch_that_needs_the_missing_gpu_is_not_ruled_out(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     found, tried = diagnosis(fixture("qdq_deconv1d"), **BUILD_ONLY)
-    assert (
-        len(tried.data["tried"]) == 11 and "not be checked with '-quantize_ppg" in tried.evidence
-    )
+    assert len(tried.data["tried"]) == 11 and "not be checked with '-quantize_ppg" in tried.evidence
     assert tried.outcome == "untested" and "No switch" not in found.summary
 
 
@@ -53,6 +54,8 @@ def test_the_report_opens_with_the_pass_and_other_operators_are_the_same_fault(c
     assert "1 give or feed a tensor" in experiment(result, "inside").evidence
     assert run_script(result.directory).returncode == 1
 
+    task = SimpleNamespace(job=SimpleNamespace(name="a"), batch=tmp_path)
+    assert FaultGroup(_repro(task, result), ["a"]).title.endswith("(compiler pass reshape_ppg)")
     other = replace(result, nodes=result.nodes[:1])
     assert identity.by_cause(other) == result.fault != identity.by_operators(result)
 

@@ -85,6 +85,12 @@ def test_a_format_that_does_not_suit_the_model_is_refused(classic, options, says
         onnxreduce.check(chain("Neg").model, **options)
 
 
+def test_a_format_for_which_there_is_no_kernel_is_no_bug(classic):
+    classic("10")
+    found = onnxreduce.diagnose(chain("Softsign").model, direct_io=True, repeats=1)
+    assert found.verdict == "unsupported" and "not with these I/O formats" in found.summary
+
+
 def test_best_makes_up_scales_that_are_no_bug_and_go_into_the_bundle(classic, tmp_path):
     builds = classic("10")
     net = parsed("g (float[4] x) => (float[4] y) { y = Exp(x) }", x=[1.9, 1.8, 1.7, 0])

@@ -1,5 +1,7 @@
 """Is the model invalid, is it refused, or is the runtime or a plugin broken?"""
 
+from typing import Any
+
 import onnx
 
 from onnxreduce._core import reasons
@@ -14,6 +16,7 @@ from onnxreduce._run.validity import refusal, refused_corner
 QUESTION = OtherCause(
     "support", "Does the runtime refuse, by design, something that the model uses?"
 )
+_PLAIN_IO: dict[str, Any] = {"input_formats": None, "output_formats": None, "direct_io": False}
 
 
 def run(lab: Lab) -> Answer | None:
@@ -40,6 +43,10 @@ def run(lab: Lab) -> Answer | None:
             f"{target} takes the model for one value of {quoted(ranged)}, but not for a range. "
             "Make that a constant, or build an engine for each value."
         )
+        return QUESTION.answer("confirmed", evidence, "unsupported")
+    has_formats = own.input_formats or own.output_formats or own.direct_io
+    if has_formats and failure.kind == "error" and lab.ask(**_PLAIN_IO).passes:
+        evidence = f"{target} takes the model, but not with these I/O formats. Choose others."
         return QUESTION.answer("confirmed", evidence, "unsupported")
     valid = "The model passes ONNX's checker"
     # The branches of an If and the steps of a Loop are refused in the same words.

@@ -11,6 +11,7 @@ faults:
     Ceil   writes only half of its output
     Cos    is wrong where it reads a Sqrt, in the compiler pass STAND_IN_PASS or else reshape_ppg
     ReduceL2  becomes two layers, and its sum is in FP16 unless the second one is pinned
+    Softsign  has no kernel for DIRECT_IO
     Asinh  is refused by the parser, which for Acosh asks for an impossible amount of memory
 
 An output that an Identity or a Reshape makes of another one is never written. The operator
@@ -284,6 +285,8 @@ def _build(network, config, allocator, record):
         return _error("4: Network has dynamic or shape inputs, but no profile for them.")
     if "Erf" in operators:
         return _error("2: [scale.cpp::check::29] Error Code 2: Internal Error (Assertion failed)")
+    if "DIRECT_IO" in config._flags and "Softsign" in operators:
+        return _error("10: Internal Error (Could not find any implementation for node n0.)")
     if "-needed=off" in config._switches:
         return _error("2: Internal Error (A pass is missing)")
     if "EXCLUDE_LEAN_RUNTIME" in config._flags and "VERSION_COMPATIBLE" not in config._flags:
