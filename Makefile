@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+MARKS ?= not slow
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/onnxreduce demo
@@ -10,7 +11,10 @@ demo: $(VENV)/installed
 # The tests start many processes, which should neither compile our source nor spin BLAS threads.
 test: $(VENV)/installed $(VENV)/bindings $(VENV)/other/installed
 	$(BIN)/python -m compileall -q onnxreduce
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m '$(MARKS)' $(ARGS)
+
+test-all:
+	$(MAKE) test MARKS=
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

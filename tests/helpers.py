@@ -42,6 +42,11 @@ classic_faults = pytest.mark.skipif(
 )
 
 
+def slow(*values):
+    """A further case of a parametrised test, which only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def not_on_tensorrt_8(reason):
     return pytest.mark.skipif(str(_CLASSIC).startswith("8."), reason=f"TensorRT 8 {reason}")
 

@@ -13,7 +13,7 @@ from onnxreduce._core.request import Run
 from onnxreduce._run.sides import Sides
 from onnxreduce._runners.onnxruntime import run_onnxruntime
 from onnxreduce._shrink.taps import Taps
-from tests.helpers import operators, ort_faults, parsed
+from tests.helpers import operators, ort_faults, parsed, slow
 
 pytestmark = ort_faults
 
@@ -24,7 +24,7 @@ def reduced(net, folder, **options):
 
 
 # Without attribution, each of these ends on the hidden fault.
-@pytest.mark.parametrize("seed", [2, 7, 12, 23, 44, 70258, 90997])
+@pytest.mark.parametrize("seed", [2, 12, 23, 44, 90997, slow(7), slow(70258)])
 def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     outcome = two_faults.trial(seed, tmp_path)
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")

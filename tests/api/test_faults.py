@@ -15,6 +15,7 @@ from tests.helpers import (
     report,
     repro,
     rtx_faults,
+    slow,
 )
 
 
@@ -24,16 +25,16 @@ from tests.helpers import (
     [
         ("squeezenet", "transpose_matvec", 0.5, "values", "Transpose MatMul"),
         ("transformer", "skip_layernorm_axis", 0.8, "values", "Add LayerNormalization"),
-        (
+        slow(
             "inception_v1",
             "layernorm_pow4",
             0.5,
             "values",
             "ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add",
         ),
-        ("squeezenet", "double_qdq", 0.3, "values", "QuantizeLinear DequantizeLinear " * 2),
-        ("squeezenet", "qgemm_bias_scale", 0.1, "values", "DequantizeLinear " * 3 + "Gemm"),
-        ("densenet121", "transpose_resize_axes", 0.9, "shape", "Transpose Resize Transpose"),
+        slow("squeezenet", "double_qdq", 0.3, "values", "QuantizeLinear DequantizeLinear " * 2),
+        slow("squeezenet", "qgemm_bias_scale", 0.1, "values", "DequantizeLinear " * 3 + "Gemm"),
+        slow("densenet121", "transpose_resize_axes", 0.9, "shape", "Transpose Resize Transpose"),
         ("transformer", "relu_clip_double", 0.5, "error", "Relu Clip"),
     ],
 )

@@ -118,9 +118,17 @@ def test_an_option_of_the_wrong_type(network, options, words):
 
 @pytest.mark.parametrize("option", [each.name for each in dataclasses.fields(Options)])
 def test_every_option_refuses_nonsense(option):
-    for nonsense in (object(), [object()], {"x": object()}):
+    # The arrays in `expected` are read with the inputs, as the next test shows.
+    by_name = {1: 1} if option == "expected" else {"x": object()}
+    for nonsense in (object(), [object()], by_name):
         with pytest.raises(InputError, match=option):
             Options(**{option: nonsense})
+
+
+def test_an_expected_output_that_is_no_array(network):
+    expected = {network.model.graph.output[0].name: object()}
+    with pytest.raises(InputError, match="should be a tensor"):
+        onnxreduce.check(network.model, network.inputs, target="onnxruntime", expected=expected)
 
 
 def test_options_become_plain_data_with_no_local_paths(tmp_path):

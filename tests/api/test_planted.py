@@ -12,7 +12,7 @@ from benchmarks import planted
 from benchmarks.cases import chain, pick
 from benchmarks.networks import Network, network
 from onnxreduce._setup.demo import encoder
-from tests.helpers import parsed, repro
+from tests.helpers import parsed, repro, slow
 
 HOSTS = ["densenet121", "inception_v2", "resnet50", "transformer"]
 
@@ -66,7 +66,7 @@ def test_fault_that_an_extra_output_causes(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "op", "first", "last"),
-    [("resnet50", "Relu", 0.5, 0.75), ("transformer", "Div", 0.1, 0.9)],
+    [("resnet50", "Relu", 0.5, 0.75), slow("transformer", "Div", 0.1, 0.9)],
 )
 def test_far_pair_is_joined_by_bypass(tmp_path, name, op, first, last):
     net = host(name)

@@ -12,7 +12,7 @@ from benchmarks.networks import Network, fixture, network, splice, with_opset
 from onnxreduce._explain.experiments import drift, undefined
 from onnxreduce._run.sides import Sides
 from onnxreduce._setup.demo import encoder
-from tests.helpers import cli, not_on_tensorrt_8, ort_faults, parsed, rtx_faults
+from tests.helpers import cli, not_on_tensorrt_8, ort_faults, parsed, rtx_faults, slow
 
 
 def reduced(net, folder, **options):
@@ -40,7 +40,7 @@ def inside_encoder(name):
         ("transpose_matvec", "MatmulTransposeFusion", True),
         ("skip_layernorm_axis", "SkipLayerNormFusion", True),
         ("layernorm_pow4", "LayerNormFusion", True),
-        ("double_qdq", "DoubleQDQPairsRemover", True),
+        slow("double_qdq", "DoubleQDQPairsRemover", True),
         ("qgemm_bias_scale", "QDQSelectorActionTransformer", False),
         ("transpose_resize_axes", "TransposeOptimizer", True),
         ("relu_clip_double", "FuseReluClip", True),
@@ -209,7 +209,7 @@ def test_random_inputs_are_flagged():
     ("name", "verdict"),
     [
         ("scatter_add", "unsupported"),
-        ("loop_condition", "runtime-bug"),
+        slow("loop_condition", "runtime-bug"),
         ("qdq_deconv1d", "runtime-bug"),
     ],
 )

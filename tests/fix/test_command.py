@@ -63,16 +63,16 @@ def test_a_nodes_name_stays_text(tmp_path):
 
 
 @ort_faults
-def test_a_batch_fixes_what_fails(tmp_path):
+def test_a_batch_fixes_what_fails_and_again_what_has_lost_its_model(tmp_path):
     (models := tmp_path / "models").mkdir()
-    fixture("transpose_matvec").save(models, "wrong")
+    (net := fixture("transpose_matvec")).save(models, "wrong")
     parsed(SOUND).save(models, "sound")
     out = tmp_path / "out"
-    assert (
-        "1 fixed"
-        in cli("batch", models, "--fix", "--target", "onnxruntime", "-o", out, expect=0).stdout
-    )
+    words = ("batch", models, "--fix", "--target", "onnxruntime", "-o", out)
+    assert "1 fixed" in cli(*words, expect=0).stdout
     jobs = json.loads((out / "summary.json").read_text())["jobs"]
     assert {job["name"]: job["state"] for job in jobs} == {"sound": "passes", "wrong": "fixed"}
-    assert (out / "jobs" / "wrong" / "fixed.onnx").exists()
     assert not list(ElementTree.parse(out / "junit.xml").iter("failure"))
+    (fixed := out / "jobs" / "wrong" / "fixed.onnx").unlink()
+    assert "1 fixed" in cli(*words, expect=0).stdout
+    assert not onnxreduce.check(fixed, net.inputs, target="onnxruntime").fails

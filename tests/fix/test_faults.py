@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnxreduce
-from benchmarks.networks import FIXTURES, fixture, spliced
+from benchmarks.networks import fixture, spliced
 from onnxreduce._fix import cures
 from tests.fix.helpers import (
     ORT,
@@ -16,13 +16,21 @@ from tests.fix.helpers import (
     remedies,
     shipped,
 )
-from tests.helpers import BUILD_ONLY, cli, ort_faults, parsed, report, rtx_faults
+from tests.helpers import BUILD_ONLY, cli, ort_faults, parsed, report, rtx_faults, slow
 
 WRONG_PRODUCT = "t{0} = Transpose(a)  {0} = MatMul(t{0}, v)"
 
 
 @ort_faults
-@pytest.mark.parametrize("name", sorted(e.stem for e in FIXTURES.glob("onnxruntime/*.onnx")))
+@pytest.mark.parametrize(
+    "name",
+    [
+        "relu_clip_double",
+        "skip_layernorm_axis",
+        "transpose_resize_axes",
+        *map(slow, ("double_qdq", "layernorm_pow4", "qgemm_bias_scale", "transpose_matvec")),
+    ],
+)
 def test_a_fault_inside_a_large_network(name, tmp_path):
     net = spliced("densenet121" if name == "transpose_matvec" else "transformer", name, size=32)
     result = fix(net, tmp_path, **ORT)

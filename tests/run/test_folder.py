@@ -11,7 +11,7 @@ import pytest
 import onnxreduce
 from benchmarks.networks import fixture
 from onnxreduce._report import bundle
-from tests.helpers import ROOT, cli, ort_faults, parsed, report
+from tests.helpers import ROOT, ort_faults, parsed, report
 
 pytestmark = ort_faults
 COMMANDS = pytest.mark.parametrize("command", [onnxreduce.reduce, onnxreduce.fix])
@@ -141,12 +141,3 @@ def test_a_full_disk_in_the_last_step_leaves_the_earlier_results(
     with pytest.raises(onnxreduce.SetupError, match="No space"):
         run(onnxreduce.reduce, tmp_path)
     assert contents(tmp_path) == before
-
-
-def test_a_batch_fixes_again_what_has_lost_its_model(tmp_path):
-    model, _ = (net := fixture("transpose_matvec")).save(tmp_path)
-    words = ("batch", model, "--fix", "--target", "onnxruntime", "--no-diagnose", "-o", "out")
-    cli(*words, cwd=tmp_path, expect=0)
-    (fixed := tmp_path / "out" / "jobs" / "model" / "fixed.onnx").unlink()
-    assert "1 fixed" in cli(*words, cwd=tmp_path, expect=0).stdout
-    assert not onnxreduce.check(fixed, net.inputs, target="onnxruntime").fails
