@@ -23,11 +23,11 @@ _IGNORED = {
         --infinities-compare-equal --mark-unfused-tensors-as-debug-tensors
         --no-onnxruntime-shape-inference --no-reduce-inputs --no-reduce-outputs
         --no-save-all-tensors-to-one-file --sequential-runners --shape-inference
-        --show-error-metrics-plot --show-heatmaps --show-output --silent --use-subprocess --validate
+        --show-error-metrics-plot --show-heatmaps --show-output --silent --use-subprocess
     """,
     ONE: """
         --calib-base-cls --calibration-base-class --data-loader-backend-module --external-data-path
-        --external-data-size-threshold --gen --gen-script --graph-optimization-level --log-file
+        --external-data-size-threshold --gen --gen-script --log-file
         --profiling-verbosity --quantile --regression-cutoff --save-accuracy-results --save-engine
         --save-error-metrics-plot --save-external-data --save-heatmaps --save-input-blob
         --save-input-data --save-inputs --save-onnx --save-outputs --save-results
@@ -60,6 +60,8 @@ MEANINGS = {word.lower(): ours for ours, words in _MEANINGS.items() for word in 
 
 # Those of Polygraphy's that `MEANINGS` or `tool_lines` read the values of.
 WITH_VALUES = {
+    **dict.fromkeys(("--pool-limit", "--memory-pool-limit", "--cosine-similarity-threshold"), MANY),
+    "--graph-optimization-level": ONE,
     **dict.fromkeys(("--allocation-strategy", "--model-type", "--optimization-profile"), ONE),
     **dict.fromkeys(("--compare", "--compare-func", "--error-quantile", "--onnx-flags"), MANY),
     **dict.fromkeys(("--providers", "--execution-providers"), MANY),

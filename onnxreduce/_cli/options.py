@@ -68,6 +68,9 @@ _SHARED = {
         _Flag("val_range", "[NAME:][LO,HI]...", "Range of the random inputs.", ranges_by_name),
         _Flag("iterations", "N", "Random samples to try, or given ones at most.", kind=int),
         _Flag("data_loader_script", "FILE[:FUNC]", "Python whose load_data() yields samples."),
+        _Flag(
+            "fill_inputs", "", "Give random values to the inputs that a sample lacks.", kind=bool
+        ),
     ],
     "Comparison": [
         _Flag("metric", "M", _METRIC),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from onnxreduce._cli.foreign_flags import IGNORED, MANY, MEANINGS, NONE, ONE, REFUSED, WITH_VALUES
 from onnxreduce._cli.tool_lines import Line, Word, with_the_tools_meanings
+from onnxreduce._core import routes
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import DEFAULTS, ROWS, TRT, flag_of
 from onnxreduce._core.words import listed
@@ -67,23 +68,26 @@ def respelled(words: Sequence[str], takes: Mapping[str, int]) -> tuple[list[str]
 
 def _read(words: Sequence[str], takes: Mapping[str, int]) -> tuple[Line, list[str]]:
     """Pair each flag with each of its values. Also returns what follows a lone --."""
-    counts = {"--onnx": ONE, **IGNORED, **WITH_VALUES, **takes}
+    counts = {"--onnx": ONE, **IGNORED, **takes}
     read: list[Word] = []
     further: list[Word] = []
     """Each second or later value of a flag."""
     collecting, pending = None, list(words)
     while pending and pending[0] != "--":
         text = pending.pop(0)
+        if read and read[-1].flag == "--build-route" and routes.is_route(text) and text[1:2] != "-":
+            read.append(replace(read[-1], value=text))
+            continue
         if not _is_flag(text):
             read.append(replace(collecting or Word(""), value=text))
             further += read[-1:] if collecting else []
             continue
-        is_last = not pending or pending[0].startswith("--")
+        is_last = not pending or bool(re.match("--|-[vqoj]+$", pending[0]))
         if text == "--use-dla" or (text in _ALONE and is_last):
             text = _ALONE[text]
         word, collecting = Word.of(_canonical(text, takes)), None
         word = replace(word, flag=_canonical(word.flag, takes), typed=text.partition("=")[0])
-        count = counts.get(word.flag, NONE)
+        count = WITH_VALUES.get(word.typed) or counts.get(word.flag, NONE)
         is_optional = word.flag not in takes and is_last
         if word.value is not None or count == NONE or not pending or is_optional:
             read.append(word)

@@ -4,7 +4,9 @@ import os
 import re
 from dataclasses import dataclass, field
 
+from onnxreduce._cli import values
 from onnxreduce._core.errors import InputError
+from onnxreduce._core.settings import ORT, ORT_LEVELS
 
 _LAYER_TYPES = ("--layer-precisions", "--layer-output-types")
 # trtexec's --accuracyAlgorithm as our flags, with {} for its threshold.
@@ -55,8 +57,15 @@ class Line:
 def with_the_tools_meanings(line: Line) -> None:
     is_trtexec = any(word.typed == "--onnx" for word in line.words)
     is_polygraphy = line.has("--trt")
+    if line.has("--onnxrt") and not (is_polygraphy or is_trtexec or line.has("--target")):
+        _test_onnxruntime(line)
     line.remove("--trt", "--onnxrt")
-    _convert_pool_limits(line)
+    _convert_pool_limits(line, is_polygraphy)
+    _convert_optimization_level(line)
+    _join_routes(line)
+    _require_one_cosine(line)
+    checks = [word for word in line.words if word.flag == "--validate"]
+    line.ignore(checks, "NaN and Inf fail only where the reference has none")
     if not (is_trtexec or is_polygraphy):
         return
     # Both tools start an empty cache in its place.
@@ -75,6 +84,8 @@ def _as_trtexec(line: Line) -> None:
     if line.value("--precision-constraints", "none") == "none":
         pins = [word for word in line.words if word.flag in _LAYER_TYPES]
         line.ignore(pins, "as in trtexec without --precisionConstraints")
+    if line.has("--inputs"):
+        line.imply("--fill-inputs")
     if line.has("--int8"):
         line.imply("--placeholder-scales")
     if line.has("--dla-core"):
@@ -86,6 +97,8 @@ def _as_trtexec(line: Line) -> None:
 
 def _judge_as_trtexec(line: Line) -> None:
     algorithm, text = line.value("--accuracyAlgorithm", "l0"), line.value("--accuracyThreshold")
+    if not text:
+        raise InputError("--accuracyAlgorithm needs an --accuracyThreshold. Add one.")
     try:
         threshold = float(text)
     except ValueError:
@@ -112,8 +125,47 @@ def _as_polygraphy(line: Line) -> None:
             word.flag = "--input-shapes"
 
 
-def _convert_pool_limits(line: Line) -> None:
+def _test_onnxruntime(line: Line) -> None:
+    """It is the line's only runner, so its provider is the target's."""
+    line.imply(f"--target={ORT}")
+    for word in line.words:
+        if word.flag == "--reference-provider" and not word.typed:
+            word.flag = "--provider"
+
+
+def _convert_pool_limits(line: Line, is_polygraphy: bool) -> None:
     """With no unit, Polygraphy counts bytes where we count MiB."""
-    for word in (each for each in line.words if each.typed.endswith("pool-limit")):
-        if size := re.fullmatch(r"workspace:(\d+(?:\.\d+)?(?:e\d+)?)", word.value or "", re.I):
+    for word in (each for each in line.words if each.flag == "--workspace" and each.value):
+        size = re.fullmatch(r"(?:workspace:)?(\d+(?:\.\d+)?(?:e\d+)?)", word.value or "", re.I)
+        if size and (is_polygraphy or word.typed.endswith("pool-limit")):
             word.value = f"{float(size[1]):.0f}B"
+        # Our parser keeps only the last, and another pool must not get lost that way.
+        values.mebibytes(word.typed, word.value or "")
+
+
+def _convert_optimization_level(line: Line) -> None:
+    words = [word for word in line.words if word.flag == "--graph-optimization-level"]
+    if line.value("--target") != ORT:
+        line.ignore(words, "the reference is never optimised")
+        return
+    for word in words:
+        if (level := (word.value or "").upper()) not in ORT_LEVELS:
+            raise InputError(f"{word.typed} takes one of {', '.join(ORT_LEVELS)}.")
+        word.flag, word.value = "--opt-level", str(ORT_LEVELS.index(level))
+
+
+def _join_routes(line: Line) -> None:
+    if switches := [
+        word.value for word in line.words if word.flag == "--build-route" and word.value
+    ]:
+        line.remove("--build-route")
+        line.imply(f"--build-route={' '.join(switches)}")
+
+
+def _require_one_cosine(line: Line) -> None:
+    limits = [word for word in line.words if word.typed == "--cosine-similarity-threshold"]
+    if limits[1:] or any(":" in (word.value or "") for word in limits):
+        raise InputError(
+            "--cosine-similarity-threshold cannot differ by output. Give one number, and choose "
+            "the outputs with --outputs."
+        )

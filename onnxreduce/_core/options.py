@@ -78,6 +78,7 @@ class Options(BuilderSettings):
     val_range: Sequence[float] | Mapping[str, Sequence[float]] | None = None
     iterations: int | None = None
     data_loader_script: str | os.PathLike[str] | None = None
+    fill_inputs: bool = False
 
     min_shapes: Shapes = field(default_factory=dict)
     opt_shapes: Shapes = field(default_factory=dict)

@@ -15,7 +15,7 @@ def matching(pattern: str, names: Collection[str]) -> list[str]:
 
 
 def spelled_out(by_pattern: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
-    """With names in place of patterns. A name of its own comes first, then the earliest pattern."""
-    patterns = reversed(list(by_pattern.items()))
+    """With names in place of patterns. A name of its own comes first, then the longest pattern."""
+    patterns = sorted(by_pattern.items(), key=lambda each: (len(each[0]), each[0]))
     matched = {name: value for pattern, value in patterns for name in matching(pattern, names)}
     return matched | {name: value for name, value in by_pattern.items() if name in names}

@@ -46,6 +46,7 @@ class Fitter:
         self.inputs = {each.name: each for each in required_inputs(model)}
         self._weights = protos.constant_names(model.graph)
         self._formats = options.input_formats
+        self._may_lack_some = options.fill_inputs
         dimensions = Dimensions(model)
         self._stated = dimensions.stated(options, "input_shapes")
         self._tuned_for = dimensions.stated(options, "opt_shapes")
@@ -55,6 +56,8 @@ class Fitter:
         self._require_names(values, given.origin)
         feeds = {}
         for name, declared in self.inputs.items():
+            if name not in values:
+                continue
             try:
                 feeds[name] = self._tensor(declared, values[name])
             except Lossy as reason:
@@ -98,11 +101,11 @@ class Fitter:
     def _require_names(self, values: dict[str, Any], origin: str) -> None:
         missing = [name for name in self.inputs if name not in values]
         extra = [name for name in values if name not in self.inputs]
-        if not missing and not extra:
+        if not extra and (self._may_lack_some or not missing):
             return
         wrong = {"lacks": missing, "has": extra}
         faults = [f"{verb} {quoted(names)}" for verb, names in wrong.items() if names]
-        hint = "Give exactly those."
+        hint = "Give exactly those." if extra else "Give all, or add --fill-inputs for random ones."
         for name in extra:
             if name in self._weights:
                 hint = f"{name!r} is a weight, which TensorRT treats as a constant: leave it out."
@@ -136,7 +139,8 @@ class Fitter:
         if dims is None or len(shape) != len(dims):
             raise Lossy("it is raw bytes, which have no shape. Give that with --input-shapes")
         if len(data) != (size := math.prod(shape) * dtype.itemsize):
-            raise Lossy(f"it has {len(data):,} bytes, where {shape} takes {size:,}")
+            kind = "" if dtype == dtype_of(declared) else f" in its I/O format, {dtype.name},"
+            raise Lossy(f"it has {len(data):,} bytes, where {shape}{kind} takes {size:,}")
         stored = np.uint8 if dtype.kind == "b" else dtype
         return np.frombuffer(data, stored).reshape(shape)
 

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from onnx import ModelProto
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import MOST_SAMPLES, Options
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.words import quoted
+from onnxreduce._inputs.declared import required_inputs
 from onnxreduce._inputs.fit import Fitter
 from onnxreduce._inputs.generate import generate
 from onnxreduce._inputs.given import Given, require_size
@@ -43,8 +45,7 @@ def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples
         guesses = Dimensions(model).note_on_guesses(options)
         samples = Samples(generate(model, options), True, (guesses,) if guesses else ())
     else:
-        notes = (_NO_RANGE,) if options.val_range else ()
-        samples = Samples(_read(model, inputs, options), generated=False, notes=notes)
+        samples = _filled(model, _read(model, inputs, options), options)
     for sample in samples.feeds:
         try:
             check_profile(model, sample, options)
@@ -56,6 +57,20 @@ def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples
 def input_paths(inputs: Inputs) -> list[Path]:
     """The user's files and folders that `inputs` names."""
     return [path for word in words_in(inputs) for _, path in located(word)]
+
+
+def _filled(model: ModelProto, given: list[Tensors], options: Options) -> Samples:
+    """With random values for any inputs that are left out, at sizes that go with the others."""
+    names = [each.name for each in required_inputs(model)]
+    if not (missing := [name for name in names if any(name not in each for each in given)]):
+        return Samples(given, generated=False, notes=(_NO_RANGE,) if options.val_range else ())
+    feeds = []
+    for sample in given:
+        shapes = {**(options.input_shapes or {}), **{n: e.shape for n, e in sample.items()}}
+        (random,) = generate(model, replace(options, input_shapes=shapes, iterations=1))
+        feeds.append(random | sample)
+    note = f"No values were given for {quoted(missing)}, so those are random."
+    return Samples(feeds, generated=True, notes=(note,))
 
 
 def _read(model: ModelProto, inputs: Inputs, options: Options) -> list[Tensors]:

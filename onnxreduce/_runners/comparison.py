@@ -82,7 +82,7 @@ def measure(expected: Any, actual: Any, limits: Any) -> tuple[dict[str, float], 
         want, got, error = (each / unit for each in values)  # So that no square overflows.
         sums += want @ want, got @ got, error @ error, want @ got, error.sum()
     (size, other, distance), count = np.sqrt(sums[:3]), count or 1
-    cosine = sums[3] / (size * other) if size * other else size == other
+    cosine = sums[3] / (size * other) if size * other and distance else not distance
     # Against a reference of zeros, any error is total.
     rel_l2 = distance / size if size else distance > 0
     rel_max = worst / peak if peak else worst > 0

@@ -170,7 +170,8 @@ def named_layers(network: Any, key: str, settings: Any) -> Any:
     that is not named itself gets a type only if it is a floating-point one.
     """
     types = settings[key]
-    wild = {re.escape(name).replace(r"\*", ".*"): types[name] for name in types if "*" in name}
+    longest_first = sorted(types, key=lambda name: (len(name), name), reverse=True)
+    wild = {re.escape(e).replace(r"\*", ".*"): types[e] for e in longest_first if "*" in e}
     for layer in map(network.get_layer, range(network.num_layers)):
         names = [layer.name]
         if "exact_layers" not in settings:

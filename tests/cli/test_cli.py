@@ -127,6 +127,25 @@ def test_a_program_with_a_space_in_its_path(meaning, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("--onnxrt", "--target onnxruntime"),
+        ("--onnxrt --providers cuda", "--target onnxruntime --provider cuda"),
+        (
+            "--onnxrt --graph-optimization-level ort_disable_all",
+            "--target onnxruntime --opt-level 0",
+        ),
+        ("--trt --onnxrt --graph-optimization-level ORT_ENABLE_ALL", "--no-tf32"),
+        ("--trt --workspace 4194304", "--no-tf32 --workspace 4"),
+        ("--trt --tactic-sources -v", "--no-tf32 --tactic-sources none"),
+        ("--build-route -a=off -b=off --build-route=-c=1", "'--build-route=-a=off -b=off -c=1'"),
+    ],
+)
+def test_a_line_means_what_it_does_in_its_own_tool(meaning, theirs, ours):
+    assert meaning(f"m.onnx {theirs}") == meaning(f"m.onnx {ours}")
+
+
+@pytest.mark.parametrize(
     ("line", "words"),
     [
         ("--atol", "--atol"),
@@ -146,6 +165,9 @@ def test_a_program_with_a_space_in_its_path(meaning, tmp_path):
         ("--val-range [0,1,2]", "lowest,highest"),
         ("--max-time soon", "90s"),
         ("--memPoolSize=workspace:1G,dlaSRAM:1", "pool dlaSRAM cannot be set"),
+        ("--pool-limit tactic_dram:1G workspace:1G", "pool tactic_dram cannot be set"),
+        ("--cosine-similarity-threshold y:0.9 z:0.8", "cannot differ by output"),
+        ("--onnxrt --graph-optimization-level high", "takes one of ORT_DISABLE_ALL"),
         ("--inputs x:[2,8,8]", "--input-shapes"),
         ("--inputs gone.npz", "gone.npz"),
     ],

@@ -13,9 +13,11 @@ import typer.main
 import onnxreduce
 from onnxreduce._cli import show
 from onnxreduce._cli.app import app, main
-from onnxreduce._cli.foreign_flags import IGNORED, REFUSED
+from onnxreduce._cli.foreign_flags import IGNORED, REFUSED, WITH_VALUES
 from onnxreduce._cli.spellings import SPELLINGS
-from tests.helpers import parsed
+from onnxreduce._core.options import Options
+from onnxreduce._inputs.samples import load_samples
+from tests.helpers import cli, parsed
 
 MODEL = """g (float[N,3,4,4] images) => (float[N,3,4,4] scores) {
     [stem] a = Tanh(images)  [head] scores = Neg(a) }"""
@@ -89,7 +91,8 @@ LINES = [
         "polygraphy run m.onnx --trt --onnxrt --fp16 --pool-limit workspace:1e9 --atol 1e-2 "
         "--rtol 1e-2 --save-engine m.plan --inputs images:[2,3,4,4] --validate --fail-fast -vv",
         {"flags": ["FP16"]},
-        "--save-engine, --validate, --fail-fast",
+        "--save-engine, --fail-fast, --validate "
+        "(NaN and Inf fail only where the reference has none)",
     ),
     (
         "10",
@@ -142,6 +145,23 @@ def test_a_line_runs_as_it_is(
     assert {each.name for each in set(folder.iterdir()) - before} == {"m-repro"}
 
 
+def test_the_inputs_that_trtexec_does_not_load_are_random(tmp_path):
+    net = parsed("g (float[N,3] a, float[N,3] b) => (float[N,3] y) { y = Add(a, b) }")
+    model, _ = net.save(tmp_path)
+    (a := np.ones((5, 3), np.float32)).tofile(tmp_path / "a.bin")
+    line = (f"--onnx={model}", "--loadInputs=a:a.bin", "--shapes=a:5x3", "--target=onnxruntime")
+    # Equal outputs meet even a threshold of 0.
+    exact = ("--accuracyAlgorithm=cos", "--accuracyThreshold=0")
+    done = cli("check", *line, *exact, cwd=tmp_path, expect=0)
+    assert "given for 'b', so those are random" in done.stdout + done.stderr
+
+    (feeds,) = load_samples(net.model, {"a": a}, Options(fill_inputs=True)).feeds
+    assert (feeds["a"] == a).all() and feeds["b"].shape == a.shape and feeds["b"].std() > 0
+    options = {"target": "onnxruntime", "fill_inputs": True}
+    with pytest.raises(onnxreduce.InputError, match="needs the inputs that those outputs came"):
+        onnxreduce.check(net.model, {"a": a}, expected={"y": a}, **options)
+
+
 def test_no_flag_of_either_tool_is_unknown():
     polygraphy = [Path(sys.executable).with_name("polygraphy"), "run", "--help"]
     listed = re.findall(r"(?m)^  -.*", subprocess.check_output(polygraphy, text=True))
@@ -152,7 +172,8 @@ def test_no_flag_of_either_tool_is_unknown():
     ours = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
     respelled = {flag.partition("=")[0] for each in SPELLINGS.values() for flag in each}
     of_the_line = {"--onnx", "--trt", "--onnxrt", "--use-dla", "--help"}
-    of_the_line |= {"--accuracyAlgorithm", "--accuracyThreshold"}
+    of_the_line |= {"--accuracyAlgorithm", "--accuracyThreshold", "--validate"}
+    of_the_line |= WITH_VALUES.keys()
     assert len(theirs) > 300
     assert theirs - {*ours, *respelled, *IGNORED, *REFUSED, *of_the_line} == set()
     assert IGNORED.keys().isdisjoint({*ours, *respelled, *REFUSED})

@@ -7,6 +7,7 @@ import pytest
 import onnxreduce
 from onnxreduce._core.minimise import Minimum
 from onnxreduce._core.options import Options
+from onnxreduce._core.patterns import spelled_out
 from onnxreduce._fix.plan import Build
 from onnxreduce._fix.trtexec_flags import trtexec_flags
 from onnxreduce._session.session import open_session
@@ -26,6 +27,15 @@ def test_a_pin_reaches_every_layer_of_its_node_unless_names_are_exact(classic, r
     assert not onnxreduce.check(net.model, net.inputs, repeats=1, **options).fails
     assert builds()[-1]["pinned"] == ["norm", "ONNXTRT_sum_2"]
     assert onnxreduce.check(net.model, net.inputs, repeats=1, exact_layers=True, **options).fails
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_of_two_wildcards_the_longer_counts(classic, order):
+    classic("10")
+    net, types = parsed(NORM, x=[300, 1, 1, 1]), dict([("*", "fp16"), ("no*", "fp32")][::order])
+    options = {"fp16": True, "precision_constraints": "obey", "layer_precisions": types}
+    assert not onnxreduce.check(net.model, net.inputs, repeats=1, **options).fails
+    assert spelled_out(types, ["norm", "tail"]) == {"norm": "fp32", "tail": "fp16"}
 
 
 def test_trtexecs_flags_have_the_precision_and_the_parsers_names(classic):
