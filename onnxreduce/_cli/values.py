@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from onnxreduce._core.builder_names import HARDWARE_LEVELS, TILING_LEVELS
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.settings import HARDWARE_LEVELS, TILING_LEVELS
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {"b": 2**-20, "k": 2**-10, "": 1, "m": 1, "g": 2**10}

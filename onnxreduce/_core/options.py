@@ -14,12 +14,12 @@ from dataclasses import dataclass, field, fields
 from typing import Any, get_type_hints
 
 from onnxreduce._core import io_formats, routes
+from onnxreduce._core.builder_names import LAYER_TYPES
 from onnxreduce._core.conform import conform
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.settings import (
     DEFAULTS,
     FORMAT_SETTINGS,
-    LAYER_TYPES,
     ORT,
     PATH_SETTINGS,
     ROWS,

@@ -3,102 +3,25 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, NamedTuple
+from typing import Any
 
+from onnxreduce._core.builder_names import (
+    HARDWARE_LEVELS,
+    LAYER_TYPES,
+    TILING_LEVELS,
+    preview_feature,
+    preview_for_trtexec,
+)
 from onnxreduce._core.calibration import Calibration
 from onnxreduce._core.io_formats import IOFormat
+from onnxreduce._core.setting_row import Row, Spelling
 
 TENSORRT_PACKAGES = ("tensorrt", "tensorrt_rtx")
 ORT_LEVELS = ("ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_ALL")
 TRT, ORT = "tensorrt", "onnxruntime"
 TRT_PROVIDER = "ONNX Runtime's TensorRT provider"
-
-
-class LayerType(NamedTuple):
-    tensorrt: str
-    trtexec: str
-    polygraphy: str
-
-
-LAYER_TYPES = {
-    spelling: each
-    for each in (
-        LayerType("FLOAT", "fp32", "float32"),
-        LayerType("HALF", "fp16", "float16"),
-        LayerType("BF16", "bf16", "bfloat16"),
-        LayerType("INT8", "int8", "int8"),
-        LayerType("INT32", "int32", "int32"),
-    )
-    for spelling in each[1:]
-}
-
-
-# By trtexec's name for each. Polygraphy takes TensorRT's own.
-PREVIEW_FEATURES = {
-    "fasterDynamicShapes0805": "FASTER_DYNAMIC_SHAPES_0805",
-    "disableExternalTacticSourcesForCore0805": "DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805",
-    "profileSharing0806": "PROFILE_SHARING_0806",
-    "aliasedPluginIO1003": "ALIASED_PLUGIN_IO_10_03",
-    "runtimeActivationResize": "RUNTIME_ACTIVATION_RESIZE_10_10",
-    "multiDeviceRuntime": "MULTIDEVICE_RUNTIME_10_16",
-}
-HARDWARE_LEVELS = {
-    "none": "NONE",
-    "ampere+": "AMPERE_PLUS",
-    "sameComputeCapability": "SAME_COMPUTE_CAPABILITY",
-}
-TILING_LEVELS = ("NONE", "FAST", "MODERATE", "FULL")
 # The parser's own choice from 10 on. Before, an engine that is to be portable needs it.
 _NATIVE_NORM = {"parser_flags": {"NATIVE_INSTANCENORM": True}}
-
-
-def preview_feature(word: str) -> str:
-    """TensorRT's name for a feature in either tool's spelling, with any + or - before it."""
-    name = word.lstrip("+-")
-    return word.removesuffix(name) + PREVIEW_FEATURES.get(name, name.upper())
-
-
-def _preview_for_trtexec(word: str) -> str:
-    names = {own: theirs for theirs, own in PREVIEW_FEATURES.items()}
-    return word[0] + names.get(preview_feature(word[1:]), word[1:])
-
-
-class Spelling(NamedTuple):
-    """Another tool's flag, printed if the value equals `when`, or else is not our default."""
-
-    flag: str
-    text: Callable[[Any], str] = str
-    """Of the value, or of each of its items. An empty text is left out."""
-    when: bool | None = None
-    with_commas: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    """All that is known of one setting. Our own flag is its name, with dashes."""
-
-    applied: Mapping[str, Callable[[Any], dict[str, Any]]] = field(default_factory=dict)
-    """By runtime or provider, what a value other than the default adds to the runner's settings."""
-    help: str = ""
-    metavar: str | None = None
-    polygraphy: Mapping[str, Spelling] = field(default_factory=dict)
-    trtexec: Spelling | None = None
-    aliases: Sequence[str] = ()
-    """More spellings that our command line takes. It takes Polygraphy's and trtexec's anyway."""
-    label: str = ""
-    default_label: str = ""
-    """How a report states another value, which takes the place of {}, and the default."""
-    choices: Sequence[str] = ()
-    limits: tuple[float, float] | None = None
-    holds_paths: bool = False
-    """Such a setting is never taken from a report, and a report holds only the files' names."""
-    holds_layers: bool = False
-    """Its keys are layers' names, or patterns with a *."""
-    tensorrt_only: bool = False
-    is_reducible: bool = False
-    """The repro is tried without it, and goes without it if it fails just the same."""
-    own_process: bool = False
-    """A process cannot change it once the runtime is loaded."""
 
 
 def _setting(default: Any, **row: Any) -> Any:
@@ -404,7 +327,7 @@ class BuilderSettings:
         help="All preview features that are on, or none; or +NAME and -NAME to change the default.",
         metavar="FEATURE...",
         polygraphy={TRT: Spelling("--preview-features", lambda e: e[1:] * (e[0] == "+"))},
-        trtexec=Spelling("--preview", _preview_for_trtexec, with_commas=True),
+        trtexec=Spelling("--preview", preview_for_trtexec, with_commas=True),
         label="preview features {}",
     )
     max_aux_streams: int | None = _config_number(

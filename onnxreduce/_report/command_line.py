@@ -9,12 +9,8 @@ import numpy as np
 
 from onnxreduce._core import routes
 from onnxreduce._core.request import Shape
-from onnxreduce._core.settings import (
-    DEFAULTS,
-    ROWS,
-    Row,
-    Spelling,
-)
+from onnxreduce._core.setting_row import Row, Spelling
+from onnxreduce._core.settings import DEFAULTS, ROWS
 from onnxreduce._core.side import Side
 from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case

@@ -7,13 +7,10 @@ import numpy as np
 from packaging.version import Version
 
 from onnxreduce._core import io_formats
+from onnxreduce._core.builder_names import LAYER_TYPES
 from onnxreduce._core.io_formats import IOFormat
 from onnxreduce._core.request import ShapeRange
-from onnxreduce._core.settings import (
-    LAYER_TYPES,
-    TRT,
-    Settings,
-)
+from onnxreduce._core.settings import TRT, Settings
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
