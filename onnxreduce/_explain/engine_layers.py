@@ -24,10 +24,9 @@ def engine_layers(inspected: str) -> list[EngineLayer]:
 
 
 def _layer(layer: dict[str, Any]) -> EngineLayer:
+    noted = NODE_IN_METADATA.findall(layer.get("Metadata", ""))
     # Where there is no metadata, a fused layer's name joins its nodes'.
-    nodes = NODE_IN_METADATA.findall(layer.get("Metadata", "")) or layer.get("Name", "").split(
-        " + "
-    )
+    nodes = noted or layer.get("Name", "").split(" + ")
     tactic = str(layer.get("TacticName") or layer.get("TacticValue", ""))
     inputs, outputs = ([e["Name"] for e in layer.get(key, ())] for key in ("Inputs", "Outputs"))
     return EngineLayer(nodes, tactic, inputs, outputs)

@@ -59,7 +59,7 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
     name = _file_for(plan) if verdict else save(plan, PARTLY_FIXED).name if plan else None
     status: FixStatus = _STATUS_BY_FILE.get(name or "", "not-fixed")
     build, in_fp32 = builder.build(plan), _in_fp32(builder, plan)
-    route, times = "", list[float | None]()
+    route, original_ms, fixed_ms, route_ms = "", None, None, None
     with contextlib.suppress(Stopped):
         passed = [case for case, e in verdicts.items() if e and e.passes]
         route = route_in_place_of(plan, repairs, passed) if verdict else ""
@@ -69,9 +69,9 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
             builds = [Build(sample, {}), build._replace(case=with_values_of(sample, build.case))]
             builds += [Build(sample, {"build_route": route})] if route else []
             times = latency.milliseconds(builds, session.sides, session.scheduler)
+            original_ms, fixed_ms, route_ms = times[0], times[1], times[2] if route else None
     elif verdict and not builder.converts:
         _note_amplified_rounding(session, builder.unconverted(plan, sample))
-    original_ms, fixed_ms, route_ms = [*times, None, None, None][:3]
     how = routes.how_to_take(route, bool(session.sides.traits.get("switches")))
     is_the_last_plan = verdict is not None and plan == loop.plan
     result = FixResult(

@@ -1,14 +1,8 @@
 """The commands that show the failure with NVIDIA's own tools, run in an unzipped bundle."""
 
 from onnxreduce._core.patterns import spelled_out
-from onnxreduce._core.settings import (
-    ORT,
-    TRT,
-)
-from onnxreduce._report.command_line import (
-    Inexpressible,
-    ReproCommand,
-)
+from onnxreduce._core.settings import ORT, TRT
+from onnxreduce._report.command_line import Inexpressible, ReproCommand
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.polygraphy import polygraphy_command
 from onnxreduce._report.trtexec import trtexec_command, with_the_parsers_layers

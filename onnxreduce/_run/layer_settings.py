@@ -107,7 +107,7 @@ def io_type(case: Case, name: str) -> str | None:
 
 
 def bounds_of(inputs: Container[str], bounds: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A setting of `VALUE_BOUNDS` for a model with only these inputs."""
+    """A setting that goes by tensor, for a model with only these inputs or outputs."""
     return {name: values for name, values in bounds.items() if name in inputs} or None
 
 
