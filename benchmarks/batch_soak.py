@@ -119,10 +119,17 @@ def read_summary(out):
 
 
 def findings(out):
-    """The summary without its times."""
+    """The summary without its times, and without which of a fault's jobs was reduced first."""
+
+    def repro(each):
+        kept = ("fault", "operators", "nodes", "minimal", "runtime", "verdict")
+        return {key: each[key] for key in kept}
+
     summary = read_summary(out)
-    jobs = [{**job, "seconds": None} for job in summary["jobs"]]
-    return {**summary, "started": None, "updated": None, "jobs": jobs}
+    untimed = {"seconds": None, "check_seconds": None, "notes": None}
+    jobs = [{**job, **untimed, "repros": [*map(repro, job["repros"])]} for job in summary["jobs"]]
+    faults = [{**each, "repro": repro(each["repro"])} for each in summary["faults"]]
+    return {**summary, "started": None, "updated": None, "jobs": jobs, "faults": faults}
 
 
 def soak_kills(folder, seed):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxreduce._cli.app import main
 from onnxreduce._run.sides import Sides
-from onnxreduce._run.workers import Worker
+from onnxreduce._run.worker import Worker
 from onnxreduce._shrink import reduce
 
 _call, _lock = Worker.call, threading.Lock()

@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxreduce._check.check import check_session
 from onnxreduce._check.verify import replay
+from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
@@ -82,7 +83,8 @@ def reduce(
     the run with the best repro so far. Raises `OnnxReduceError` for bad input or a broken set-up.
     """
     parsed = Options.from_keywords(options)
-    with open_run(model, inputs, parsed, output_dir, progress, stop) as session:
+    budget = Budget(parsed.max_time, stop)
+    with open_run(model, inputs, parsed, output_dir, progress, budget) as session:
         return reduce_session(session, workarounds)
 
 
@@ -101,5 +103,6 @@ def fix(
     the run with the best model so far. Raises `OnnxReduceError` for bad input or a broken set-up.
     """
     parsed = Options.from_keywords({**options, "fix": True}, may_fix=True)
-    with open_run(model, inputs, parsed, output_dir, progress, stop) as session:
+    budget = Budget(parsed.max_time, stop)
+    with open_run(model, inputs, parsed, output_dir, progress, budget) as session:
         return fix_session(session, model)

@@ -7,7 +7,7 @@ themselves, and all that go through the command line, start their own.
 import os
 from collections import defaultdict
 
-from onnxreduce._run.workers import Worker
+from onnxreduce._run.worker import Worker
 
 
 class WarmWorkers:

@@ -1,105 +1,168 @@
-"""A job's own process: it calls `reduce` or `fix` turn by turn, and records what came of it."""
+"""A job's own process: it checks, reduces or fixes turn by turn, and keeps its workers warm."""
 
 import contextlib
-import functools
 import os
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import onnxreduce
+from onnxreduce._batch import outcome, reuse
 from onnxreduce._batch.fingerprint import fingerprint
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.summary import Record, Repro
+from onnxreduce._batch.record import Record
 from onnxreduce._batch.task import Task, Turn
+from onnxreduce._core.budget import Budget
 from onnxreduce._core.child import Parent
-from onnxreduce._core.errors import OnnxReduceError, Stopped
+from onnxreduce._core.errors import BadModel, OnnxReduceError, OutOfMemory, Stopped
 from onnxreduce._core.options import script_and_function
-from onnxreduce._core.results import FixResult, Progress, Result
+from onnxreduce._core.results import Progress
 from onnxreduce._core.words import count
-from onnxreduce._fix import report as fix
-from onnxreduce._graph import load, weights
+from onnxreduce._fix.fix import fix_session
+from onnxreduce._fix.workarounds import workarounds
+from onnxreduce._graph import load, protos, weights
 from onnxreduce._inputs.samples import input_paths
-from onnxreduce._report import wording
+from onnxreduce._run.stock import Stock
 from onnxreduce._session.fingerprint import programs
+from onnxreduce._session.run import RunSession, open_run
+from onnxreduce._shrink.reduce import check_first, reduce_checked
 
 _POLL_SECONDS = 0.2
 
 
-def main(parent: Parent) -> None:
-    stop = threading.Event()
+def main(parent: Parent, work: str) -> None:
+    stop, stock = threading.Event(), Stock(Path(work))
     # Slurm and systemd signal every process, not only the batch's own.
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    current: list[Task] = []
-    threading.Thread(target=_watch, args=(current, stop), daemon=True).start()
     while True:
-        task, seconds = parent.receive()
+        task, variables = parent.receive()
+        os.environ.update(variables)
         stop.clear()
-        current[:] = [task]
-        parent.send(attempt(task, seconds, stop, functools.partial(_report, task)))
+        with _watched(task, stop) as budget:
+            turn = _Attempt(task, budget, stock).run()
+        if (failure := turn.record.failure) and failure.output and not failure.rounding:
+            stock.close()  # A kernel that goes wrong may have written anywhere.
+        parent.send(turn)
 
 
-def _report(task: Task, progress: str) -> None:
-    with contextlib.suppress(OSError):
-        task.progress_file.write_text(progress, encoding="utf-8")
+@contextlib.contextmanager
+def _watched(task: Task, stop: threading.Event) -> Iterator[Budget]:
+    """A budget that follows the clock, and what the batch says through its work folder."""
+    pause, has_ended = threading.Event(), threading.Event()
 
+    def watch() -> None:
+        while not has_ended.wait(_POLL_SECONDS):
+            if task.is_called_off:
+                stop.set()
+            if task.is_late or task.pause_file.exists():
+                pause.set()
 
-def _watch(current: list[Task], stop: threading.Event) -> None:
-    while True:
-        if any(task.is_called_off for task in current):
-            stop.set()
-        time.sleep(_POLL_SECONDS)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield Budget(task.seconds(), stop, pause)
+    finally:
+        has_ended.set()
 
 
 class _FailureSeen(Exception):
-    """Ends `reduce` after its first check, which the journal keeps for the next turn."""
+    """Ends a turn after the first check, which the journal keeps for the next."""
 
 
-def attempt(
-    task: Task, seconds: float | None, stop: threading.Event, report: Callable[[str], None]
-) -> Turn:
-    job, started = task.job, time.monotonic()
+class _Attempt:
+    def __init__(self, task: Task, budget: Budget, stock: Stock) -> None:
+        self._task, self._budget, self._stock = task, budget, stock
 
-    def is_cut_short() -> bool:
-        return stop.is_set() or (seconds is not None and time.monotonic() - started >= seconds)
+    def run(self) -> Turn:
+        try:
+            record = self._in_its_folder()
+        except Stopped:
+            return Turn(self._task.cut_short(), wants_more=True)
+        except OnnxReduceError as error:
+            # A SIGTERM for the whole session kills the runtimes too, which is no fault of the job.
+            if self._budget.spent == "interrupted":
+                return Turn(self._task.cut_short())
+            record = self._task.failed(
+                str(error), "bad-model" if isinstance(error, BadModel) else "error"
+            )
+            return Turn(record, lacks_memory=isinstance(error, OutOfMemory))
+        except Exception:
+            error_text = f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}"
+            return Turn(self._task.failed(error_text))
+        return Turn(record, wants_more=not record.finished)
 
-    def progress(state: Progress) -> None:
-        nonlocal task
-        failure = task.record.failure or state.failure
-        record = replace(task.record, original_nodes=state.original_nodes, failure=failure)
-        task = replace(task, record=record)
-        if task.check_only and failure:
-            raise _FailureSeen
-        report(f"{state.phase}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}")
+    def _update(self, record: Record) -> None:
+        self._task = replace(self._task, record=record)
 
-    try:
+    def _in_its_folder(self) -> Record:
+        task, job = self._task, self._task.job
         os.chdir(job.home)
         files = _files_read(job)
-        stamp = fingerprint(job, files, task.environment)
-        if stamp != task.record.fingerprint:
-            record = replace(task.record, files=files, fingerprint=stamp, failure=None)
-            task = replace(task, record=record.reopened())
-        command = onnxreduce.fix if job.options.fix else onnxreduce.reduce
-        keywords = {**job.keywords, "max_time": seconds, "progress": progress, "stop": stop}
-        result = command(job.model, job.inputs or None, output_dir=task.directory, **keywords)
-    except (_FailureSeen, Stopped):
-        return Turn(task.cut_short(), wants_more=True)
-    except OnnxReduceError as error:
-        # A SIGTERM for the whole session kills the runtimes too, which is no fault of the job.
-        return Turn(task.cut_short() if stop.is_set() else task.failed(str(error)))
-    except Exception:
-        error_text = f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}"
-        return Turn(task.failed(error_text))
-    if isinstance(result, FixResult):
-        record = replace(_fix_record(task, result), finished=not result.is_cut_short)
-        return Turn(record, wants_more=result.is_cut_short)
-    # Time may also have run out after the search, in the diagnosis or the hunt for more faults.
-    unfinished = result.verified and is_cut_short()
-    return Turn(replace(_record(task, result), finished=not unfinished), wants_more=unfinished)
+        if (stamp := fingerprint(job, files, task.environment)) != task.record.fingerprint:
+            self._update(
+                replace(task.record, files=files, fingerprint=stamp, failure=None).reopened()
+            )
+        run = job.model, job.inputs or None, job.options, task.directory
+        with open_run(*run, self._note_progress, self._budget, self._stock) as session:
+            self._update(
+                replace(self._task.record, environment=outcome.environment_of(session.environment))
+            )
+            with contextlib.suppress(_FailureSeen), self._timing_its_checks(session):
+                record = self._fix(session) if job.options.fix else self._reduce(session)
+                self._update(record)
+            if self._task.record.finished or not self._task.record.failure:
+                return self._task.record
+            operators = sorted({each.op_type for each in protos.all_nodes(session.cases[0].model)})
+            self._update(replace(self._task.record, operators=tuple(operators)))
+            if not task.check_only:
+                return self._task.record
+            return reuse.unchanged_since_the_baseline(session, self._task) or self._task.cut_short()
+
+    @contextlib.contextmanager
+    def _timing_its_checks(self, session: RunSession) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            journal, record = session.scheduler.journal, self._task.record
+            seconds = (time.monotonic() - started) / max(1, journal.checks - journal.resumed)
+            if self._task.check_only:
+                self._update(
+                    replace(record, check_seconds=round(max(seconds, record.check_seconds), 2))
+                )
+
+    def _fix(self, session: RunSession) -> Record:
+        session.patterns = [pattern for pattern, *_ in reuse.with_patterns(self._task)]
+        result = fix_session(session, self._task.job.model)
+        return replace(
+            outcome.record_of_a_fix(self._task, result), finished=not result.is_cut_short
+        )
+
+    def _reduce(self, session: RunSession) -> Record:
+        known = reuse.with_patterns(self._task)
+        session.patterns = [pattern for pattern, *_ in known]
+        first, source = check_first(session)
+        if first.verdict.fails and not first.harm and known:
+            session.report_progress("known faults", first.verdict.failure)
+            if record := reuse.as_a_known_fault(session, self._task, known, first.verdict, source):
+                return record
+        result = reduce_checked(session, first, source, workarounds)
+        # Time may also have run out after the search, in the diagnosis or the hunt for more faults.
+        is_cut_short = result.verified and self._budget.spent
+        return replace(outcome.record_of(self._task, result), finished=not is_cut_short)
+
+    def _note_progress(self, state: Progress) -> None:
+        failure = self._task.record.failure or state.failure
+        self._update(
+            replace(self._task.record, original_nodes=state.original_nodes, failure=failure)
+        )
+        if self._task.check_only and failure:
+            raise _FailureSeen
+        progress = f"{state.phase}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}"
+        with contextlib.suppress(OSError):
+            self._task.progress_file.write_text(progress, encoding="utf-8")
 
 
 def _files_read(job: Job) -> list[str]:
@@ -113,56 +176,3 @@ def _files_read(job: Job) -> list[str]:
         with contextlib.suppress(OnnxReduceError):
             paths.update(model.parent / each for each in weights.locations(load.parse(model)))
     return sorted(str(path.absolute()) for path in paths)
-
-
-def _record(task: Task, result: Result) -> Record:
-    notes = [*result.notes, *_warnings([result, *result.further])]
-    record = replace(task.record, original_nodes=result.original_nodes, notes=notes, repros=[])
-    if not result.verified:
-        return replace(record, state="flaky" if record.failure else "passes")
-    record = replace(record, failure=result.original_failure)
-    if result.status == "no-local-culprit":
-        return replace(record, state="no-local-culprit")
-    if task.job.options.anonymize and result.anonymization is None:
-        return replace(record, state="fails")
-    repros = [_repro(task, each) for each in (result, *result.further)]
-    state = "reduced" if result.status == "reduced" else "partial"
-    return replace(record, state=state, repros=repros)
-
-
-def _fix_record(task: Task, result: FixResult) -> Record:
-    is_private = task.job.options.anonymize
-    reduced = (each for each in result.faults if each.status != "no-local-culprit")
-    shown = [each for each in reduced if each.anonymization or not is_private]
-    summary = [] if result.status == "passes" else fix.summary(result)
-    return replace(
-        task.record,
-        state=result.status,
-        failure=result.failure,
-        original_nodes=result.original_nodes,
-        notes=[*summary, *result.notes, *_warnings(shown)],
-        repros=[_repro(task, each) for each in shown],
-    )
-
-
-def _warnings(results: Iterable[Result]) -> list[str]:
-    return list(filter(None, ((each.anonymization or {}).get("warning") for each in results)))
-
-
-def _repro(task: Task, result: Result) -> Repro:
-    assert result.failure
-    diagnosis = result.diagnosis
-    return Repro(
-        job=task.job.name,
-        fault=result.fault,
-        directory=result.directory.relative_to(task.batch).as_posix(),
-        failure=result.failure,
-        operators=list(dict.fromkeys(node.op_type for node in result.nodes)),
-        nodes=len(result.nodes),
-        bytes=result.repro_bytes,
-        minimal=result.minimal,
-        runtime=wording.runtime(result),
-        verdict=diagnosis.verdict if diagnosis else "",
-        headline=diagnosis.headline if diagnosis else "",
-        switches=diagnosis.switches if diagnosis else (),
-    )

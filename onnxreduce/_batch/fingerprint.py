@@ -1,4 +1,4 @@
-"""Whether a job has changed since it ran.
+"""A job's files, and whether they or anything else has changed since it ran.
 
 Sizes and dates stand in for contents. A job that only looks changed is cheap: its journal answers.
 """
@@ -43,3 +43,10 @@ def _stamp(path: str) -> tuple[int, int] | None:
         stat = os.stat(path)
         return stat.st_size, stat.st_mtime_ns
     return None
+
+
+def model_bytes(job: Job, files: Sequence[str]) -> int:
+    """The size of the job's files. Until it has read its model, their names are guessed."""
+    model = str(job.model)
+    usual = [model, f"{model}.data", f"{model}_data", str(job.model.with_suffix(".data"))]
+    return sum(os.path.getsize(each) for each in files or usual if os.path.isfile(each))

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from onnxreduce._batch.summary import LABELS, Record, Summary
+from onnxreduce._batch import notes
+from onnxreduce._batch.summary import Summary
 from onnxreduce._core import files
-from onnxreduce._core.conform import restored
 from onnxreduce._core.errors import InputError, disk_errors
 from onnxreduce._run import folder as run_folder
 
@@ -51,11 +51,8 @@ def require_ours(path: Path) -> None:
 
 def stored_summary(path: Path) -> Summary | None:
     try:
-        data = json.loads((path / SUMMARY).read_bytes())
-        records = {each["name"]: restored(Record, each) for each in data["jobs"]}
-        summary = Summary(data["state"], data["started"], data["updated"], records)
-        return summary if all(each.state in LABELS for each in records.values()) else None
-    except (OSError, ValueError, KeyError, TypeError):
+        return Summary.from_json(json.loads((path / SUMMARY).read_bytes()))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
 
 
@@ -68,9 +65,24 @@ def status(path: Path) -> Summary:
     if summary is None:
         raise InputError(f"{path / SUMMARY} is missing or damaged. Running the batch writes it.")
     if summary.state == "running" and not is_running:
-        summary.state = "unfinished"
+        summary.state, summary.expected_end = "unfinished", ""
         summary.records = {n: replace(r, progress="") for n, r in summary.records.items()}
+    summary.notes |= notes.read(path)
     return summary
+
+
+def baseline(path: Path, output: Path) -> tuple[Path, Summary]:
+    """The earlier night, which is only read."""
+    if path.resolve() == output.resolve():
+        raise InputError("--baseline and -o name the same folder. Give each night its own.")
+    if not is_batch(path):
+        raise InputError(
+            f"--baseline names {path}, which is not the folder of a batch. Name an earlier night's "
+            "-o, or leave it out on the first night."
+        )
+    if (summary := status(path)).state == "running":
+        raise InputError(f"The baseline in {path} is still running. Wait for it, or stop it.")
+    return path.absolute(), summary
 
 
 def _is_locked(path: Path) -> bool:

@@ -1,30 +1,33 @@
-"""One run of a batch: check every model, then reduce the failing ones until time is up."""
+"""One run of a batch: it starts the turns that the agenda picks, and keeps the summary current."""
 
 import contextlib
-import math
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
-from onnxreduce._batch import folder
-from onnxreduce._batch.fingerprint import environment, fingerprint
-from onnxreduce._batch.local import model_bytes
+from onnxreduce._batch import folder, notes
+from onnxreduce._batch.agenda import Agenda, Pick
+from onnxreduce._batch.fingerprint import environment, fingerprint, model_bytes
+from onnxreduce._batch.known import KnownRepros
 from onnxreduce._batch.plan import Job
 from onnxreduce._batch.publish import publish
-from onnxreduce._batch.summary import Record, Summary
-from onnxreduce._batch.task import GO, Task, Turn
+from onnxreduce._batch.record import Record
+from onnxreduce._batch.summary import Summary
+from onnxreduce._batch.task import GO, Earlier, Task, Turn
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.options import PYTHON_OPTIONS
 
 GRACE_SECONDS = 300.0
 _PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.5
+_ESTIMATE_SECONDS = 30
 # Writing the summary of a very large batch may take this share of the time at most.
 _PUBLISHING_SHARE = 0.05
 
@@ -32,13 +35,13 @@ _PUBLISHING_SHARE = 0.05
 class Place(Protocol):
     """Where turns are taken."""
 
-    @property
-    def width(self) -> int:
-        """How many at a time."""
-
     def describe(self) -> str: ...
 
-    def run(self, tasks: Sequence[Task]) -> Iterator[Turn]: ...
+    def has_room(self, task: Task) -> bool:
+        """Always true if nothing runs."""
+
+    def start(self, task: Task, done: Callable[[Turn | Exception], None]) -> None:
+        """`done` is called from another thread."""
 
     def require_alive(self) -> None: ...
 
@@ -54,7 +57,7 @@ def resumed_records(jobs: Sequence[Job], path: Path) -> dict[str, Record]:
         record = Record(name=job.name, model=str(job.model), directory=job.folder, options=options)
         old = stored.records.get(job.name) if stored else None
         # Only the job itself can ask another Python whether its runtime is still the same.
-        is_known = old and old.state != "error" and options.keys().isdisjoint(PYTHON_OPTIONS)
+        is_known = old and not old.error and options.keys().isdisjoint(PYTHON_OPTIONS)
         if old and is_known and old.fingerprint == fingerprint(job, old.files, environment()):
             record = replace(old.as_on_disk(path), options=options, progress="")
         records[job.name] = record
@@ -72,13 +75,14 @@ def next_time(clock: str) -> float:
     return (moment if moment > now else moment + timedelta(days=1)).timestamp()
 
 
-def _now() -> str:
-    return datetime.now().astimezone().isoformat(timespec="seconds")
+def _iso_time(seconds_ahead: float = 0) -> str:
+    moment = datetime.now().astimezone() + timedelta(seconds=seconds_ahead)
+    return moment.isoformat(timespec="seconds")
 
 
 @dataclass
 class Night:
-    """Hands out turns in rounds, and keeps the summary current while they run."""
+    """Runs the jobs until none is left, the deadline has come, or `stop` is set."""
 
     jobs: Sequence[Job]
     path: Path
@@ -87,19 +91,23 @@ class Night:
     """In seconds since the epoch, as other machines have to keep it too."""
     stop: threading.Event = field(default_factory=threading.Event)
     on_turn: Callable[[Record], None] = lambda _: None
+    baseline: tuple[Path, Summary] | None = None
 
     def __post_init__(self) -> None:
         self.path = self.path.absolute()
+        self._jobs = {job.name: job for job in self.jobs}
         self._spent: dict[str, float] = defaultdict(float)
+        self._running: dict[str, Task] = {}
+        self._ended: queue.Queue[tuple[Task, Turn | Exception]] = queue.Queue()
+        self._had_company: set[str] = set()
+        self._need_to_be_alone: set[str] = set()
         self._over_since: float | None = None
-        self._publish_after = 0.0
-        self._is_published = False
+        self._publish_after = self._published_at = 0.0
+        self._published: dict[str, Record] = {}
 
     def run(self) -> Summary:
         with folder.claim(self.path) as self._work:
-            self._records = resumed_records(self.jobs, self.path)
-            self._open = {e.name: e for e in self.jobs if not self._records[e.name].finished}
-            self.summary = Summary("running", _now(), "", self._records)
+            self._begin()
             try:
                 self._take_turns()
             except OSError as error:
@@ -109,72 +117,96 @@ class Night:
                 ) from error
             return self.summary
 
+    def _begin(self) -> None:
+        records = self._records = resumed_records(self.jobs, self.path)
+        self.summary = Summary("running", _iso_time(), "", records, notes=notes.read(self.path))
+        self._sizes = {n: model_bytes(job, records[n].files) for n, job in self._jobs.items()}
+        self._before: dict[str, Earlier] = {}
+        if self.baseline:
+            home, earlier = self.baseline
+            self.summary.baseline = earlier.as_baseline(str(home), records)
+            own = {each.best.fault: each.note for each in earlier.faults if each.note}
+            self.summary.notes = earlier.notes | own | self.summary.notes
+            self._before = {name: Earlier(home, each) for name, each in earlier.records.items()}
+        self._known = KnownRepros()
+        for each in (*(Earlier(self.path, e) for e in records.values()), *self._before.values()):
+            self._known.add(each)
+        past = (each.record for each in self._before.values())
+        self._agenda = Agenda(records, self._sizes, time.time(), self.deadline, past)
+
     def _take_turns(self) -> None:
         (self._work / GO).touch()
         self._publish()
         try:
-            unchecked = [job for job in self._open.values() if not self._records[job.name].failure]
-            self._round(unchecked, check_only=True)
-            while self._open and not self._is_over():
-                self._round(list(self._open.values()), check_only=False)
+            self._start_turns()
+            while self._running and not self._is_abandoned():
+                self.place.require_alive()
+                with contextlib.suppress(queue.Empty):
+                    self._take(*self._ended.get(timeout=_POLL_SECONDS))
+                self._start_turns()
+                self._keep_current()
         finally:
             (self._work / GO).unlink(missing_ok=True)
             self._records.update({n: replace(r, progress="") for n, r in self._records.items()})
             left = any(record.has_work_left for record in self._records.values())
-            self.summary.state = "unfinished" if left else "finished"
+            self.summary.state, self.summary.expected_end = "unfinished" if left else "finished", ""
             self._publish()
 
-    def _round(self, jobs: list[Job], *, check_only: bool) -> None:
-        """Small models go first, and the time that they do not need passes to the larger ones."""
-        tasks = sorted((self._task(job, check_only) for job in jobs), key=model_bytes)
-        width = self.place.width
-        waves = (math.ceil(left / width) for left in range(len(tasks), 0, -1))
-        tasks = [replace(task, share=1 / count) for task, count in zip(tasks, waves, strict=True)]
-        pending = {task.job.name: task for task in tasks}
-        # The place is drained in a thread, so that this one can keep the time and the summary.
-        turns: queue.Queue[Turn | Exception] = queue.Queue()
-        draining = threading.Thread(target=_drain, args=(self.place, tasks, turns), daemon=True)
-        draining.start()
-        while pending:
-            self.place.require_alive()
-            try:
-                turn = turns.get(timeout=_POLL_SECONDS)
-            except queue.Empty:
-                if self._is_abandoned():
-                    return
-            else:
-                if isinstance(turn, Exception):
-                    self.place.require_alive()
-                    raise turn
-                self._take(turn, pending.pop(turn.record.name))
-            self._is_over()
-            self._keep_current(pending)
-        draining.join()
+    def _start_turns(self) -> None:
+        while not self._is_over() and (pick := self._agenda.next(time.time())):
+            task = self._task(pick)
+            if not self.place.has_room(task):
+                if name := self._agenda.to_pause(pick, time.time()):
+                    with contextlib.suppress(OSError):
+                        self._running[name].pause_file.touch()
+                return
+            self._agenda.start(pick, time.time())
+            self._running[pick.name] = task
+            self._had_company.update(self._running if len(self._running) > 1 else ())
+            self.place.start(task, partial(self._note_end, task))
 
-    def _task(self, job: Job, check_only: bool) -> Task:
-        limit = job.options.max_time
+    def _note_end(self, task: Task, turn: Turn | Exception) -> None:
+        self._ended.put((task, turn))
+
+    def _task(self, pick: Pick) -> Task:
+        name, job, record = pick.name, self._jobs[pick.name], self._records[pick.name]
+        limit = job.keywords.get("max_time")
         return Task(
             job=job,
-            record=self._records[job.name],
-            check_only=check_only,
+            record=record,
+            check_only=pick.check_only,
             batch=self.path,
             work=self._work,
             environment=environment(),
-            budget=None if limit is None else max(0.0, limit - self._spent[job.name]),
+            budget=None if limit is None else max(0.0, limit - self._spent[name]),
             deadline=self.deadline,
-            share=1,
+            overrun=min(GRACE_SECONDS / 2, 2 * self._agenda.check_seconds(name)),
             grace=GRACE_SECONDS,
+            size=self._sizes[name],
+            open_jobs=self._agenda.open_jobs,
+            is_alone=name in self._need_to_be_alone,
+            before=self._before.get(name),
+            known=self._known.likely_in(record),
         )
 
-    def _take(self, turn: Turn, task: Task) -> None:
-        name = task.job.name
-        self._records[name] = turn.record
+    def _take(self, task: Task, turn: Turn | Exception) -> None:
+        if isinstance(turn, Exception):
+            self.place.require_alive()
+            raise turn
+        name, record, wants_more = task.job.name, turn.record, turn.wants_more
+        if turn.lacks_memory and name in self._had_company and not task.is_alone:
+            self._need_to_be_alone.add(name)
+            record, wants_more = replace(task.record.reopened(), seconds=record.seconds), True
+        del self._running[name]
+        task.pause_file.unlink(missing_ok=True)
+        self._records[name] = record
+        self._sizes[name] = model_bytes(task.job, record.files)
         self._spent[name] += turn.seconds
-        self._is_published = False
-        if not turn.wants_more or (task.budget is not None and turn.seconds >= task.budget):
-            del self._open[name]
-        if turn.record != task.record:
-            self.on_turn(turn.record)
+        self._known.add(Earlier(self.path, record))
+        has_time = task.budget is None or turn.seconds < task.budget
+        self._agenda.end(name, time.time(), wants_more=wants_more and has_time)
+        if record != task.record:
+            self.on_turn(record)
 
     def _is_over(self) -> bool:
         is_late = self.deadline is not None and time.time() >= self.deadline
@@ -188,41 +220,35 @@ class Night:
         """The night is over, and the turns still awaited have no worker."""
         if self._over_since is None:
             return False
-        is_busy = any(each.name != GO for each in self._work.glob("*"))
-        grace = GRACE_SECONDS if is_busy else 0
-        return time.monotonic() - self._over_since > _PATIENCE_SECONDS + grace
+        busy = (each for each in self._running.values() if each.progress_file.exists())
+        grace = max((each.overrun + each.grace for each in busy), default=0)
+        is_silent = self._ended.empty()
+        return is_silent and time.monotonic() - self._over_since > _PATIENCE_SECONDS + grace
 
-    def _keep_current(self, pending: dict[str, Task]) -> None:
+    def _keep_current(self) -> None:
         if time.monotonic() < self._publish_after:
             return
+        for name, task in self._running.items():
+            with contextlib.suppress(OSError):
+                if progress := task.progress_file.read_text(encoding="utf-8"):
+                    # The job is about to replace the files of its earlier repro.
+                    self._records[name] = replace(task.record.reopened(), progress=progress)
+        is_recent = time.monotonic() - self._published_at < _ESTIMATE_SECONDS
+        if is_recent and self._records == self._published:
+            return
+        left = self._agenda.seconds_left(time.time())
+        self.summary.expected_end = "" if left is None else _iso_time(left)
         # A full disk must not end the night: the jobs report it, and space may come back.
         with contextlib.suppress(OSError):
-            running = set(self._work.iterdir())
-            for name, task in pending.items():
-                if task.progress_file in running:
-                    self._show_progress(name, task.progress_file)
-            if not self._is_published:
-                self._publish()
-
-    def _show_progress(self, name: str, file: Path) -> None:
-        with contextlib.suppress(OSError):
-            progress, record = file.read_text(encoding="utf-8"), self._records[name]
-            if progress and progress != record.progress:
-                # The job is about to replace the files of its earlier repro.
-                self._records[name] = replace(record.reopened(), progress=progress)
-                self._is_published = False
+            self._publish()
 
     def _publish(self) -> None:
         started = time.monotonic()
-        self.summary.updated = _now()
+        self.summary.updated = _iso_time()
+        # Nor must a notes file that someone is editing.
+        with contextlib.suppress(InputError):
+            self.summary.notes |= notes.read(self.path)
         publish(self.summary, self.path)
-        self._is_published = True
-        self._publish_after = started + (time.monotonic() - started) / _PUBLISHING_SHARE
-
-
-def _drain(place: Place, tasks: list[Task], turns: "queue.Queue[Turn | Exception]") -> None:
-    try:
-        for turn in place.run(tasks) if tasks else ():
-            turns.put(turn)
-    except Exception as error:
-        turns.put(error)
+        self._published, self._published_at = dict(self._records), started
+        pause = (time.monotonic() - started) / _PUBLISHING_SHARE
+        self._publish_after = started + max(_POLL_SECONDS, pause)

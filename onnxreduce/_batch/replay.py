@@ -11,7 +11,7 @@ from joblib import Parallel, delayed
 
 import onnxreduce
 from onnxreduce._batch import folder
-from onnxreduce._batch.summary import Repro, title
+from onnxreduce._batch.record import Repro, title
 from onnxreduce._core.errors import InputError, OnnxReduceError, Stopped
 from onnxreduce._core.options import CHECK_RULES, Options
 from onnxreduce._report import unpack
@@ -41,26 +41,30 @@ def replay_batch(path: Path, overrides: Mapping[str, Any], stop: threading.Event
     for number in range(width):
         free.put(gpus[number % len(gpus)])
 
-    def replay(repro: Repro) -> Replay:
+    def replay(repro: Repro) -> tuple[ReplayOutcome, str]:
         # One --check must not replace the target of the jobs that had none.
         skipped = () if "check" in summary.records[repro.job].options else ("check", *CHECK_RULES)
         options = {name: value for name, value in overrides.items() if name not in skipped}
         gpu = free.get()
         try:
-            outcome = _outcome(path, repro, {**options, "gpus": gpu}, stop)
+            return _outcome(path, repro, {**options, "gpus": gpu}, stop)
         finally:
             free.put(gpu)
-        return Replay(repro.job, repro.fault, repro.directory, *outcome)
 
     def repros() -> Iterator[Repro]:
         for fault in summary.faults:
             for job in fault.jobs:
                 yield from (r for r in summary.records[job].repros if r.fault == fault.best.fault)
 
-    replays = Parallel(width, backend="threading")(delayed(replay)(each) for each in repros())
+    def original(repro: Repro) -> tuple[str, str]:
+        return repro.reduced_from or repro.job, repro.fault
+
+    distinct = {original(each): each for each in repros()}
+    found = Parallel(width, backend="threading")(map(delayed(replay), distinct.values()))
     if stop.is_set():
         raise Stopped("Stopped before every repro had been replayed.")
-    return list(replays)
+    outcomes = dict(zip(distinct, found, strict=True))
+    return [Replay(e.job, e.fault, e.directory, *outcomes[original(e)]) for e in repros()]
 
 
 def exit_code(replays: list[Replay]) -> int:

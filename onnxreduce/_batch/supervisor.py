@@ -7,14 +7,15 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
-import psutil
 from filelock import FileLock
 
 from onnxreduce._batch.task import Task, Turn
 from onnxreduce._core.child import Child
 from onnxreduce._core.errors import OnnxReduceError
+from onnxreduce._core.options import metric_script
 from onnxreduce._run import folder as run_folder
 
 _POLL_SECONDS = 0.2
@@ -28,14 +29,19 @@ class Supervisor:
     def __init__(self) -> None:
         self._child: _JobProcess | None = None
 
+    @property
+    def is_warm(self) -> bool:
+        return self._child is not None
+
     def run(self, task: Task, variables: Mapping[str, str]) -> Turn:
-        seconds, started = task.seconds(), time.monotonic()
-        if task.is_called_off or seconds == 0:
+        """The workers that it keeps have the `variables` of the turn that started them."""
+        started = time.monotonic()
+        if task.is_called_off or task.is_late:
             return Turn(task.record)
         try:
             task.progress_file.write_text("loading", encoding="utf-8")
             _wait_for_folder(task)
-            turn = self._run(task, seconds, variables)
+            turn = self._run(task, variables)
         except OSError as error:
             self.close()
             turn = Turn(task.failed(f"The job could not start: {error}"))
@@ -43,27 +49,30 @@ class Supervisor:
             task.progress_file.unlink()
         spent = time.monotonic() - started
         record = replace(turn.record, seconds=round(task.record.seconds + spent, 1))
-        return Turn(record, spent, turn.wants_more)
+        return replace(turn, record=record, seconds=spent)
 
     def close(self) -> None:
         if self._child is not None:
             self._child.close()
         self._child = None
 
-    def _run(self, task: Task, seconds: float | None, variables: Mapping[str, str]) -> Turn:
-        if self._child is None or not self._child.can_serve(variables):
+    def _run(self, task: Task, variables: Mapping[str, str]) -> Turn:
+        if self._child is None or not self._child.can_serve(task):
             self.close()
-            self._child = _JobProcess(variables)
+            self._child = _JobProcess(task.work, variables)
+        job = task.job
         try:
-            turn = self._child.call(task, seconds)
+            turn = self._child.call(task, variables)
         except TimeoutError:
             note = f"It was killed {task.grace:g} s after it should have stopped."
             turn = Turn(replace(task.cut_short(), notes=[note]))
         except EOFError:
-            turn = Turn(task.failed(self._child.last_words()))
+            turn = Turn(task.failed(self._child.last_words()), lacks_memory=self._child.was_killed)
         else:
             # A user's script that ran in the process may have left anything behind.
-            if not task.job.keywords.get("data_loader_script"):
+            if not (
+                job.keywords.get("data_loader_script") or metric_script(job.keywords.get("metric"))
+            ):
                 return turn
         self.close()
         if task.directory.exists():
@@ -71,14 +80,6 @@ class Supervisor:
             with contextlib.suppress(OnnxReduceError, OSError), run_folder.claim(task.directory):
                 pass
         return turn
-
-
-def run_once(task: Task) -> Turn:
-    """For a Dask worker, whose own environment pins the job to a GPU and to cores."""
-    if not task.batch.is_dir():
-        return Turn(task.failed(f"A worker cannot see {task.batch}. Use a shared file system."))
-    with contextlib.closing(Supervisor()) as supervisor:
-        return supervisor.run(task, {})
 
 
 def _wait_for_folder(task: Task) -> None:
@@ -90,21 +91,18 @@ def _wait_for_folder(task: Task) -> None:
 
 
 class _JobProcess:
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self._variables = variables
+    def __init__(self, work: Path, variables: Mapping[str, str]) -> None:
+        self._work = work
         self._log: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = Child("onnxreduce._batch.attempt", [], variables, self._log)
+        self._child = Child("onnxreduce._batch.attempt", [str(work)], variables, self._log)
 
-    def can_serve(self, variables: Mapping[str, str]) -> bool:
-        family = self._child.family()
-        with contextlib.suppress(psutil.Error):
-            size = sum(each.memory_info().rss for each in family)
-            return bool(family) and variables == self._variables and size < _MOST_KEPT_BYTES
-        return False
+    def can_serve(self, task: Task) -> bool:
+        return task.work == self._work and 0 < self._child.resident_bytes() < _MOST_KEPT_BYTES
 
-    def call(self, task: Task, seconds: float | None) -> Turn:
+    def call(self, task: Task, variables: Mapping[str, str]) -> Turn:
         """Raises `EOFError` if the process dies, and `TimeoutError` if it does not stop in time."""
-        self._child.send((task, seconds))
+        self._child.send((task, variables))
+        seconds = task.seconds()
         due = time.monotonic() + (math.inf if seconds is None else seconds)
         while time.monotonic() < due + task.grace:
             turn: Turn | None = self._child.receive(_POLL_SECONDS)
@@ -114,9 +112,13 @@ class _JobProcess:
                 due = min(due, time.monotonic())
         raise TimeoutError
 
+    @property
+    def was_killed(self) -> bool:
+        return self._child.cause_of_death() == "SIGKILL"
+
     def last_words(self) -> str:
         cause = self._child.cause_of_death()
-        hint = ", perhaps for lack of memory" if cause == "SIGKILL" else ""
+        hint = ", perhaps for lack of memory" if self.was_killed else ""
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 1000))
         log = self._log.read().decode(errors="replace")
         return f"The job's process died ({cause}{hint}). {log}".strip()

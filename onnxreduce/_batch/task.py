@@ -1,16 +1,27 @@
 """One turn of one job: the message from the batch to whichever machine runs it."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxreduce._batch.plan import Job
-from onnxreduce._batch.summary import Record
+from onnxreduce._batch.record import Record, Repro
 
 GO = "go"
 """The file in a night's work folder whose removal stops every job, on any machine."""
-# A fair share of the night may be too short for one build of a large model.
-_LEAST_TURN_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A finished job, of tonight or of the baseline, whose results another turn may take."""
+
+    batch: Path
+    record: Record
+
+    @property
+    def directory(self) -> Path:
+        return self.batch / self.record.directory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,10 +37,20 @@ class Task:
     budget: float | None
     """The seconds that are left of the job's own."""
     deadline: float | None
-    share: float
-    """Its part of what is left of the night when it starts."""
+    overrun: float
+    """How long after the deadline a check that is under way may still finish."""
     grace: float
     """How long it may go on verifying its best repro once it has to stop."""
+    size: int
+    """Of the job's files, in bytes."""
+    open_jobs: int
+    """How many may want the machine beside it, with itself."""
+    is_alone: bool = False
+    """It ran out of memory beside others."""
+    before: Earlier | None = None
+    """The same job in the baseline."""
+    known: Sequence[tuple[Earlier, Repro]] = ()
+    """Repros whose operators the model has, the likeliest first."""
 
     @property
     def directory(self) -> Path:
@@ -40,19 +61,25 @@ class Task:
         return self.work / f"{self.directory.name}.txt"
 
     @property
+    def pause_file(self) -> Path:
+        """Made by the batch to end the turn, as another job needs its place."""
+        return self.work / f"{self.directory.name}.pause"
+
+    @property
     def is_called_off(self) -> bool:
         return not (self.work / GO).exists()
 
-    def seconds(self) -> float | None:
-        """How long the turn may last, if it starts now."""
-        if self.deadline is None:
-            return self.budget
-        left = max(0.0, self.deadline - time.time())
-        turn = max(left * self.share, min(_LEAST_TURN_SECONDS, left / 4))
-        return turn if self.budget is None else min(turn, self.budget)
+    @property
+    def is_late(self) -> bool:
+        return self.deadline is not None and time.time() >= self.deadline
 
-    def failed(self, error: str) -> Record:
-        return replace(self.record, state="error", error=error, repros=[])
+    def seconds(self) -> float | None:
+        """After how long the turn is stopped in the middle of a check, if it starts now."""
+        left = None if self.deadline is None else self.deadline - time.time() + self.overrun
+        return min((each for each in (left, self.budget) if each is not None), default=None)
+
+    def failed(self, error: str, state: str = "error") -> Record:
+        return replace(self.record, state=state, error=error, repros=[])
 
     def cut_short(self) -> Record:
         """The record of a turn that ended with nothing new to show."""
@@ -71,3 +98,4 @@ class Turn:
     seconds: float = 0.0
     wants_more: bool = False
     """Another turn would take the job further."""
+    lacks_memory: bool = False

@@ -181,7 +181,8 @@ def main() -> None:
     except OnnxReduceError as error:
         if show.style.verbose and error.__cause__:
             traceback.print_exception(error.__cause__)
-        show.error(type(error).__name__, str(error))
+        public = (e.__name__ for e in type(error).__mro__ if e.__name__ in onnxreduce.__all__)
+        show.error(next(public), str(error))
         sys.exit(2)
     except Exception:
         # Python would exit with 1, which scripts read as a verdict on the model.

@@ -1,4 +1,4 @@
-"""The commands that work on folders of results: `batch`, `status`, `verify` and `bisect`."""
+"""The commands for folders of results: `batch`, `status`, `note`, `verify` and `bisect`."""
 
 import contextlib
 import time
@@ -27,6 +27,7 @@ _SPELLINGS = {"max_time": duration, "timeout": duration, "workspace": mebibytes}
 def register(app: typer.Typer) -> None:
     app.command(short_help="Check and reduce many models, with one summary.")(batch)
     app.command(short_help="Show how far a batch is.")(status)
+    app.command(short_help="Put a note on a batch's fault, for later nights too.")(note)
     app.command(short_help="Replay a repro, a bundle or a batch: is it fixed?")(verify)
     app.command(short_help="Find the releases in which a repro began and ceased to fail.")(bisect)
 
@@ -36,6 +37,7 @@ def batch(
     options: dict[str, Any],
     sources: list[str] = argument("SOURCE", "Folders, globs or models, or one TOML manifest."),
     output: Path = folder_option("Default: batch-results.", Path("batch-results")),
+    baseline: Path | None = option("DIR", "An earlier night: say what is new, known and fixed."),
     until: str | None = option("HH:MM", "End at this local time, such as 07:00."),
     model_time: str | None = option("T", "The most time for one model, such as 20m."),
     scheduler: str | None = option("ADDRESS", "A Dask scheduler's address or .json file."),
@@ -48,7 +50,8 @@ def batch(
     every model. The same command goes on after an interruption.
 
     Exits with 0 if all pass or are fixed, 1 if some fail, 2 on bad input or set-up, 3 if work is
-    left, 4 if none fails but some could not be checked.
+    left, 4 if none fails but some could not be checked. With --baseline, only what is new counts
+    as failing.
     """
     from onnxreduce._batch import folder, night, plan
     from onnxreduce._batch.local import Local
@@ -76,6 +79,7 @@ def batch(
     else:
         raise InputError("A manifest must be the only source. List the other models in it.")
     folder.require_ours(output)
+    earlier = None if baseline is None else folder.baseline(baseline, output)
     if dry_run:
         batch_show.plan(jobs, night.resumed_records(jobs, output))
         return
@@ -89,7 +93,7 @@ def batch(
         place = Cluster(scheduler)
     with contextlib.closing(place), live.stop_on_signal() as stop:
         batch_show.start(len(jobs), place.describe(), deadline)
-        summary = night.Night(jobs, output, place, deadline, stop, batch_show.turn).run()
+        summary = night.Night(jobs, output, place, deadline, stop, batch_show.turn, earlier).run()
     batch_show.summary(summary, output)
     raise typer.Exit(summary.exit_code)
 
@@ -107,6 +111,20 @@ def status(
     summary = folder.status(directory)
     batch_show.summary(summary, directory)
     raise typer.Exit(summary.exit_code)
+
+
+@with_output_options
+def note(
+    directory: Path = argument("DIR", "The folder of a batch."),
+    fault: str = argument("FAULT", "The fault's id, or enough of its start."),
+    text: str = argument("TEXT", "Such as its number on NVIDIA's tracker. Empty removes it."),
+) -> None:
+    """Put a note on a fault. A night with this one as its --baseline takes it over."""
+    from onnxreduce._batch.annotate import annotate
+
+    noted = annotate(directory, fault, text)
+    show.emit(show.document("note", fault=noted, note=text))
+    show.say(f"Fault {noted} now has {'that' if text else 'no'} note.")
 
 
 @with_shared_options

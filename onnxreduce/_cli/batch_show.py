@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxreduce._cli import show
+from onnxreduce._core.words import count
 
 if TYPE_CHECKING:
     from onnxreduce._batch.plan import Job
+    from onnxreduce._batch.record import Record
     from onnxreduce._batch.replay import Replay
-    from onnxreduce._batch.summary import Record, Summary
+    from onnxreduce._batch.summary import FaultGroup, Summary
 
 _WIDEST_COLUMN = 48
 _LEAST_LAST_COLUMN = 30
 _MOST_NAMES = 5
+_MOST_ROWS = 20
 
 
 def plan(jobs: Sequence[Job], records: Mapping[str, Record]) -> None:
@@ -51,24 +54,67 @@ def turn(record: Record) -> None:
 
 
 def summary(batch: Summary, path: Path) -> None:
+    from onnxreduce._batch import wording
+    from onnxreduce._batch.summary import FOLDED, KINDS
+
     show.emit(batch.to_json())
-    dull = () if show.style.verbose else ("passed", "waiting")
-    shown = (record for record in batch.listed if record.label not in dull)
-    rows = [(each.name, each.label, each.size, each.time, each.detail) for each in shown]
+    rows = [(e.name, _state(batch, e), e.size, e.time, e.detail) for e in _worth_a_row(batch)]
     _table(("JOB", "STATE", "NODES", "TIME", "DETAIL"), rows)
-    for number, fault in enumerate(batch.faults, 1):
-        best, rest = fault.best, len(fault.jobs) - _MOST_NAMES
-        partial = "" if best.minimal else " (may not be minimal)"
-        show.say(f"Fault {number}: {fault.operators}: {fault.title}", bold=True)
-        more = f" and {rest} more" if rest > 0 else ""
-        show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}{more}")
-        show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")
+    folded: dict[str, list[FaultGroup]] = {}
+    faults = batch.faults
+    for number, fault in enumerate(faults, 1):
+        is_dull = fault.change == "known" or (fault.kind in FOLDED and len(faults) > _MOST_NAMES)
+        if is_dull and fault.change != "new" and not show.style.verbose:
+            folded.setdefault(fault.kind, []).append(fault)
+        else:
+            _fault(number, fault, path)
+    for kind, own in folded.items():
+        noun = "known fault" if own[0].change == "known" else "fault"
+        jobs = count(len({name for each in own for name in each.jobs}), "job")
+        show.say(f"{KINDS[kind]}: {count(len(own), noun)} in {jobs}. -v lists them.")
+    for each in batch.fixed_faults:
+        show.say(f"Fixed: {each.fault}: {each.operators}: {each.title}")
+    if unseen := batch.unseen_faults:
+        show.say(f"Not seen, nor seen to be fixed: {count(len(unseen), 'fault')} of the baseline.")
+    for line in wording.environment(batch):
+        show.say(f"Since the baseline: {line}")
     labels = Counter(record.label for record in batch.listed)
     counts = ", ".join(f"{number} {label}" for label, number in labels.items())
-    show.say(f"{batch.headline} ({counts}).", bold=True)
-    if batch.advice:
-        show.say(batch.advice)
+    show.say(f"{wording.totals(batch)} ({counts}).", bold=not batch.baseline)
+    if batch.baseline:
+        show.say(f"{wording.headline(batch)}.", bold=True)
+    if advice := wording.advice(batch):
+        show.say(advice)
     show.say(f"Summary: {path / 'summary.html'}")
+
+
+def _worth_a_row(batch: Summary) -> list[Record]:
+    """Of many, only those that run or are new, or that no fault below stands for."""
+    if show.style.verbose:
+        return batch.listed
+    shown = [each for each in batch.listed if each.label not in ("passed", "waiting")]
+    shown = [each for each in shown if each.progress or batch.change_of(each) != "known"]
+    if len(shown) <= _MOST_ROWS:
+        return shown
+    dull = ("reduced", "partial", "fails", "no-local-culprit")
+    return [e for e in shown if e.shown_state not in dull or batch.change_of(e) == "new"]
+
+
+def _state(batch: Summary, record: Record) -> str:
+    change = batch.change_of(record)
+    return f"{record.label}, {change}" if change else record.label
+
+
+def _fault(number: int, fault: FaultGroup, path: Path) -> None:
+    best, rest = fault.best, len(fault.jobs) - _MOST_NAMES
+    tags = ", ".join(filter(None, [fault.change, best.fault]))
+    show.say(f"Fault {number} ({tags}): {fault.operators}: {fault.title}", bold=True)
+    more = f" and {rest} more" if rest > 0 else ""
+    show.say(f"  In {', '.join(fault.jobs[:_MOST_NAMES])}{more}")
+    if fault.note:
+        show.say(f"  Note: {fault.note}")
+    partial = "" if best.minimal else " (may not be minimal)"
+    show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")
 
 
 def replays(outcomes: Sequence[Replay]) -> None:
@@ -76,7 +122,7 @@ def replays(outcomes: Sequence[Replay]) -> None:
         (each.job, each.fault, each.outcome.replace("-", " "), each.detail) for each in outcomes
     ]
     _table(("JOB", "FAULT", "NOW", "DETAIL"), rows)
-    counts = ", ".join(f"{word}: {count}" for word, count in Counter(r[2] for r in rows).items())
+    counts = ", ".join(f"{word}: {n}" for word, n in Counter(r[2] for r in rows).items())
     show.say(f"{counts.capitalize()}." if rows else "The batch has no repro.", bold=True)
 
 

@@ -11,10 +11,16 @@ from onnxreduce._core.errors import Stopped
 class Budget:
     """The time limit and the stop signal, which every wait for a worker checks."""
 
-    def __init__(self, seconds: float | None = None, stop: threading.Event | None = None) -> None:
+    def __init__(
+        self,
+        seconds: float | None = None,
+        stop: threading.Event | None = None,
+        pause: threading.Event | None = None,
+    ) -> None:
+        """Setting `pause` ends the run too, but lets the checks that are under way finish."""
         self._started = time.monotonic()
         self._seconds = seconds
-        self._stop = stop
+        self._stop, self._pause = stop, pause
         self._withdrawn = False
         self._in_overtime = False
 
@@ -25,6 +31,11 @@ class Budget:
     @property
     def spent(self) -> str:
         """Why the run must stop, or an empty string while it may go on."""
+        is_paused = self._pause is not None and self._pause.is_set() and not self._in_overtime
+        return self._spent_at_once or ("out of time" if is_paused else "")
+
+    @property
+    def _spent_at_once(self) -> str:
         if not self._in_overtime:
             if self._stop is not None and self._stop.is_set():
                 return "interrupted"
@@ -52,4 +63,8 @@ class Budget:
 
     def enforce(self) -> None:
         if reason := self.spent:
+            raise Stopped(reason)
+
+    def enforce_within_a_check(self) -> None:
+        if reason := self._spent_at_once:
             raise Stopped(reason)

@@ -75,8 +75,12 @@ class Child:
             self._process.wait(10)
         return describe_exit(self._process.returncode or 0)
 
-    def family(self) -> list[psutil.Process]:
-        return _family(self._process)
+    def resident_bytes(self) -> int:
+        """The memory of the child itself; 0 once it has ended."""
+        with contextlib.suppress(psutil.Error):
+            if self._process.poll() is None:
+                return psutil.Process(self._process.pid).memory_info().rss
+        return 0
 
     def close(self) -> None:
         kill_family(self._process)

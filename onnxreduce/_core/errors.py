@@ -12,8 +12,16 @@ class InputError(OnnxReduceError):
     """A model, an input, an option or the output folder is unusable."""
 
 
+class BadModel(InputError):
+    """The file is no valid model, or the model gives nothing to compare on its inputs."""
+
+
 class SetupError(OnnxReduceError):
     """A runtime, the GPU, the check command or the disk does not work."""
+
+
+class OutOfMemory(SetupError):
+    """The host or the GPU has too little memory free."""
 
 
 class Stopped(OnnxReduceError):
@@ -29,7 +37,7 @@ def disk_errors() -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise SetupError("Out of memory. Free some, or use smaller inputs.") from error
+        raise OutOfMemory("Out of memory. Free some, or use smaller inputs.") from error
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise SetupError(

@@ -16,7 +16,7 @@ class ShapeRange(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     action: str
-    """What to call in the runner: describe, build, run, inspect or time."""
+    """What to call in the runner: describe, build, run, inspect, time or forget."""
     settings: dict[str, Any]
     model: str = ""
     feeds: Tensors = field(default_factory=dict)

@@ -432,6 +432,8 @@ class Settings(BuilderSettings):
     )
     retime: bool = _setting(False)
     """Time tactics as the user's build would, without the timing cache that the search shares."""
+    repeat: int = _setting(0)
+    """Which repeat of a whole model's first check this is. In a batch, these share timings."""
     engine: str = _setting("", applied=_passed_as("engine", TRT))
     """Runs with the same text here may use one engine."""
     one_context: bool = _setting(False, applied=_passed_as("one_context", TRT))

@@ -67,6 +67,9 @@ class Server:
         if action == "time":
             return {"details": {"seconds": self._times(settings, model, feeds)}}
         self._timers.clear()
+        if action == "forget":
+            getattr(self._runner, "forget", lambda: None)()
+            return {}
         function = getattr(self._runner, f"{action}_{self._name}")
         result = function(model, feeds, settings, self._stage)
         if action == "inspect":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import platform
 import re
@@ -26,7 +27,7 @@ def describe(*, with_gpu: bool) -> dict[str, Any]:
         "architecture": platform.machine(),
         "python": platform.python_version(),
         "container": container,
-        "driver": next(iter(query_gpus("driver_version")), None) if with_gpu else None,
+        "driver": _driver() if with_gpu else None,
     }
 
 
@@ -43,6 +44,12 @@ def query_gpus(fields: str) -> list[str]:
     except (OSError, subprocess.SubprocessError):
         return []
     return answer.stdout.strip().splitlines()
+
+
+@functools.lru_cache(maxsize=None)
+def _driver() -> str | None:
+    """Asking takes as long as a small model's check."""
+    return next(iter(query_gpus("driver_version")), None)
 
 
 def _found_in(path: str, pattern: str) -> str:

@@ -34,10 +34,10 @@ class Samples:
     generated: bool
     notes: tuple[str, ...] = ()
 
-    def refusal(self, message: str) -> InputError:
+    def refusal(self, message: str, kind: type[InputError] = InputError) -> InputError:
         """Where the inputs are our own, they may be the mistake, so the user has to see them."""
         own = "\nThe inputs are random; --inputs gives real ones. " + " ".join(self.notes)
-        return InputError(message + own.rstrip() if self.generated else message)
+        return kind(message + own.rstrip() if self.generated else message)
 
 
 def load_samples(model: ModelProto, inputs: Inputs, options: Options) -> Samples:

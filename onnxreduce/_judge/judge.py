@@ -195,6 +195,8 @@ class Judge:
             evidence = self.reference.review(job, evidence)
         evidence = evidence if job.original is None else self._as_a_change(job, evidence)
         evidence = self._scored(job, with_excuses(job, evidence, self.metric))
+        if evidence.observation.passed:
+            self.sides.pool_timings(evidence.details)
         engine = settings.get("engine", "")
         return self._keep(job.case, evidence, engine) if job.is_whole else evidence
 
@@ -217,6 +219,8 @@ class Judge:
         is_repeat = attempt > 0 and (job.is_experiment or job.original is not None)
         if job.is_whole or job.path or (is_repeat and self.sides.times_tactics):
             settings["retime"] = True
+        if job.is_whole and attempt and self.sides.times_tactics:
+            settings["repeat"] = attempt
         if job.is_whole or job.original:
             build = 0 if self.reuses_engine else attempt
             settings["engine"] = f"{_what_is_built(job.case)}{self.variant}-{build}-{settings}"

@@ -60,15 +60,15 @@ def line(text: str, most: int = 200) -> str:
 
 
 def runtime(result: Result | CheckResult | FixResult, side: str = "target") -> str:
-    return _runtime_name(result.environment[side])
+    return runtime_name(result.environment[side])
 
 
 def runtime_and_gpu(details: Mapping[str, Any]) -> str:
-    name = _runtime_name(details)
+    name = runtime_name(details)
     return f"{name} on {details['gpu']}" if "gpu" in details else name
 
 
-def _runtime_name(details: Mapping[str, Any]) -> str:
+def runtime_name(details: Mapping[str, Any]) -> str:
     return f"{details['runtime']} {details['version']}".strip()
 
 

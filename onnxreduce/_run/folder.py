@@ -50,6 +50,15 @@ class RunFolder:
             self._set_aside(names, "This folder held a different run, whose files")
         self._save(fingerprint=fingerprint)
 
+    @property
+    def has_verified_result(self) -> bool:
+        return bool(self._merit_at(self.path))
+
+    def is_the_run_in(self, other: Path) -> bool:
+        """Whether that folder is of the same model, inputs, settings and runtimes."""
+        own = self._marker["fingerprint"]
+        return bool(read_marker(other / _MARKER, _FORMAT).get("fingerprint") == own)
+
     def new_draft(self) -> Path:
         """An empty folder to write results into, for `publish` or `checkpoint`."""
         return Path(tempfile.mkdtemp(prefix="draft-", dir=self.scratch))
@@ -190,6 +199,18 @@ def has_all_results(path: Path) -> bool:
     """Whether a run has finished here, and none of the files that it wrote is gone."""
     names = _result_names(path, read_marker(path / _MARKER, _FORMAT))
     return "report.md" in names and all((path / name).exists() for name in names)
+
+
+def copy_results(run: Path, place: Path, copy: Path) -> bool:
+    """Copy the results at `place`, in another run's folder. False if one is gone or was changed."""
+    digests = _result_digests(run, read_marker(run / _MARKER, _FORMAT))
+    for name in (name for name in digests if (run / name).is_relative_to(place)):
+        if not (run / name).is_file() or files.digest(run / name) not in digests[name].split():
+            return False
+        target = copy / (run / name).relative_to(place)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(run / name, target)
+    return (copy / "report.md").exists()
 
 
 def locked(path: Path, seconds: float, busy_message: str) -> FileLock:

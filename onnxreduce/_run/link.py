@@ -158,7 +158,7 @@ class Link:
     def _write(self, path: Path, name: str) -> None:
         with path.open("rb") as file:
             for _ in range(0, os.fstat(file.fileno()).st_size + 1, _PIECE):
-                self._budget.enforce()
+                self._budget.enforce_within_a_check()
                 self.send("append", payload=b"%s\0%s" % (name.encode(), file.read(_PIECE)))
 
     def _answer(self, seconds: float | None = None) -> Any:
@@ -170,7 +170,7 @@ class Link:
             if self.is_lost or (seconds and time.monotonic() - started > seconds):
                 raise LinkLost
             if seconds:
-                self._budget.enforce()
+                self._budget.enforce_within_a_check()
 
     def _read(self) -> None:
         def heard() -> None:
@@ -261,7 +261,7 @@ class Links:
         reason = self._given_up.get(side.python)
         for seconds in () if reason else _SECONDS_BEFORE_TRIES:
             for _ in range(10 * seconds):
-                self._budget.enforce()
+                self._budget.enforce_within_a_check()
                 time.sleep(0.1)
             try:
                 return Link(side.python, side.python_flag, self._budget)

@@ -46,6 +46,9 @@ class OwnProcess:
         """What it has printed since the last call."""
         return take_log(self._log)
 
+    def resident_bytes(self) -> int:
+        return self._child.resident_bytes()
+
     def close(self) -> None:
         self._child.close()
         with contextlib.suppress(OSError):

@@ -5,8 +5,7 @@ import itertools
 import os
 import tempfile
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,94 +13,24 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.failure import BUILD_STAGES
 from onnxreduce._core.request import Request, Run
-from onnxreduce._core.settings import ORT, TRT
 from onnxreduce._core.side import Side
-from onnxreduce._run.link import Link, LinkLost, Links
-from onnxreduce._run.processes import Died, FarProcess, OwnProcess
+from onnxreduce._run.link import LinkLost, Links
+from onnxreduce._run.stock import Stock
+from onnxreduce._run.worker import START_SECONDS, Timeout, Worker
 
-# Asked again while a request runs: the limit tightens once the first check has shown the pace.
-Timeout = Callable[[], float]
-
-_POLL_SECONDS = 0.05
-_START_SECONDS = 300
 _TRIES_OVER_A_LINK = 2
-_PROMPT_SECONDS = 1
-
-
-class Worker:
-    """One process that hosts a side's runtime. With a link, any call may raise `LinkLost`."""
-
-    def __init__(self, side: Side, folder: Path, gpu: str | None, link: Link | None = None) -> None:
-        self._runtime = side.runtime
-        self.link = link
-        # ONNX Runtime would otherwise report on the models that it loads.
-        variables = {"ORT_DISABLE_TELEMETRY": "1"} if link else {}
-        variables.update(side.settings.environment)
-        if side.runtime in (TRT, ORT):
-            # These never use NumPy's BLAS, whose idle threads would spin.
-            variables["OPENBLAS_NUM_THREADS"] = "1"
-        if gpu is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = gpu
-        about = side.runtime, variables
-        self._process = FarProcess(*about, link) if link else OwnProcess(*about, folder)
-        # Sent at once, so that the runtime loads and warms up before anyone waits for it.
-        self._process.send(Request("describe", side.runner_settings()))
-        self._self_test: Run | None = None
-        self.engine: str | None = None
-        """The name of the engine that it has kept."""
-
-    def call(self, request: Request, timeout: Timeout, budget: Budget) -> Run:
-        self._self_test = self._self_test or self._receive(lambda: _START_SECONDS, budget)
-        if self._self_test.problem in ("crash", "hang", "lost", "unfit"):
-            reason = f"{self._self_test.message}. {self._self_test.log[-2000:]}".strip()
-            return Run(problem="setup", message=f"{self._runtime} cannot start: {reason}")
-        if self._self_test.problem or request.action == "describe":
-            return self._self_test
-        self.engine = request.settings.get("engine")
-        self._process.send(request)
-        return self._receive(timeout, budget)
-
-    def close(self) -> None:
-        self._process.close()
-
-    def _receive(self, timeout: Timeout, budget: Budget) -> Run:
-        started, stage, log, is_late = time.monotonic(), "", "", False
-        run: Run | None = None
-        while run is None:
-            budget.enforce()
-            try:
-                reply = self._process.receive(_POLL_SECONDS)
-            except Died as cause:
-                reply = _death(str(cause))
-            if isinstance(reply, str):
-                stage = reply
-            elif reply is None and is_late:
-                run = Run(problem="hang", message=f"no answer within {timeout():g} s")
-            elif reply is None and time.monotonic() - started >= timeout():
-                # Over a link, the log comes after any answer. If it is slow, so was the link.
-                asked = time.monotonic()
-                log += self._process.take_log()
-                is_late = time.monotonic() - asked < _PROMPT_SECONDS
-                started = started if is_late else time.monotonic()
-            else:
-                run = reply
-        run.stage, run.seconds = stage, time.monotonic() - started
-        run.log = log + self._process.take_log()
-        if run.problem in ("crash", "hang") and not stage:
-            run.problem = "lost"  # The runtime had not been handed the model yet.
-        return run
-
-
-def _death(cause: str) -> Run:
-    if cause in ("SIGKILL", "SIGTERM"):
-        return Run(problem="memory", message="the worker was killed, perhaps for its memory")
-    return Run(problem="crash", message=cause)
 
 
 class Workers:
     """A pool of warm workers for each side, started as they are needed. Safe from many threads."""
 
-    def __init__(self, folder: Path, budget: Budget, gpus: Sequence[int] = ()) -> None:
+    def __init__(
+        self, folder: Path, budget: Budget, gpus: Sequence[int] = (), stock: Stock | None = None
+    ) -> None:
+        """With a `stock`, workers come from there first, and go back there at the end."""
+        self.stock = stock
+        self._keepable: set[object] = set()
+        self._wants_new = False
         self.budget = budget
         self.folder = folder
         self._turns = itertools.count()
@@ -138,7 +67,7 @@ class Workers:
         with self._lock, contextlib.suppress(LinkLost):
             idle = self._idle.setdefault(side.pool, [])
             while len(idle) < count:
-                idle.insert(0, self._start(side))
+                idle.insert(0, self._inherit(side) or self._start(side))
 
     def reserve(self, side: Side) -> None:
         """Start a worker now for `fresh` to use."""
@@ -150,7 +79,7 @@ class Workers:
     def fresh(self) -> Iterator[None]:
         """Within this, requests go to processes that have never seen a model, with no deadline."""
         warm = self._idle
-        self._idle, self._unused = self._unused, {}
+        self._idle, self._unused, self._wants_new = self._unused, {}, True
         try:
             with self.budget.overtime():
                 yield
@@ -162,7 +91,7 @@ class Workers:
                         worker.close()
                 else:
                     warm[pool] = workers
-            self._idle = warm
+            self._idle, self._wants_new = warm, False
 
     def run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         for _ in range(_TRIES_OVER_A_LINK):
@@ -172,12 +101,12 @@ class Workers:
         return Run(problem="lost", message=message)
 
     def _run(self, side: Side, request: Request, timeout: Timeout) -> Run:
-        self.budget.enforce()
+        self.budget.enforce_within_a_check()
         with self._lock:
             idle = self._idle.setdefault(side.pool, [])
             idle[:] = (each for each in idle if not (each.link and each.link.is_lost))
             idle.sort(key=lambda each: each.engine == request.settings.get("engine"))
-            worker = idle.pop() if idle else self._start(side)
+            worker = idle.pop() if idle else self._inherit(side) or self._start(side)
         reusable = False
         try:
             run = worker.call(request, timeout, self.budget)
@@ -189,6 +118,9 @@ class Workers:
                 elif worker in self._all:
                     self._all.remove(worker)
                     worker.close()
+        if worker.is_inherited and not reusable and run.problem != "hang":
+            # Another job's model may have spoilt that process, so a new one has the last word.
+            return self._run(side, request, timeout)
         if run.problem == "setup":
             where = f"With {side.python_flag}: " if side.python else ""
             raise SetupError(where + run.message)
@@ -196,7 +128,7 @@ class Workers:
 
     def describe(self, side: Side) -> dict[str, Any]:
         """Test a runtime and return its versions. Raises `SetupError` if it does not work."""
-        run = self.run(side, Request("describe", {}), lambda: _START_SECONDS)
+        run = self.run(side, Request("describe", {}), lambda: START_SECONDS)
         if run.problem:
             raise SetupError(f"{side.runtime} does not work here: {run.message}")
         return run.details
@@ -213,15 +145,27 @@ class Workers:
         with self._lock:
             # A link ends its workers itself, and one that has stalled would take no word of it.
             self.links.close()
+            if self.stock:
+                idle = [(pool, e) for pool in self._keepable for e in self._idle.pop(pool, ())]
+                self._all.difference_update(worker for _, worker in idle)
+                self.stock.refill(idle)
             while self._all:
                 self._all.pop().close()
+
+    def _inherit(self, side: Side) -> Worker | None:
+        if worker := self.stock.take(side) if self.stock and not self._wants_new else None:
+            self._keepable.add(side.pool)
+            self._all.add(worker)
+        return worker
 
     def _start(self, side: Side) -> Worker:
         link, gpu = self.links.to(side) if side.python else None, None
         if (side.uses_gpu or side.runtime == "command") and self._gpus:
             setting = link.facts["visible_gpus"] if link else os.environ.get("CUDA_VISIBLE_DEVICES")
             gpu = visible_gpus(self._gpus, setting)[next(self._turns) % len(self._gpus)]
-        worker = Worker(side, self.folder, gpu, link)
+        if Stock.can_keep(side):
+            self._keepable.add(side.pool)
+        worker = Worker(side, self.stock.folder if self.stock else self.folder, gpu, link)
         self._all.add(worker)
         return worker
 

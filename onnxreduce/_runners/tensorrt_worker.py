@@ -159,6 +159,10 @@ def handover() -> dict[str, Any]:
     return found
 
 
+def forget() -> None:
+    _Kept.engine = None
+
+
 def _layers(engine: Any, settings: Any) -> str:
     as_json = runner.load_tensorrt(settings).LayerInformationFormat.JSON
     return str(engine.create_engine_inspector().get_engine_information(as_json))

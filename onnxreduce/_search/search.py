@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import BUILD_STAGES, Failure, Match
+from onnxreduce._core.pattern import Pattern
 from onnxreduce._core.trial import Observation, Sought, Trial
 from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
@@ -79,11 +80,14 @@ class Search:
         start: Candidate,
         first: Observation,
         repeats: int,
+        patterns: Sequence[Pattern] = (),
     ) -> None:
         """Hunt the leading failure of `first`, which `cursor` has seen in `start`."""
         trial, sought = space.trial(start), Sought.leading(first)
         assert trial is not None
         self.space = space
+        self.patterns = patterns
+        """Those of known repros, which say where to look first."""
         self.fused = [tuple(each) for each in first.fused]
         alike = (each for each in first.failures if sought.grade(each) is Match.SAME)
         self.wrong_outputs = {each.output for each in alike if each.output is not None}

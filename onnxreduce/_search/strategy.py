@@ -20,6 +20,7 @@ _Passes = list[tuple[str, Callable[[Search], None]]]
 
 # Cheap passes that remove much at once. They run first, and again after inlining.
 _COARSE: _Passes = [
+    ("known faults", probe.probe_patterns),
     ("suspects", probe.probe_suspects),
     ("tiles", probe.probe_tiles),
     ("slice", slice_to_failure),

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from onnxreduce._core.errors import InputError, SetupError
+from onnxreduce._core.errors import BadModel, InputError, OutOfMemory, SetupError
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.thresholds import HARMLESS_ROUNDING
@@ -106,7 +106,8 @@ def first_failure(session: Session, cases: Sequence[Case], *, by_the_task: bool 
             if _low_score(verdict) or counts(session, verdict):
                 if verdict.evidence:
                     # The search starts from the tactics that fail.
-                    session.sides.timings.begin(verdict.evidence.details.get("timings", b""))
+                    details, timings = verdict.evidence.details, session.sides.timings
+                    timings.begin(details.get("timings", b""), is_pooled="pooled_as" in details)
                 return verdict
     return replace(verdict, seen=replace(verdict.seen, failures=()))
 
@@ -131,7 +132,8 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
         advice = " Free some memory, or use smaller inputs." if cause == "memory" else ""
         if advice and options.workspace is not None:
             advice += f" Or raise --workspace, which is {options.workspace} MiB."
-        raise SetupError(f"The model could not be checked: {detail}.{advice}")
+        error = OutOfMemory if cause == "memory" else SetupError
+        raise error(f"The model could not be checked: {detail}.{advice}")
     if rejection := seen.reference_error:
         on_tensorrt = seen.failures and options.target == TRT
         name = session.sides.baseline_details["runtime"]
@@ -140,7 +142,8 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
                 f"The reference, {name}, cannot run this model on these inputs: "
                 f"{rejection.strip()}\n"
                 "Fix the model or the inputs, or choose another --reference: tensorrt takes "
-                "plugins. --build-only and --check need none."
+                "plugins. --build-only and --check need none.",
+                InputError if is_unsupported(rejection) else BadModel,
             )
         refusal = f"The reference, {name}, cannot run this model"
         session.note(f"{refusal}, so cuts rest on inferred shapes.")
@@ -153,7 +156,8 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
         if len(session.void_cases) == len(session.samples_only):
             raise session.samples.refusal(
                 f"Nothing can be compared, as {seen.void}. Give other inputs, make an output of a "
-                "tensor that has values, or use --build-only to see only whether it builds."
+                "tensor that has values, or use --build-only to see only whether it builds.",
+                BadModel,
             )
         session.note(f"Sample {session.cases.index(case) + 1} compares nothing, as {seen.void}.")
     if seen.stand_in:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -19,6 +18,7 @@ from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
 from onnxreduce._core.options import Options
+from onnxreduce._core.pattern import Pattern
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.settings import DEFAULTS
 from onnxreduce._core.trial import Trial
@@ -31,6 +31,7 @@ from onnxreduce._inputs.samples import Inputs, input_paths
 from onnxreduce._judge.verdict import Job
 from onnxreduce._run.folder import RunFolder, claim
 from onnxreduce._run.journal import Journal
+from onnxreduce._run.stock import Stock
 from onnxreduce._run.workers import Workers
 from onnxreduce._session.fingerprint import fingerprint
 from onnxreduce._session.session import Model, Session
@@ -46,6 +47,8 @@ class RunSession(Session):
         super().__init__(model, inputs, options, workers, "shrink")
         self.folder = folder
         self.on_progress: Callable[[Progress], None] | None = None
+        self.patterns: Sequence[Pattern] = ()
+        """Those of a batch's repros so far. A search tries their places in this model first."""
 
     def about(self, case: Case, settings: Mapping[str, Any]) -> RunSession:
         """The same run for a changed model, as its one sample, on a target with these settings."""
@@ -113,7 +116,8 @@ def open_run(
     options: Options,
     output_dir: str | os.PathLike[str] | None,
     progress: Callable[[Progress], None] | None,
-    stop: threading.Event | None,
+    budget: Budget,
+    stock: Stock | None = None,
 ) -> Iterator[RunSession]:
     stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
     usual = f"{stem}-{'fixed' if options.fix else 'repro'}"
@@ -122,7 +126,7 @@ def open_run(
     with (
         plain_errors(),
         claim(Path(usual if output_dir is None else output_dir)) as folder,
-        closing(Workers(folder.scratch, Budget(options.max_time, stop), options.gpus)) as workers,
+        closing(Workers(folder.scratch, budget, options.gpus, stock)) as workers,
     ):
         folder.require_apart(sources, (*REPORTS, *(OF_A_FIX if options.fix else OF_A_REPRO)))
         folder.expect(anonymous=options.anonymize)

@@ -13,7 +13,7 @@ import psutil
 
 import onnxreduce
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import plain_errors
+from onnxreduce._core.errors import BadModel, InputError, plain_errors
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
 from onnxreduce._core.thresholds import DEFAULT_MIN_SCORE
@@ -68,7 +68,10 @@ class Session:
         for side in (*sides.in_use, sides.recorder):
             workers.warm(side)
 
-        proto, self.weights_digest, self.exported_from = load(model, scratch)
+        try:
+            proto, self.weights_digest, self.exported_from = load(model, scratch)
+        except InputError as error:
+            raise BadModel(str(error)) from error.__cause__
         options = without_wildcards(options, proto)
         implied, notes = implied_settings(options, proto, sides)
         self.options = options = replace(options, **implied)

@@ -32,7 +32,7 @@ class Fault:
         self.source = source_of(start)
         self.draft = session.folder.new_draft()
         space, repeats = session.space(self.source), session.judge.repeats
-        self.search = Search(session.cursor, space, start, first.seen, repeats)
+        self.search = Search(session.cursor, space, start, first.seen, repeats, session.patterns)
         self.result = self.describe("running")
         self.verified: Verdict | None = None
         """The run in which the written repro failed, under the user's own names."""
@@ -70,16 +70,17 @@ class Fault:
         seen = verified.evidence, verified.failure
         return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
 
-    def use_own_timings(self) -> None:
-        """Have the builds from now on share the timing cache of this fault's search."""
-        timings, failure = self.session.sides.timings, self.failure
-        # A worker that died with the failing engine took its tactics along.
-        timings.is_off = failure.kind in ("crash", "hang") and failure.stage != "build"
-        timings.keep_in(self.session.folder.timings / f"{self.search.steps[0].trial.key}.cache")
-
     def note_sample(self, case: Case) -> None:
         if (sample := self.session.sample_label(case)) and self.result.verified:
             self.result = replace(self.result, notes=(f"{sample} was used.", *self.result.notes))
+
+
+def use_own_timings(session: RunSession, search: Search) -> None:
+    """Have the builds from now on share the timing cache of this search."""
+    timings, first = session.sides.timings, search.steps[0]
+    # A worker that died with the failing engine took its tactics along.
+    timings.is_off = first.failure.kind in ("crash", "hang") and first.failure.stage != "build"
+    timings.keep_in(session.folder.timings / f"{first.trial.key}.cache")
 
 
 def with_repro(

@@ -12,7 +12,7 @@ from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._search.attribution.repair import failing_sites
-from onnxreduce._search.attribution.sites import Site
+from onnxreduce._search.sites import Site
 from onnxreduce._session.first_check import counts, first_failure
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.fault import Fault

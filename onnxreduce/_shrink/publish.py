@@ -22,7 +22,7 @@ from onnxreduce._report.finding import Finding
 from onnxreduce._search.search import Search
 from onnxreduce._shrink import identity
 from onnxreduce._shrink.anonymize import anonymize, why_not_to_share
-from onnxreduce._shrink.fault import Fault
+from onnxreduce._shrink.fault import Fault, use_own_timings
 
 _MOST_OTHER_FAILURES = 10
 
@@ -35,7 +35,7 @@ def publish(
     if (verified := fault.verified) is None:
         write.summary(draft := session.folder.new_draft(), fault.result)
         return session.publish(draft, fault.result)
-    fault.use_own_timings()
+    use_own_timings(session, fault.search)
     result = replace(_diagnosed(fault, workarounds), further=tuple(further))
     result = replace(result, timing_cache_is_editable=session.sides.edits_timings)
     result, case = replace(result, fault=identity.by_cause(result)), case_of(fault.search.best)

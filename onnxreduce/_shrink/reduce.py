@@ -9,7 +9,7 @@ from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph.source import Source, Uncarvable
 from onnxreduce._report import write
 from onnxreduce._search.scout import scout
-from onnxreduce._session.first_check import admit_checks, first_check
+from onnxreduce._session.first_check import FirstCheck, admit_checks, first_check
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.conversion import publish_conversion
 from onnxreduce._shrink.fault import Fault
@@ -19,6 +19,11 @@ from onnxreduce._shrink.reduction import shrink
 
 
 def reduce_session(session: RunSession, workarounds: Workarounds) -> Result:
+    return reduce_checked(session, *check_first(session), workarounds)
+
+
+def check_first(session: RunSession) -> tuple[FirstCheck, Source]:
+    """The whole model's check, and the sample to cut up if that fails."""
     admit_checks(session)
     source = session.sides.source(session.cases[0])
     # A scout's builds would change which tactics the whole model's build picks.
@@ -26,6 +31,13 @@ def reduce_session(session: RunSession, workarounds: Workarounds) -> Result:
         space, options = session.space(source, whole=source.case), session.options
         scout(session.scheduler, space, source.whole, session.judge.repeats, options.keep_values)
     first = first_check(session)
+    case = first.verdict.sample
+    return first, source if case is source.case else session.sides.source(case)
+
+
+def reduce_checked(
+    session: RunSession, first: FirstCheck, source: Source, workarounds: Workarounds
+) -> Result:
     if first.harm:
         session.scheduler.abandon()
         session.report_progress("rank", first.harm.failures[0][0])
@@ -34,10 +46,8 @@ def reduce_session(session: RunSession, workarounds: Workarounds) -> Result:
         result, draft = session.result(session.folder.path), session.folder.new_draft()
         write.summary(draft, result)
         return session.publish(draft, result)
-    case = first.verdict.sample
-    source = source if case is source.case else session.sides.source(case)
     fault = shrink(session, first.verdict, source.whole, session.folder.path)
-    fault.note_sample(case)
+    fault.note_sample(source.case)
     wants_all = session.options.all_faults and fault.result.verified
     return publish(fault, workarounds, _further(fault, workarounds) if wants_all else ())
 

@@ -17,7 +17,7 @@ from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.passes.delete import unchecked_removals
 from onnxreduce._session.run import RunSession
-from onnxreduce._shrink.fault import Fault, with_attribution
+from onnxreduce._shrink.fault import Fault, use_own_timings, with_attribution
 from onnxreduce._shrink.in_place import InPlace
 from onnxreduce._shrink.needless import needless_settings
 from onnxreduce._shrink.verification import verified
@@ -28,7 +28,7 @@ _NEARLY_DONE = 16
 def shrink(session: RunSession, first: Verdict, start: Candidate, directory: Path) -> Fault:
     """Shrink `start`, which failed in the check `first`. A stop ends it with the best so far."""
     fault = Fault(session, first, start, directory)
-    fault.use_own_timings()
+    use_own_timings(session, fault.search)
     reduction = _Reduction(fault)
     with session.cursor.announcing(reduction.checkpoint):
         reduction.search()

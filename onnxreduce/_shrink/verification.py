@@ -75,7 +75,9 @@ def verified(fault: Fault, judge: Judge, case: Case, status: Status) -> tuple[Ve
 
 def _pinned(judge: Judge, job: Job, sought: Sought, cache: Path) -> Verdict | None:
     """The verdict with the tactics that the search has used, if they make it fail every time."""
-    if not (timings := judge.sides.timings_for(judge.sides.target)):
+    if judge.sides.timings.is_pooled or not (
+        timings := judge.sides.timings_for(judge.sides.target)
+    ):
         return None
     files.write_bytes(cache, timings)
     job = replace(job, settings={**job.settings, "timing_cache": str(cache)})

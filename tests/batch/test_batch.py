@@ -18,11 +18,12 @@ import pytest
 from onnx import numpy_helper
 
 from benchmarks import batch_soak as soak
-from onnxreduce._batch import folder, night
+from onnxreduce._batch import folder, night, wording
 from onnxreduce._batch.local import Local
 from onnxreduce._batch.manifest import from_manifest
 from onnxreduce._batch.plan import from_paths
-from onnxreduce._batch.summary import Record, Summary
+from onnxreduce._batch.record import Record
+from onnxreduce._batch.summary import Summary
 from onnxreduce._cli.batch import _SPELLINGS
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import Difference, Failure
@@ -74,7 +75,7 @@ class TestAMixedBatch:
     def test_repros_of_one_fault_are_grouped(self, mixed):
         _, out, done = mixed
         summary = soak.read_summary(out)
-        assert summary["counts"] == {"reduced": 3, "error": 1, "passes": 1}
+        assert summary["counts"] == {"reduced": 3, "bad-model": 1, "passes": 1}
         assert [(f["jobs"], f["repro"]["operators"]) for f in summary["faults"]] == [
             (["models/transpose_matvec0", "models/transpose_matvec1"], ["Transpose", "MatMul"]),
             (["models/crashing0"], ["Sinh"]),
@@ -82,12 +83,17 @@ class TestAMixedBatch:
         assert "3 of 5 jobs failed, from 2 faults" in done.stdout
         assert "not a readable ONNX model" in done.stdout
 
-    def test_every_model_is_checked_first_and_only_once(self, mixed):
-        _, out, done = mixed
-        turns = re.findall(r": (passed|fails|error|reduced)", done.stderr)
-        assert turns.index("reduced") == 5
-        best = soak.read_summary(out)["faults"][0]["repro"]
-        assert report(out / best["directory"])["resumed_checks"] == 1
+    def test_a_reduction_does_not_repeat_the_first_check(self, mixed):
+        best = soak.read_summary(mixed[1])["faults"][0]["repro"]
+        assert report(mixed[1] / best["directory"])["resumed_checks"] == 1
+
+    def test_the_second_model_with_a_fault_gets_the_firsts_repro(self, mixed):
+        _, out, _ = mixed
+        _, first, second, *_ = soak.read_summary(out)["jobs"]
+        (own,), (copy,) = first["repros"], second["repros"]
+        assert (copy["reduced_from"], copy["fault"]) == (first["name"], own["fault"])
+        bundles = [(out / each["directory"] / "bundle.zip").read_bytes() for each in (own, copy)]
+        assert own["directory"] != copy["directory"] and bundles[0] == bundles[1]
 
     def test_the_page_links_to_real_files_and_names_stay_text(self, mixed):
         _, out, done = mixed
@@ -101,8 +107,8 @@ class TestAMixedBatch:
     def test_junit(self, mixed):
         suite = ElementTree.parse(mixed[1] / "junit.xml").find("testsuite")
         counts = [suite.get(each) for each in ("tests", "failures", "errors", "skipped")]
-        assert counts == ["5", "3", "1", "0"]
-        assert suite.find("testcase[error]").get("name") == ODD_NAME.replace("\x1b", "?")
+        assert counts == ["5", "4", "0", "0"]
+        assert suite.find("testcase/failure[@type='bad-model']/..").get("name") == ODD_NAME.replace("\x1b", "?")
 
     def test_status_repeats_the_summary(self, mixed):
         done = cli("status", mixed[1], "--json", expect=1)
@@ -290,4 +296,4 @@ def test_a_summary_says_so_if_a_pass_is_only_a_build(build_only):
     options = {"build_only": build_only}
     record = Record(name="a", model="a.onnx", directory="jobs/a", options=options, state="passes")
     summary = Summary(state="finished", started="", updated="", records={"a": record})
-    assert summary.advice == "With --build-only, 1 job may still give wrong values." * build_only
+    assert wording.advice(summary) == "With --build-only, 1 job may still give wrong values." * build_only

@@ -7,8 +7,8 @@ import pytest
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.trial import Observation, Size, Trial
 from onnxreduce._search.attribution.hunt import Hunt
-from onnxreduce._search.attribution.sites import recurrences, site_in
 from onnxreduce._search.passes.delete import unchecked_removals
+from onnxreduce._search.sites import recurrences, site_in
 from tests.search.memory import graph, kept, model_of, network, searching
 
 

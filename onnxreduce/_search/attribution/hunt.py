@@ -13,8 +13,8 @@ from onnxreduce._search import strategy
 from onnxreduce._search.attribution import surroundings
 from onnxreduce._search.attribution.own_outputs import NoNewInnerOutputs, OwnOutputs
 from onnxreduce._search.attribution.repair import by_repair
-from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.search import Search, Step
+from onnxreduce._search.sites import Site, recurrences, site_in, without
 
 InPlace = Callable[[Candidate, Sequence[Site], Sought | None, int], Trial]
 """From a model, the repro's site and the others, its failure and a number of tries: a trial whose
@@ -79,6 +79,10 @@ class Hunt:
             search.rewind(1)
             return "no-local-culprit", None
         return status, attribution
+
+    def is_confirmed(self, search: Search) -> bool:
+        """Whether the search's best, as it stands, is the cause of the model's own failure."""
+        return self._attribute(search).assessment.standing == "confirmed"
 
     def settle_for_partial(self, search: Search) -> Attribution:
         """Attribute a search that did not end, going back to larger models while it is refuted."""

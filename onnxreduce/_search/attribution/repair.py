@@ -10,9 +10,9 @@ from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import STAGES, Match
 from onnxreduce._core.trial import Assessment
 from onnxreduce._core.words import count
-from onnxreduce._search.attribution.sites import Site, recurrences, site_in, without
 from onnxreduce._search.passes.probe import named_in
 from onnxreduce._search.search import Search, Step
+from onnxreduce._search.sites import Site, recurrences, site_in, without
 
 
 def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) -> Assessment:

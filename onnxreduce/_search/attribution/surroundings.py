@@ -10,8 +10,8 @@ from itertools import pairwise
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.topology import BodyReaders
-from onnxreduce._search.attribution.sites import site_in
 from onnxreduce._search.search import Guard, Search
+from onnxreduce._search.sites import site_in
 
 EVIDENCE = "It shows only once a cut has taken away a tensor's other reader."
 

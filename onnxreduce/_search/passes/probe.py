@@ -1,18 +1,23 @@
 """Look for the failure in small windows, which cost far less to build than halves of the model."""
 
+import itertools
 import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Set
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.pattern import Pattern
 from onnxreduce._core.topology import Topology
 from onnxreduce._search.search import Search
+from onnxreduce._search.sites import Site, sites_of
 
 _SMALL = 6
 _LARGE = 64
 _MOST_OVERLAP = 12
 _MOST_SUSPECTS = 8
+_MOST_SITES = 4
+_MOST_KNOWN_PLACES = 12
 _QUOTED = re.compile(r"'([^']+)'|\"([^\"]+)\"")
 _WORD = re.compile(r"[^\s'\"()\[\]{},;]+")
 
@@ -29,6 +34,24 @@ def probe_suspects(search: Search) -> None:
         if count < len(best.nodes) / 2
         for group in groups
     )
+
+
+def probe_patterns(search: Search) -> None:
+    """Where the model has the nodes of a repro that a batch has found in another."""
+    search.adopt_first(window for _, _, window in known_places(search))
+
+
+def known_places(search: Search) -> Iterator[tuple[Pattern, Site, Candidate]]:
+    """The likeliest places of the patterns that failed as the search's best does."""
+    best, failure = search.best, search.failure
+    relevant, named = best.sliced_to(failure.output), set(named_in(failure.message, best)[:1])
+    alike = (each for each in search.patterns if each.signature == failure.signature)
+    places = (
+        (pattern, site, _window(best, site) or best)
+        for pattern in alike
+        for site in sorted(sites_of(relevant, pattern), key=named.isdisjoint)[:_MOST_SITES]
+    )
+    return itertools.islice(places, _MOST_KNOWN_PLACES)
 
 
 def probe_tiles(search: Search) -> None:

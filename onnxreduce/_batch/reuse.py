@@ -1,0 +1,112 @@
+"""Inside a turn: taking the results of an earlier job in place of a reduction.
+
+They are copied, so that they outlast the baseline's folder and a rerun of the other job.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnxreduce
+from onnxreduce._batch.record import Record, Repro, title
+from onnxreduce._batch.task import Earlier, Task
+from onnxreduce._core import files
+from onnxreduce._core.errors import InputError
+from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET
+from onnxreduce._core.words import quoted
+from onnxreduce._graph import load, ops, protos
+from onnxreduce._graph.source import Source
+from onnxreduce._judge.verdict import Verdict
+from onnxreduce._report import markdown
+from onnxreduce._run.folder import copy_results
+from onnxreduce._session.run import RunSession
+from onnxreduce._shrink.recognise import recognised
+
+_COPY = "known"
+Known = Sequence[tuple[Pattern, Earlier, Repro]]
+
+
+def with_patterns(task: Task) -> Known:
+    """The task's known repros, but for any whose file is gone."""
+    known = []
+    for earlier, repro in task.known:
+        with contextlib.suppress(InputError):
+            known.append((_pattern(earlier.batch / repro.directory, repro), earlier, repro))
+    return known
+
+
+def unchanged_since_the_baseline(session: RunSession, task: Task) -> Record | None:
+    """Its record with the baseline's results, if the very same run has failed the same way."""
+    if not (task.before and _is_current(task.before)):
+        return None
+    now, before = task.record, task.before.record
+    if not (before.finished and before.failure and now.failure):
+        return None
+    is_alike = before.failure.repeats(now.failure) and now.failure.repeats(before.failure)
+    if not (is_alike and before.setup == now.setup and before.state != "flaky"):
+        return None
+    if not session.folder.is_the_run_in(task.before.directory):
+        return None
+    draft = session.folder.new_draft()
+    if not copy_results(task.before.directory, task.before.directory, draft):
+        return None
+    session.folder.publish(draft, session.folder.path, "")
+    return replace(now, state=before.state, finished=True, repros=before.repros, notes=before.notes)
+
+
+def as_a_known_fault(
+    session: RunSession, task: Task, known: Known, first: Verdict, source: Source
+) -> Record | None:
+    """Its record with a copy of a known repro, if the model is seen to have that fault."""
+    if session.options.all_faults or session.folder.has_verified_result:
+        return None
+    fitting = {e[0]: e for e in reversed(known) if _may_stand_in(task.record, *e[1:])}
+    switches = {pattern: repro.switches for pattern, _, repro in reversed(fitting.values())}
+    if not (switches and (found := recognised(session, first, source, switches))):
+        return None
+    (_, earlier, repro), draft = fitting[found[0]], session.folder.new_draft()
+    if not copy_results(earlier.directory, earlier.batch / repro.directory, draft / _COPY):
+        return None
+    origin, is_private = repro.reduced_from or repro.job, session.options.anonymize
+    model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"
+    where = f"It has this fault at {quoted(found[1])}. The repro is {model}."
+    files.write_text(draft / "report.md", _report(repro, "" if is_private else where))
+    session.folder.publish(draft, session.folder.path, "")
+    directory = f"{task.job.folder}/{_COPY}"
+    copy = replace(repro, job=task.job.name, directory=directory, reduced_from=origin)
+    state = "partial" if earlier.record.state == "partial" else "reduced"
+    return replace(task.record, state=state, finished=True, repros=[copy], notes=[where])
+
+
+def _is_current(earlier: Earlier) -> bool:
+    """Another release of ours may have judged by other rules."""
+    return earlier.record.environment.get("onnxreduce") == onnxreduce.__version__
+
+
+def _may_stand_in(record: Record, earlier: Earlier, repro: Repro) -> bool:
+    """A verdict that clears the runtime rests on one model's values, and could hide a bug."""
+    is_its_own = earlier.record.name == record.name and not repro.failure.rounding
+    is_of_the_values = repro.verdict in NO_FAULT_OF_THE_TARGET or repro.failure.rounding
+    is_sound = is_its_own or (repro.has_lasting_id and not is_of_the_values)
+    return is_sound and earlier.record.setup == record.setup and _is_current(earlier)
+
+
+def _pattern(directory: Path, repro: Repro) -> Pattern:
+    graph = load.parse(directory / "repro.onnx").graph
+    nodes = [each for each in graph.node if each.op_type != "Constant"] or list(graph.node)
+    producer = {name: at for at, node in enumerate(nodes) for name in filter(None, node.output)}
+    reads = ((name, at) for at, node in enumerate(nodes) for name in protos.reads(node))
+    edges = tuple((producer[name], at) for name, at in reads if name in producer)
+    names, kinds = tuple(each.name for each in nodes), tuple(map(ops.kind_of, nodes))
+    return Pattern(repro.failure.signature, names, kinds, edges)
+
+
+def _report(repro: Repro, where: str) -> str:
+    return markdown.paragraphs(
+        "# A fault that has a repro already",
+        markdown.text(f"The model has the fault {repro.fault}. {where}".strip()),
+        markdown.block(title(repro.failure)),
+        f"Its report is `{_COPY}/report.md`. For a repro of this model, run `onnxreduce reduce`.\n",
+    )

@@ -1,0 +1,74 @@
+"""A summary in sentences, for the terminal and the page alike."""
+
+from datetime import datetime
+
+from onnxreduce._batch.record import Record
+from onnxreduce._batch.summary import Summary
+from onnxreduce._core.words import count, duration
+
+
+def headline(summary: Summary) -> str:
+    return _news(summary) if summary.baseline else totals(summary)
+
+
+def totals(summary: Summary) -> str:
+    records = summary.records.values()
+    failing, total = sum(each.failure is not None for each in records), count(len(records), "job")
+    if all(each.state == "passes" for each in records):
+        return f"{len(records)} of {total} passed"
+    errors = sum(bool(each.error) for each in records)
+    if errors and not failing and summary.state == "finished":
+        return f"{errors} of {total} could not be checked"
+    faults = f", from {count(len(summary.faults), 'fault')}" if summary.faults else ""
+    fixed = sum(each.state == "fixed" for each in records)
+    return f"{failing} of {total} failed{faults}" + (f"; {fixed} fixed" if fixed else "")
+
+
+def advice(summary: Summary) -> str:
+    left = {
+        "running": f"The batch is still running.{_time_left(summary)}",
+        "unfinished": "Work is left. The same command goes on from here.",
+    }.get(summary.state, "")
+    passing = (each for each in summary.records.values() if each.state in ("passes", "fixed"))
+    built = sum(bool(each.options.get("build_only")) for each in passing)
+    unchecked = f"With --build-only, {count(built, 'job')} may still give wrong values."
+    return f"{left} {unchecked}".strip() if built else left
+
+
+def environment(summary: Summary) -> list[str]:
+    """What has changed since the baseline."""
+    if not (summary.baseline and summary.environment):
+        return []
+    if not summary.baseline.environment:
+        return ["The baseline has no record of its runtimes."]
+    changes = [f"{e['what']}: {e['before']} -> {e['now']}" for e in summary.environment_changes]
+    return changes or ["The runtimes, the machine and the options are the same."]
+
+
+def past_of(summary: Summary, record: Record) -> str:
+    before = summary.baseline.jobs.get(record.name) if summary.baseline else None
+    return {
+        None: "The baseline has no result for it.",
+        "passes": "It passed in the baseline.",
+        "bad-model": "It was a bad model in the baseline.",
+    }.get(before.state if before else None, "It failed in another way in the baseline.")
+
+
+def _news(summary: Summary) -> str:
+    changes = [each.change for each in summary.faults]
+    jobs, faults = len(summary.jobs_that_are("new")), changes.count("new")
+    is_whole = summary.state == "finished" and not summary.counts.get("error")
+    parts = [count(faults, "new fault")] if faults else []
+    parts += [f"{count(jobs, 'job')} newly failing"] if jobs else []
+    lead = ", ".join(parts) or ("Nothing new" if is_whole else "Nothing new so far")
+    known, fixed = count(changes.count("known"), "known fault"), len(summary.fixed_faults)
+    return f"{lead}; {known}, {fixed} fixed"
+
+
+def _time_left(summary: Summary) -> str:
+    if not summary.expected_end:
+        return ""
+    end = datetime.fromisoformat(summary.expected_end).astimezone()
+    seconds = (end - datetime.now().astimezone()).total_seconds()
+    left = duration(seconds) if seconds >= 60 else "under a minute"
+    return f" Estimated time left: {left}, until {end:%H:%M}."
