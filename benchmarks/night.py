@@ -12,6 +12,7 @@ import argparse
 import contextlib
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -101,7 +102,10 @@ def loop(models):
 def healthy(home, models, night, most):
     jobs = json.loads((night / "summary.json").read_text("utf-8"))["jobs"]
     passed = [models / f"{job['name']}.onnx" for job in jobs if job["state"] == "passes"][:most]
+    # Neither may find kernels that the other has compiled.
+    os.environ["CUDA_CACHE_PATH"] = str(home / "for the loop")
     plain = loop(passed)
+    os.environ["CUDA_CACHE_PATH"] = str(home / "for the batch")
     seconds, code = timed("batch", *passed, "-o", home / "out")
     describe("Batch", home / "out", seconds, code)
     print(f"  That is {seconds / plain:.2f} times the loop")

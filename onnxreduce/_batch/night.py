@@ -170,7 +170,7 @@ class Night:
 
     def _task(self, pick: Pick) -> Task:
         name, job, record = pick.name, self._jobs[pick.name], self._records[pick.name]
-        limit = job.keywords.get("max_time")
+        limit = job.options.max_time
         return Task(
             job=job,
             record=record,

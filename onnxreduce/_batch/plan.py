@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ class Job:
     home: Path
     """Where its check command runs."""
 
-    @property
+    @cached_property
     def options(self) -> Options:
         return Options.from_keywords(self.keywords, may_fix=True)
 

@@ -38,19 +38,22 @@ def with_patterns(task: Task) -> Known:
 
 
 def unchanged_since_the_baseline(session: RunSession, task: Task) -> Record | None:
-    """Its record with the baseline's results, if the very same run has failed the same way."""
+    """Its record with the baseline's results, if the very same run has failed the same way.
+
+    If that was cut short there is none, but the next turn goes on from its journal.
+    """
     if not (task.before and _is_current(task.before)):
         return None
-    now, before = task.record, task.before.record
-    if not (before.finished and before.failure and now.failure):
+    now, before, directory = task.record, task.before.record, task.before.directory
+    if not (before.failure and now.failure and before.state not in ("flaky", "error")):
         return None
     is_alike = before.failure.repeats(now.failure) and now.failure.repeats(before.failure)
-    if not (is_alike and before.setup == now.setup and before.state != "flaky"):
-        return None
-    if not session.folder.is_the_run_in(task.before.directory):
+    if not (is_alike and before.setup == now.setup and session.folder.is_the_run_in(directory)):
         return None
     draft = session.folder.new_draft()
-    if not copy_results(task.before.directory, task.before.directory, draft):
+    if not (before.finished and copy_results(directory, directory, draft)):
+        session.scheduler.abandon()
+        session.folder.take_checks_of(directory)
         return None
     session.folder.publish(draft, session.folder.path, "")
     return replace(now, state=before.state, finished=True, repros=before.repros, notes=before.notes)

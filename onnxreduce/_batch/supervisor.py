@@ -60,7 +60,7 @@ class Supervisor:
         if self._child is None or not self._child.can_serve(task):
             self.close()
             self._child = _JobProcess(task.work, variables)
-        job = task.job
+        options = task.job.options
         try:
             turn = self._child.call(task, variables)
         except TimeoutError:
@@ -70,9 +70,7 @@ class Supervisor:
             turn = Turn(task.failed(self._child.last_words()), lacks_memory=self._child.was_killed)
         else:
             # A user's script that ran in the process may have left anything behind.
-            if not (
-                job.keywords.get("data_loader_script") or metric_script(job.keywords.get("metric"))
-            ):
+            if not (options.data_loader_script or metric_script(options.metric)):
                 return turn
         self.close()
         if task.directory.exists():

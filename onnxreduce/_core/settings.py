@@ -436,8 +436,8 @@ class Settings(BuilderSettings):
     """Which repeat of a whole model's first check this is. In a batch, these share timings."""
     engine: str = _setting("", applied=_passed_as("engine", TRT))
     """Runs with the same text here may use one engine."""
-    one_context: bool = _setting(False, applied=_passed_as("one_context", TRT))
-    """They share its execution context too, as an application's would."""
+    context: str = _setting("", applied=_passed_as("context", TRT))
+    """Those of them in a row with the same text here share its execution context too."""
     stop_after: str = _setting("", applied=_passed_as("stop_after", TRT))
     """parse, optimize (before tactics are timed) or build."""
     untested: bool = _setting(False, applied=_passed_as("untested", TRT))

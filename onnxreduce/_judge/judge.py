@@ -224,8 +224,9 @@ class Judge:
         if job.is_whole or job.original:
             build = 0 if self.reuses_engine else attempt
             settings["engine"] = f"{_what_is_built(job.case)}{self.variant}-{build}-{settings}"
-        if job.original and self.reuses_engine:
-            settings["one_context"] = True
+            if self.reuses_engine:
+                # A repro has one sample, so no other may leave its traces in the original's check.
+                settings["context"] = "as in an application" if job.original else job.case.key
         return settings
 
     def _run(self, job: Job, settings: dict[str, Any]) -> Evidence:

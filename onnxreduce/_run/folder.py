@@ -59,6 +59,15 @@ class RunFolder:
         own = self._marker["fingerprint"]
         return bool(read_marker(other / _MARKER, _FORMAT).get("fingerprint") == own)
 
+    def take_checks_of(self, other: Path) -> None:
+        """Go on from another folder of the same run, if that has got further."""
+        journal, timings = other / self.journal.name, other / self.timings.name
+        if journal.is_file() and journal.stat().st_size > self.journal.stat().st_size:
+            # The journal's answers hold only with the tactics that gave them.
+            if timings.is_dir():
+                shutil.copytree(timings, self.timings, dirs_exist_ok=True)
+            files.write_bytes(self.journal, journal.read_bytes())
+
     def new_draft(self) -> Path:
         """An empty folder to write results into, for `publish` or `checkpoint`."""
         return Path(tempfile.mkdtemp(prefix="draft-", dir=self.scratch))

@@ -45,13 +45,17 @@ class _Kept:
 
 
 class _OneContext:
-    """Stands for an engine, and gives the same context each time.
+    """Stands for an engine, and gives the same context for as long as that has the same name.
 
     TensorRT-RTX compiles its kernels for each new one, which can take longer than the build.
     """
 
     def __init__(self, engine: Any) -> None:
-        self._engine, self._context = engine, None
+        self._engine, self._context, self._name = engine, None, None
+
+    def use_context(self, name: Any) -> None:
+        if name != self._name:
+            self._context, self._name = None, name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -173,8 +177,10 @@ def _engine(model: str, feeds: Any, settings: Any, stage: Any) -> Any:
     engine = _kept_engine(settings, feeds)
     if engine is None:
         engine = runner.load_engine(_plan(model, feeds, settings, stage), settings, stage)
-        engine = _OneContext(engine) if "one_context" in settings else engine
+        engine = _OneContext(engine) if "context" in settings else engine
         _keep_engine(settings, engine, feeds)
+    if isinstance(engine, _OneContext):
+        engine.use_context(settings.get("context"))
     return engine
 
 

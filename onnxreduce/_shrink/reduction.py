@@ -29,6 +29,7 @@ def shrink(session: RunSession, first: Verdict, start: Candidate, directory: Pat
     """Shrink `start`, which failed in the check `first`. A stop ends it with the best so far."""
     fault = Fault(session, first, start, directory)
     use_own_timings(session, fault.search)
+    fault.report_progress()
     reduction = _Reduction(fault)
     with session.cursor.announcing(reduction.checkpoint):
         reduction.search()

@@ -108,7 +108,9 @@ class TestAMixedBatch:
         suite = ElementTree.parse(mixed[1] / "junit.xml").find("testsuite")
         counts = [suite.get(each) for each in ("tests", "failures", "errors", "skipped")]
         assert counts == ["5", "4", "0", "0"]
-        assert suite.find("testcase/failure[@type='bad-model']/..").get("name") == ODD_NAME.replace("\x1b", "?")
+        assert suite.find("testcase/failure[@type='bad-model']/..").get("name") == ODD_NAME.replace(
+            "\x1b", "?"
+        )
 
     def test_status_repeats_the_summary(self, mixed):
         done = cli("status", mixed[1], "--json", expect=1)
@@ -296,4 +298,7 @@ def test_a_summary_says_so_if_a_pass_is_only_a_build(build_only):
     options = {"build_only": build_only}
     record = Record(name="a", model="a.onnx", directory="jobs/a", options=options, state="passes")
     summary = Summary(state="finished", started="", updated="", records={"a": record})
-    assert wording.advice(summary) == "With --build-only, 1 job may still give wrong values." * build_only
+    assert (
+        wording.advice(summary)
+        == "With --build-only, 1 job may still give wrong values." * build_only
+    )

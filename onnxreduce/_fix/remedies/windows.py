@@ -10,6 +10,8 @@ from onnxreduce._fix.remedies.remedy import at_nodes
 from onnxreduce._graph import protos
 from onnxreduce._graph.scope import Inapplicable, Scope
 
+# Its compiler fuses the halves again, in a time that grows with the number of values.
+_LARGEST_HALVED_WINDOW = 128 * 128
 _END = np.iinfo(np.int64).max
 
 
@@ -66,6 +68,8 @@ def _by_halves(scope: Scope, node: NodeProto) -> str | None:
     window, data = _Window.of(scope, node, protos.attribute(node, "kernel_shape")), node.input[0]
     if scope.like(data, 0).dtype.kind in "iu":
         raise Inapplicable("it is for floating-point types")
+    if math.prod(window.sizes) > _LARGEST_HALVED_WINDOW:
+        raise Inapplicable("TensorRT would take minutes to build that for so large a window")
 
     def pooled(tensor: str, op: str, padding: float) -> str:
         tensor = window.padded(scope, tensor, scope.like(data, padding))
