@@ -195,8 +195,6 @@ class Judge:
             evidence = self.reference.review(job, evidence)
         evidence = evidence if job.original is None else self._as_a_change(job, evidence)
         evidence = self._scored(job, with_excuses(job, evidence, self.metric))
-        if evidence.observation.passed:
-            self.sides.pool_timings(evidence.details)
         engine = settings.get("engine", "")
         return self._keep(job.case, evidence, engine) if job.is_whole else evidence
 

@@ -209,8 +209,9 @@ class Sides:
                 settings["timings"] = self.timings_for(side)
             request = Request(side.action, settings, str(model), case.feeds, str(store or ""))
             run = self.workers.run(side, request, lambda: timeout or max(limit.seconds, least))
-        if key := self._pooled_as(side):
-            run.details["pooled_as"] = key
+        if self.workers.stock and (key := self._pooled_as(side)):
+            run.details["is_pooled"] = True
+            self.workers.stock.note_timings(key, run)
         if "timings" in run.details and not side.settings.retime:
             self._shared_timings(side).update(run.details["timings"])
         if side.settings.build_route and (ignored := _ignored_switches(side, run.log)):
@@ -287,17 +288,13 @@ class Sides:
             return shared.data
         return Path(side.settings.timing_cache).read_bytes() if side.settings.timing_cache else b""
 
-    def pool_timings(self, details: Mapping[str, Any]) -> None:
-        """Leave the timings of a run that has passed to a batch's later jobs, if they may be."""
-        if self.workers.stock and "pooled_as" in details and details.get("timings"):
-            self.workers.stock.keep_timings(details["pooled_as"], details["timings"])
-
     def _pooled_as(self, side: Side) -> str:
         """The name of the timing cache that it shares with a batch's other jobs, if any.
 
         The first build has none. Each repeat has its own, so all still pick their tactics apart.
         """
-        if not (self.workers.stock and side.settings.repeat) or side.settings.timing_cache:
+        stock, own = self.workers.stock, side.settings
+        if not (stock and stock.shares_timings and own.repeat) or own.timing_cache:
             return ""
         return repr(side.having(engine="", threads=0))
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from onnxreduce._core.request import Run
 from onnxreduce._core.side import TARGETS, Side
 from onnxreduce._run.worker import Worker
 
@@ -18,7 +19,8 @@ class Stock:
         self.folder = folder
         """For the workers' logs, which have to outlast a job's own scratch folder."""
         self.timings: dict[str, bytes] = {}
-        """Timing caches of builds that passed, by the settings and the number of the repeat."""
+        """Timing caches, by the settings and the number of the repeat."""
+        self.shares_timings = True
         self._idle: dict[object, list[Worker]] = {}
 
     @staticmethod
@@ -42,8 +44,12 @@ class Stock:
             else:
                 worker.close()
 
-    def keep_timings(self, key: str, timings: bytes) -> None:
-        self.timings[key] = timings
+    def note_timings(self, key: str, run: Run) -> None:
+        """Wrong tactics stay too. With only right ones kept, later models would pass by them."""
+        if "timings" in run.details:
+            self.timings[key] = run.details["timings"]
+        elif run.problem in ("crash", "hang"):
+            self.shares_timings = False  # It took its tactics along.
         if sum(map(len, self.timings.values())) > _MOST_TIMING_BYTES:
             self.timings.clear()
 

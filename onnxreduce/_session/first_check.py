@@ -107,7 +107,7 @@ def first_failure(session: Session, cases: Sequence[Case], *, by_the_task: bool 
                 if verdict.evidence:
                     # The search starts from the tactics that fail.
                     details, timings = verdict.evidence.details, session.sides.timings
-                    timings.begin(details.get("timings", b""), is_pooled="pooled_as" in details)
+                    timings.begin(details.get("timings", b""), is_pooled="is_pooled" in details)
                 return verdict
     return replace(verdict, seen=replace(verdict.seen, failures=()))
 

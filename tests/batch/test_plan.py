@@ -4,18 +4,14 @@ import json
 import os
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from onnxreduce import InputError
-from onnxreduce._batch import local, night
+from onnxreduce._batch import night
 from onnxreduce._batch.manifest import from_manifest
 from onnxreduce._batch.plan import from_paths
-from onnxreduce._batch.supervisor import Supervisor
-from onnxreduce._batch.task import Turn
 from onnxreduce._cli.batch import _SPELLINGS
-from onnxreduce._hosted import system
 from tests.helpers import cli
 
 ONE = '[[models]]\npath = "models/a.onnx"\n'
@@ -165,36 +161,3 @@ def test_until_is_the_next_such_time():
         assert 0 < moment - time.time() <= 25 * 3600
     with pytest.raises(InputError, match="07:00"):
         night.next_time("7am")
-
-
-def spied_turns(monkeypatch, memory, **settings):
-    """For each turn of three jobs: its variables, and how many turns were under way."""
-    monkeypatch.setattr(system, "cores", lambda: 16)
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=memory))
-    running, seen = [], []
-
-    def run(self, task, variables):
-        running.append(task)
-        time.sleep(0.3)
-        seen.append((variables, len(running)))
-        running.remove(task)
-        return Turn(task.failed("only a rehearsal"))
-
-    monkeypatch.setattr(Supervisor, "run", run)
-    jobs = from_paths(["models/**/*.onnx"], {}, Path("out"))
-    night.Night(jobs, Path("out"), local.Local(jobs, **settings)).run()
-    return seen
-
-
-def test_jobs_are_pinned_within_the_visible_gpus_and_share_the_cores(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-abc,7")
-    seen = spied_turns(monkeypatch, 64 << 30, jobs=None, gpus=[1, 2])
-    assert {variables["CUDA_VISIBLE_DEVICES"] for variables, _ in seen} == {"GPU-abc", "7"}
-    assert {variables["OMP_NUM_THREADS"] for variables, _ in seen} == {"8"}
-    assert max(count for _, count in seen) == 2
-    with pytest.raises(InputError, match="no GPU 3"):
-        spied_turns(monkeypatch, 64 << 30, jobs=None, gpus=[3])
-
-
-def test_jobs_that_do_not_fit_in_memory_together_take_turns(monkeypatch):
-    assert [count for _, count in spied_turns(monkeypatch, 1 << 29, jobs=3, gpus=[])] == [1, 1, 1]

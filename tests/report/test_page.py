@@ -1,10 +1,6 @@
 """report.html, as a browser lays it out."""
 
-import html
-import json
 import re
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -13,10 +9,9 @@ from benchmarks.networks import fixture
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import Diagnosis, Experiment, Workaround
 from tests.helpers import parsed
+from tests.report.browser import ATTACK, measured
 from tests.report.reports import RTX, chain, hostile, outputs, publish, read
 
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
-ATTACK = '"></title></svg></pre><script>alert(1)</script><img src=x onerror=alert(1)>' + "w" * 300
 # The reports forbid scripts, so a page around them does the measuring.
 MEASURE = """<script>onload = () => {
   document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
@@ -53,8 +48,6 @@ def diagnosis(*fusions, text="Because."):
 
 @pytest.fixture(scope="module")
 def pages(tmp_path_factory):
-    if CHROMIUM is None:
-        pytest.skip("needs Chromium")
     folder = tmp_path_factory.mktemp("pages")
     cases = {
         "mismatch": (fixture("layernorm_pow4"), {"diagnosis": diagnosis(("n1_Sub", "n2_Pow"))}),
@@ -66,15 +59,8 @@ def pages(tmp_path_factory):
     for name, (network, parts) in cases.items():
         publish(folder / name, network, target=RTX, **parts)
     views = [(name, width) for width in (1100, 400) for name in cases]
-    frames = "".join(f'<iframe width={w} src="{name}/report.html"></iframe>' for name, w in views)
-    (folder / "all.html").write_text(frames + MEASURE)
-    flags = ["--headless", "--no-sandbox", "--allow-file-access-from-files", "--dump-dom"]
-    flags += ["--disable-background-networking", f"--user-data-dir={folder / 'profile'}"]
-    done = subprocess.run(
-        [CHROMIUM, *flags, (folder / "all.html").as_uri()], capture_output=True, text=True
-    )
-    measured = json.loads(html.unescape(re.search("<body>(.*)</body>", done.stdout, re.S)[1]))
-    return dict(zip(views, measured, strict=True))
+    frames = [(f"{name}/report.html", width) for name, width in views]
+    return dict(zip(views, measured(folder, frames, MEASURE), strict=True))
 
 
 def test_pages_load_nothing_and_fit_the_screen(pages):

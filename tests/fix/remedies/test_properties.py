@@ -285,3 +285,9 @@ def test_a_random_window(seed, tmp_path):
     changed, done = applied("no-strides" if op == "Conv" else "halved-windows", case, tmp_path)
     assert done
     assert_alike(case, changed, ["x"], ("normal", "constant"))
+
+
+@pytest.mark.parametrize(("size", "is_halved"), [(128, True), (400, False)])
+def test_a_window_that_tensorrt_would_unroll_for_minutes_is_not_halved(size, is_halved, tmp_path):
+    case = model_of("float[1,1,400,400] x", f"y = MaxPool<kernel_shape=[{size},{size}]>(x)", 19)
+    assert bool(applied("halved-windows", case, tmp_path)[1]) is is_halved

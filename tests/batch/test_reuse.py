@@ -1,0 +1,158 @@
+"""What one job takes over from another, or from last night: workers, timings and repros."""
+
+import os
+import shutil
+import threading
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from benchmarks import batch_soak as soak
+from onnxreduce._batch import agenda, folder
+from onnxreduce._batch.plan import from_paths
+from onnxreduce._core.budget import Budget
+from onnxreduce._core.errors import Stopped
+from onnxreduce._core.options import Options
+from onnxreduce._core.side import Side
+from onnxreduce._run.stock import Stock
+from onnxreduce._session.run import open_run
+from onnxreduce._shrink.reduce import check_first
+from tests.batch.test_batch import ORT, posix, run
+from tests.helpers import cli, ort_faults, parsed, report
+from tests.run.test_workers import SABOTAGE
+from tests.runners.test_tensorrt import QUICK, chain
+
+
+def night(home, name, options, after=None, **settings):
+    jobs = from_paths([str(home)], options, home / name)
+    baseline = after and folder.baseline(home / after, home / name)
+    return run(jobs, home / name, baseline=baseline, **settings)[0]
+
+
+def checks(summary_folder, job):
+    return len((summary_folder / "jobs" / job / "journal.jsonl").read_text().splitlines())
+
+
+def origins(summary):
+    return {name: [e.reduced_from for e in job.repros] for name, job in summary.records.items()}
+
+
+@ort_faults
+def test_a_second_night_reduces_only_what_is_new(tmp_path):
+    options = ORT | {"diagnose": False}
+    for name, fault in (("same", "transpose_matvec"), ("mended", "double_qdq")):
+        soak.padded(fault, 1).save(tmp_path, name)
+    soak.padded("transpose_matvec", 2).save(tmp_path, "exported")
+    first = night(tmp_path, "first", options)
+    known, gone = (each.best.fault for each in first.faults)
+    cli("note", tmp_path / "first", known[:6], "NVIDIA #4711", expect=0)
+
+    soak.padded("transpose_matvec", 9).save(tmp_path, "exported")
+    soak.chain("Relu").save(tmp_path, "mended")
+    soak.padded("relu_clip_double", 1).save(tmp_path, "added")
+    out, words = tmp_path / "second", ("--target", "onnxruntime", "--no-diagnose", "-j", 1)
+    done = cli("batch", tmp_path, "-o", out, "--baseline", tmp_path / "first", *words, expect=1)
+    assert "1 new fault, 1 job newly failing; 1 known fault, 1 fixed." in done.stdout
+    assert checks(out, "same") == 1 and checks(out, "exported") <= 5
+
+    shutil.rmtree(tmp_path / "first")
+    summary = folder.status(out)
+    assert [(each.change, each.jobs, each.note) for each in summary.faults] == [
+        ("new", ["added"], ""),
+        ("known", ["exported", "same"], "NVIDIA #4711"),
+    ]
+    assert [each.fault for each in summary.fixed_faults] == [gone]
+    third = night(tmp_path, "third", options, after="second")
+    assert third.exit_code == 0 and [each.note for each in third.faults] == ["NVIDIA #4711", ""]
+    assert all(report(tmp_path / "third" / e.best.directory)["verified"] for e in third.faults)
+
+
+def test_a_baseline_that_cannot_be_one(tmp_path):
+    soak.chain("Relu").save(tmp_path)
+    for baseline, cause in (("nowhere", "leave it out on the first"), ("out", "the same folder")):
+        words = "batch", ".", "-o", "out", "--baseline", baseline
+        assert cause in cli(*words, cwd=tmp_path, expect=2).stderr
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_known_repros_operators_alone_do_not_make_a_model_have_its_fault(classic, tmp_path):
+    """Cos is wrong only after Sqrt, and Abs always."""
+    classic("10")
+    chain("Sqrt", "Cos").save(tmp_path, "a")
+    chain("Exp", "Sqrt", "Cos", "Neg").save(tmp_path, "b")
+    chain("Sqrt", "Neg", "Cos", "Abs").save(tmp_path, "c")
+    two_outputs = "a = Sqrt(x) b = Cos(a) z = Sub(b, b) c = Abs(x) y = Add(z, c) w = Neg(y)"
+    hiding = parsed(f"g (float[4] x) => (float[4] w) {{ {two_outputs} }}", x=[0.5, 0.25, 1, 0.75])
+    hiding.save(tmp_path, "d")
+    summary = night(tmp_path, "out", QUICK)
+    found = {name: job.repros[0].operators for name, job in summary.records.items()}
+    assert found == {"a": ["Sqrt", "Cos"], "b": ["Sqrt", "Cos"], "c": ["Abs"], "d": ["Abs"]}
+    assert origins(summary)["b"] == ["a"]
+
+
+def test_one_graph_with_other_weights_gets_its_own_engine_in_the_same_process(classic, tmp_path):
+    builds = classic("10")
+    for seed in range(3):
+        network = parsed("g (float[4096] x) => (float[4096] y) { y = Add(x, w) }")
+        weight = np.random.default_rng(seed).random(4096, np.float32)
+        network.model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+        network.save(tmp_path, f"model{seed}")
+    assert night(tmp_path, "out", QUICK).counts == {"passes": 3}
+    # The self-test builds a Transpose in each new process.
+    assert [each["nodes"] for each in builds()] == [["Transpose"], ["Add"], ["Add"], ["Add"]]
+
+
+def test_only_repeats_share_timings_and_no_repro_comes_with_those(classic, tmp_path):
+    """Only the second timing of Sin, which is in the first model's first repeat, goes wrong."""
+    builds = classic("10", ODDS="1000")
+    chain("Exp").save(tmp_path, "a")
+    chain("Exp", "Exp").save(tmp_path, "b")
+    chain("Exp", "Sin", "Exp").save(tmp_path, "c")
+    summary = night(tmp_path, "out", {"keep_values": True, "diagnose": False})
+    timed = [bool(each["timed"]) for each in builds() if set(each["nodes"]) == {"Exp"}]
+    assert timed[:8] == [True] * 5 + [False] * 3
+    assert summary.records["c"].is_failing and not list(tmp_path.rglob("timing.cache"))
+
+
+@posix
+def test_a_process_that_one_model_has_spoilt_is_no_failure_of_the_next(tmp_path, monkeypatch):
+    spoil = "import onnx.reference.ops.op_neg as neg; neg.Neg._run = lambda *_: os.abort()"
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE.format(action=spoil))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    soak.chain("Sin").save(tmp_path, "a")
+    soak.chain("Neg", "Neg").save(tmp_path, "b")
+    assert night(tmp_path, "out", {"target": "onnx-reference"}).counts == {"passes": 2}
+
+
+def test_a_worker_with_a_plugin_or_in_another_python_is_not_kept():
+    plain = Side("tensorrt")
+    sides = plain, plain.having(plugins=("a.so",)), Side("tensorrt", python=("ssh", "orin"))
+    assert [Stock.can_keep(each) for each in (*sides, Side("command"))] == [True] + [False] * 3
+
+
+@posix
+def test_a_pause_lets_the_check_finish_and_starts_no_other(tmp_path):
+    pause, calls = threading.Event(), []
+
+    def check(model, inputs):
+        calls.append(pause.set())
+        return True
+
+    options, model = Options(check=check, repeats=3), soak.chain("Relu").model
+    with open_run(model, None, options, tmp_path, None, Budget(pause=pause)) as session:
+        with pytest.raises(Stopped):
+            check_first(session)
+        assert session.scheduler.journal.checks == len(calls) == 1
+
+
+@ort_faults
+def test_a_long_reduction_makes_room_and_goes_on_later(tmp_path, monkeypatch):
+    monkeypatch.setattr(agenda, "_LEAST_TURN_SECONDS", 0)
+    monkeypatch.setattr(agenda, "_CHECKS_IN_A_TURN", 0)
+    soak.padded("transpose_matvec", 1).save(tmp_path, "a")
+    soak.chain(*["Neg"] * 300).save(tmp_path, "b")
+    jobs = from_paths([str(tmp_path)], ORT, tmp_path / "out")
+    summary, turns = run(jobs, tmp_path / "out")
+    assert turns[2:] == [("b", "passes"), ("a", "reduced")] and summary.state == "finished"
+    assert not (tmp_path / "out" / "jobs" / "a" / "previous").exists()
