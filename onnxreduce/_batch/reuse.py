@@ -74,7 +74,7 @@ def as_a_known_fault(
         return None
     origin, is_private = repro.reduced_from or repro.job, session.options.anonymize
     model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"
-    where = f"It has this fault at {quoted(found[1])}. The repro is {model}."
+    where = f"The model has this fault at {quoted(found[1])}. The repro is {model}."
     files.write_text(draft / "report.md", _report(repro, "" if is_private else where))
     session.folder.publish(draft, session.folder.path, "")
     directory = f"{task.job.folder}/{_COPY}"
@@ -109,7 +109,7 @@ def _pattern(directory: Path, repro: Repro) -> Pattern:
 def _report(repro: Repro, where: str) -> str:
     return markdown.paragraphs(
         "# A fault that has a repro already",
-        markdown.text(f"The model has the fault {repro.fault}. {where}".strip()),
+        markdown.text(f"The fault's id is {repro.fault}. {where}".strip()),
         markdown.block(title(repro.failure)),
         f"Its report is `{_COPY}/report.md`. For a repro of this model, run `onnxreduce reduce`.\n",
     )

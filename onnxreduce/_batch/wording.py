@@ -36,13 +36,15 @@ def advice(summary: Summary) -> str:
 
 
 def environment(summary: Summary) -> list[str]:
-    """What has changed since the baseline."""
+    """What has changed, in words that follow "Since the baseline"."""
     if not (summary.baseline and summary.environment):
         return []
     if not summary.baseline.environment:
-        return ["The baseline has no record of its runtimes."]
-    changes = [f"{e['what']}: {e['before']} -> {e['now']}" for e in summary.environment_changes]
-    return changes or ["The runtimes, the machine and the options are the same."]
+        return ["the runtimes may have changed: it has no record of them"]
+    changes = [
+        "{what} has changed from {before} to {now}".format(**e) for e in summary.environment_changes
+    ]
+    return changes or ["the runtimes, the machine and the options are the same"]
 
 
 def past_of(summary: Summary, record: Record) -> str:

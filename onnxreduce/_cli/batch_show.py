@@ -72,12 +72,14 @@ def summary(batch: Summary, path: Path) -> None:
         noun = "known fault" if own[0].change == "known" else "fault"
         jobs = count(len({name for each in own for name in each.jobs}), "job")
         show.say(f"{KINDS[kind]}: {count(len(own), noun)} in {jobs}. -v lists them.")
+        for noted in (each for each in own if each.note):
+            show.say(f"  Note on {noted.best.fault} ({noted.operators}): {noted.note}")
     for each in batch.fixed_faults:
         show.say(f"Fixed: {each.fault}: {each.operators}: {each.title}")
     if unseen := batch.unseen_faults:
         show.say(f"Not seen, nor seen to be fixed: {count(len(unseen), 'fault')} of the baseline.")
     for line in wording.environment(batch):
-        show.say(f"Since the baseline: {line}")
+        show.say(f"Since the baseline, {line}.")
     labels = Counter(record.label for record in batch.listed)
     counts = ", ".join(f"{number} {label}" for label, number in labels.items())
     show.say(f"{wording.totals(batch)} ({counts}).", bold=not batch.baseline)

@@ -114,8 +114,8 @@ def test_junit_fails_the_new_skips_the_known_and_names_what_changed(tmp_path):
     assert "#4711" in suite.find("testcase/skipped").text
     assert [each.get("value") for each in suite.iter("property")] == [
         "1 new fault, 1 job newly failing; 1 known fault, 1 fixed",
-        "option fp16: none -> true",
-        "target: TensorRT 10.8 -> TensorRT 11.1",
+        "option fp16 has changed from none to true",
+        "target has changed from TensorRT 10.8 to TensorRT 11.1",
         "wrong values",
     ]
 

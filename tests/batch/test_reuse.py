@@ -15,6 +15,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
+from onnxreduce._run.sides import Sides
 from onnxreduce._run.stock import Stock
 from onnxreduce._session.run import open_run
 from onnxreduce._shrink.reduce import check_first
@@ -131,19 +132,14 @@ def test_a_worker_with_a_plugin_or_in_another_python_is_not_kept():
     assert [Stock.can_keep(each) for each in (*sides, Side("command"))] == [True] + [False] * 3
 
 
-@posix
-def test_a_pause_lets_the_check_finish_and_starts_no_other(tmp_path):
-    pause, calls = threading.Event(), []
-
-    def check(model, inputs):
-        calls.append(pause.set())
-        return True
-
-    options, model = Options(check=check, repeats=3), soak.chain("Relu").model
+def test_a_pause_lets_the_check_finish_and_starts_no_other(tmp_path, monkeypatch):
+    pause, run_on_a_side = threading.Event(), Sides.run
+    monkeypatch.setattr(Sides, "run", lambda *a, **k: pause.set() or run_on_a_side(*a, **k))
+    options, model = Options(**ORT, repeats=3, jobs=1), soak.chain("Relu").model
     with open_run(model, None, options, tmp_path, None, Budget(pause=pause)) as session:
         with pytest.raises(Stopped):
             check_first(session)
-        assert session.scheduler.journal.checks == len(calls) == 1
+        assert session.scheduler.journal.checks == 1
 
 
 @ort_faults
