@@ -32,7 +32,8 @@ def test_commands_run(page, tmp_path):
     for words in commands(page):
         if words[0] in TAKES_A_TARGET and "--target" not in words:
             words += ["--target", "onnxruntime"]
-        cli(*words, cwd=tmp_path, expect=int(words[0] in EXITS_WITH_1 and "--dry-run" not in words))
+        is_calm = "--dry-run" in words or "--baseline" in words
+        cli(*words, cwd=tmp_path, expect=int(words[0] in EXITS_WITH_1 and not is_calm))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -109,7 +109,8 @@ class Agenda:
 
     def to_pause(self, waiting: Pick, now: float) -> str | None:
         """The reduction that has had its share, and should make room for this turn."""
-        if waiting.check_only and any(each.check_only for each in self._running.values()):
+        is_checking = any(each.check_only for each in self._running.values())
+        if waiting.check_only and (is_checking or not self._has_reduced_longer(now)):
             return None
         overdue = (
             name
@@ -168,11 +169,14 @@ class Agenda:
 
     def _is_reducing_due(self, now: float) -> bool:
         """Whether reductions have had no more places, and no more time, than checks."""
-        places, spent = Counter[bool](), dict(self._spent)
+        places = Counter(each.check_only for each in self._running.values())
+        return places[False] <= places[True] and not self._has_reduced_longer(now)
+
+    def _has_reduced_longer(self, now: float) -> bool:
+        spent = dict(self._spent)
         for each in self._running.values():
-            places[each.check_only] += 1
             spent[each.check_only] += now - each.started
-        return places[False] <= places[True] and spent[False] <= spent[True]
+        return spent[False] > spent[True]
 
     def _turn_seconds(self, name: str) -> float:
         least = max(self._least_turn, _CHECKS_IN_A_TURN * self.check_seconds(name))

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from onnxreduce._batch import outcome, reuse
 from onnxreduce._batch.fingerprint import fingerprint
@@ -23,7 +24,7 @@ from onnxreduce._core.results import Progress
 from onnxreduce._core.words import count
 from onnxreduce._fix.fix import fix_session
 from onnxreduce._fix.workarounds import workarounds
-from onnxreduce._graph import load, protos, weights
+from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
 from onnxreduce._run.stock import Stock
 from onnxreduce._session.fingerprint import programs
@@ -80,65 +81,54 @@ class _Attempt:
             record = self._in_its_folder()
         except Stopped:
             return Turn(self._task.cut_short(), wants_more=True)
+        except BadModel as error:
+            return Turn(self._task.failed(str(error), "bad-model"))
         except OnnxReduceError as error:
             # A SIGTERM for the whole session kills the runtimes too, which is no fault of the job.
             if self._budget.spent == "interrupted":
                 return Turn(self._task.cut_short())
-            record = self._task.failed(
-                str(error), "bad-model" if isinstance(error, BadModel) else "error"
-            )
-            return Turn(record, lacks_memory=isinstance(error, OutOfMemory))
+            return Turn(self._task.failed(str(error)), lacks_memory=isinstance(error, OutOfMemory))
         except Exception:
             error_text = f"A bug in onnxreduce; please report it.\n{traceback.format_exc()}"
             return Turn(self._task.failed(error_text))
         return Turn(record, wants_more=not record.finished)
 
-    def _update(self, record: Record) -> None:
-        self._task = replace(self._task, record=record)
+    def _note(self, **fields: Any) -> None:
+        self._task = replace(self._task, record=replace(self._task.record, **fields))
 
     def _in_its_folder(self) -> Record:
         task, job = self._task, self._task.job
         os.chdir(job.home)
         files = _files_read(job)
         if (stamp := fingerprint(job, files, task.environment)) != task.record.fingerprint:
-            self._update(
-                replace(task.record, files=files, fingerprint=stamp, failure=None).reopened()
-            )
+            self._note(files=files, fingerprint=stamp, failure=None, state="waiting", repros=[])
         run = job.model, job.inputs or None, job.options, task.directory
         with open_run(*run, self._note_progress, self._budget, self._stock) as session:
-            self._update(
-                replace(self._task.record, environment=outcome.environment_of(session.environment))
-            )
-            with contextlib.suppress(_FailureSeen), self._timing_its_checks(session):
-                record = self._fix(session) if job.options.fix else self._reduce(session)
-                self._update(record)
-            if self._task.record.finished or not self._task.record.failure:
-                return self._task.record
-            operators = sorted({each.op_type for each in protos.all_nodes(session.cases[0].model)})
-            self._update(replace(self._task.record, operators=tuple(operators)))
-            if not task.check_only:
-                return self._task.record
-            return reuse.unchanged_since_the_baseline(session, self._task) or self._task.cut_short()
+            self._note(environment=outcome.environment_of(session.environment))
+            try:
+                with self._measuring_its_check(session):
+                    record = self._fix(session) if job.options.fix else self._reduce(session)
+            except _FailureSeen:
+                self._note(**outcome.traits_of_the_failure(session))
+                taken_over = reuse.unchanged_since_the_baseline(session, self._task)
+                return taken_over or self._task.cut_short()
+            return replace(record, check_seconds=self._task.record.check_seconds)
 
     @contextlib.contextmanager
-    def _timing_its_checks(self, session: RunSession) -> Iterator[None]:
-        started = time.monotonic()
+    def _measuring_its_check(self, session: RunSession) -> Iterator[None]:
+        started, journal = time.monotonic(), session.scheduler.journal
         try:
             yield
         finally:
-            journal, record = session.scheduler.journal, self._task.record
             seconds = (time.monotonic() - started) / max(1, journal.checks - journal.resumed)
             if self._task.check_only:
-                self._update(
-                    replace(record, check_seconds=round(max(seconds, record.check_seconds), 2))
-                )
+                self._note(check_seconds=round(max(seconds, self._task.record.check_seconds), 2))
 
     def _fix(self, session: RunSession) -> Record:
         session.patterns = [pattern for pattern, *_ in reuse.with_patterns(self._task)]
         result = fix_session(session, self._task.job.model)
-        return replace(
-            outcome.record_of_a_fix(self._task, result), finished=not result.is_cut_short
-        )
+        record = outcome.record_of_a_fix(self._task, result)
+        return replace(record, finished=not result.is_cut_short)
 
     def _reduce(self, session: RunSession) -> Record:
         known = reuse.with_patterns(self._task)
@@ -155,9 +145,7 @@ class _Attempt:
 
     def _note_progress(self, state: Progress) -> None:
         failure = self._task.record.failure or state.failure
-        self._update(
-            replace(self._task.record, original_nodes=state.original_nodes, failure=failure)
-        )
+        self._note(original_nodes=state.original_nodes, failure=failure)
         if self._task.check_only and failure:
             raise _FailureSeen
         progress = f"{state.phase}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}"

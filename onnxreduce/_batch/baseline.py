@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from onnxreduce._batch.record import Record, Repro
 from onnxreduce._core.failure import BUILD_STAGES, Failure
@@ -17,20 +18,39 @@ Change = Literal["new", "known", "fixed", "undecided", ""]
 class Outcome:
     """What a job came to, the last time that it was checked."""
 
-    state: Literal["passes", "fails", "flaky", "bad-model"]
+    state: Literal["passes", "fails", "flaky", "unchecked"] = "unchecked"
     failure: Failure | None = None
+    wrong_outputs: int = 0
     faults: tuple[str, ...] = ()
     """The ids that can be held against tonight's."""
+    setup: dict[str, Any] = field(default_factory=dict)
+    is_bad_model: bool = False
+    """It has become one since."""
 
-    @classmethod
-    def of(cls, record: Record, *, with_ids: bool) -> Outcome | None:
+    def after(self, record: Record, *, with_ids: bool) -> Outcome:
+        """This one, brought up to date with a later night's record."""
         if record.state == "bad-model":
-            return cls(state="bad-model")
+            return replace(self, is_bad_model=True)
+        if record.state in ("passes", "fixed"):
+            return Outcome(state="passes", setup=record.setup)
         if not record.is_failing:
-            return cls(state="passes") if record.state in ("passes", "fixed") else None
-        ids = tuple(each.fault for each in record.repros if each.has_lasting_id and with_ids)
-        state: Literal["fails", "flaky"] = "flaky" if record.state == "flaky" else "fails"
-        return cls(state=state, failure=record.failure, faults=ids)
+            return self
+        ids = tuple(each.fault for each in record.repros if each.has_lasting_id)
+        return Outcome(
+            state="flaky" if record.state == "flaky" else "fails",
+            failure=record.failure,
+            wrong_outputs=record.wrong_outputs,
+            faults=(ids or (self.faults if self.is_like(record) else ())) if with_ids else (),
+            setup=record.setup,
+        )
+
+    def is_like(self, record: Record) -> bool:
+        """Whether the job failed this way before, and no less badly."""
+        return bool(self.failure and record.failure and self.failure.repeats(record.failure))
+
+    def is_worse_in(self, record: Record) -> bool:
+        """Whether the failing job passed, or had fewer wrong outputs. No known id excuses that."""
+        return self.state == "passes" or 0 < self.wrong_outputs < record.wrong_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,18 +75,18 @@ class Baseline:
     def ids(self) -> set[str]:
         return {each.fault for each in self.faults}
 
+    def before(self, record: Record) -> Outcome:
+        return self.jobs.get(record.name, Outcome())
+
     def change_of(self, record: Record) -> Change:
-        """A job that passed and now fails is new, even if other jobs had its fault."""
-        before = self.jobs.get(record.name)
-        was = before.state if before else None
+        before, repros = self.before(record), record.repros
         if record.state == "bad-model":
-            return "known" if was == "bad-model" else "new"
+            return "known" if before.is_bad_model else "new"
         if not record.is_failing:
             return "fixed" if self._is_mended(record) else ""
-        if was == "passes":
+        if before.is_worse_in(record):
             return "new"
-        repros = record.repros
-        if all(self.knows(record, each) for each in repros) if repros else self._is_alike(record):
+        if all(self.knows(record, each) for each in repros) if repros else before.is_like(record):
             return "known"
         lacks_an_id = record.has_work_left and not any(each.has_lasting_id for each in repros)
         return "undecided" if lacks_an_id else "new"
@@ -78,40 +98,46 @@ class Baseline:
         """
         if repro.fault in self.ids:
             return True
-        if repro is not record.repros[0] or not self._is_alike(record):
+        if repro is not record.repros[0] or not self.before(record).is_like(record):
             return False
-        has_two_ids = repro.has_lasting_id and self.jobs[record.name].faults
+        has_two_ids = repro.has_lasting_id and self.before(record).faults
         return repro.failure.kind == "error" or not has_two_ids
 
     def is_fixed(self, fault: EarlierFault, records: Mapping[str, Record]) -> bool:
         """Only if it is seen to be: an error, or another fault, may hide it."""
         own = [records[name] for name in fault.jobs if name in records]
-        return bool(own) and all(each.state == "passes" and self._is_mended(each) for each in own)
+        return bool(own) and all(map(self._is_mended, own))
 
-    def changes_in(self, environment: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    def changes_in(
+        self, environment: Mapping[str, Sequence[str]], records: Iterable[Record]
+    ) -> list[dict[str, str]]:
         """What differs, with its value before and now. Nothing if a night has recorded none."""
         if not (self.environment and environment):
             return []
-        changes = []
-        for name in dict.fromkeys([*environment, *self.environment]):
-            before, now = (
-                ", ".join(each.get(name, ())) for each in (self.environment, environment)
-            )
-            if before != now:
-                changes.append({"what": name, "before": before or "none", "now": now or "none"})
-        return changes
-
-    def _is_alike(self, record: Record) -> bool:
-        """Whether it failed this way before, and no less badly."""
-        before = self.jobs.get(record.name)
-        if not (before and before.failure and record.failure):
-            return False
-        return before.failure.repeats(record.failure)
+        changes = _differences(
+            *({k: ", ".join(v) for k, v in e.items()} for e in (self.environment, environment))
+        )
+        # Jobs may also have traded their options, which leaves those of the night as they were.
+        for record in records:
+            if (before := self.before(record)).state != "unchecked":
+                changes = (
+                    _differences(options_as_text(before.setup), options_as_text(record.setup))
+                    | changes
+                )
+        return [{"what": what, "before": a, "now": b} for what, (a, b) in sorted(changes.items())]
 
     def _is_mended(self, record: Record) -> bool:
-        before = self.jobs.get(record.name)
-        if not before or record.state not in ("passes", "fixed"):
-            return False
+        before = self.before(record)
         needs_a_run = before.failure is not None and before.failure.stage not in BUILD_STAGES
         is_unseen = needs_a_run and record.options.get("build_only")
-        return before.state in ("fails", "bad-model") and not is_unseen
+        has_failed = before.state == "fails" or before.is_bad_model
+        return record.state == "passes" and has_failed and not is_unseen
+
+
+def options_as_text(setup: Mapping[str, Any]) -> dict[str, str]:
+    return {f"option {name}": json.dumps(value) for name, value in setup.items()}
+
+
+def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:
+    pairs = {name: (before.get(name, "none"), now.get(name, "none")) for name in {*before, *now}}
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

@@ -73,8 +73,12 @@ def status(path: Path) -> Summary:
 
 def baseline(path: Path, output: Path) -> tuple[Path, Summary]:
     """The earlier night, which is only read."""
-    if path.resolve() == output.resolve():
-        raise InputError("--baseline and -o name the same folder. Give each night its own.")
+    earlier, own = path.resolve(), output.resolve()
+    if earlier.is_relative_to(own) or own.is_relative_to(earlier):
+        raise InputError(
+            "--baseline and -o name the same folder, or one inside the other. Give each night a "
+            "folder of its own."
+        )
     if not is_batch(path):
         raise InputError(
             f"--baseline names {path}, which is not the folder of a batch. Name an earlier night's "

@@ -51,18 +51,12 @@ class Local:
 
     def __init__(self, plan: Sequence[Job], jobs: int | None, gpus: Sequence[int]) -> None:
         """With a number of `jobs`, only the host's memory holds a turn back."""
-        options = [job.options for job in plan]
-        self.gpus = _choose_gpus(gpus) if gpus or any(map(_uses_gpu, options)) else []
-        usual = system.cores()
-        if any(each.target_python for each in options):
-            usual = 1  # That Python may be on a machine of which nothing is known here.
-        elif any(each.check is not None for each in options):
-            usual = min(usual, len(self.gpus)) or 1
-        self.width = min(len(plan), jobs or usual)
+        uses_gpu = any(_uses_gpu(job.options) for job in plan)
+        self.gpus = _choose_gpus(gpus) if gpus or uses_gpu else []
+        self.width = min(len(plan), jobs or max(system.cores(), len(self.gpus)))
         pins = self.gpus or [None]
         self._slots = [_Slot(pins[number % len(pins)]) for number in range(self.width)]
         self._is_width_given = jobs is not None
-        self._timed = {job.name for job, e in zip(plan, options, strict=True) if _times_tactics(e)}
         self._memory = psutil.virtual_memory().available
         self._gpu_memory = _free_gpu_bytes() if self.gpus else 0
         # Threads suffice: each only waits for its job's process.
@@ -70,7 +64,8 @@ class Local:
 
     def describe(self) -> str:
         gpus = f", on GPU {', '.join(map(str, self.gpus))}" if self.gpus else ""
-        return f"up to {self.width} at a time{gpus}"
+        most = self.width if self._is_width_given else "as many as fit"
+        return f"{most} at a time{gpus}"
 
     def has_room(self, task: Task) -> bool:
         return self._slot_for(self._need(task)) is not None
@@ -105,14 +100,19 @@ class Local:
     def _need(self, task: Task) -> _Need:
         if task.is_alone:
             return _Need(1, 1, 1)
+        options = task.job.options
         weights, is_small = _COPIES_OF_WEIGHTS * task.size, task.size <= _SMALL_BYTES
         memory = (_PROCESS_BYTES + weights) / self._memory
         if self._is_width_given:
             return _Need(0, memory, 0)
+        if options.target_python:
+            return _Need(1, memory, 1)  # It may be on a machine of which nothing is known here.
+        if options.check is not None:
+            return _Need(1 / max(1, len(self.gpus)), memory, 1)
         gpu = 0.0
         if self.gpus:
             gpu = (_CONTEXT_BYTES + weights) / self._gpu_memory if self._gpu_memory else 1
-            if task.job.name in self._timed:
+            if _times_tactics(options):
                 gpu = max(gpu, 1 / _SMALL_TIMED_JOBS_PER_GPU if is_small else 1)
         cores = 1 if is_small else _CORES_OF_A_LARGE_JOB
         # No GPU should stand idle for lack of cores.

@@ -8,7 +8,10 @@ from onnxreduce._batch.record import Record, Repro
 from onnxreduce._batch.task import Task
 from onnxreduce._core.results import FixResult, Result
 from onnxreduce._fix import report as fix
+from onnxreduce._graph import protos
+from onnxreduce._judge.verdict import Job
 from onnxreduce._report import wording
+from onnxreduce._session.run import RunSession
 
 
 def environment_of(details: Mapping[str, Any]) -> dict[str, str]:
@@ -21,6 +24,15 @@ def environment_of(details: Mapping[str, Any]) -> dict[str, str]:
         **{name: details[name] for name in ("driver", "os", "python", "onnx", "onnxreduce")},
     }
     return {name: str(value) for name, value in found.items() if value}
+
+
+def traits_of_the_failure(session: RunSession) -> dict[str, Any]:
+    """The fields of a record that say, after the first check, what its failure may be like."""
+    trials = (session.judge.trial(Job(case)) for case in session.cases)
+    seen = (each for trial in trials for each in session.cursor.history(trial))
+    wrong = {e.output for each in seen for e in each.failures if e.output and not e.rounding}
+    operators = {each.op_type for each in protos.all_nodes(session.cases[0].model)}
+    return {"operators": tuple(sorted(operators)), "wrong_outputs": len(wrong)}
 
 
 def record_of(task: Task, result: Result) -> Record:

@@ -88,6 +88,8 @@ class Record:
     """What one check of the whole model took, or had taken when it was stopped."""
     operators: tuple[str, ...] = ()
     """Those of a model that fails."""
+    wrong_outputs: int = 0
+    """How many, leaving out those that rounding explains."""
     environment: dict[str, str] = field(default_factory=dict)
     """The runtimes and the machine that checked it."""
 

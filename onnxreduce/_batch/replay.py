@@ -85,7 +85,7 @@ def _outcome(
         run = path / repro.directory
         if unpack.read_report(run, run).get("needs_timing_cache"):
             return "error", "It depended on a timing cache, so it may be hidden, and not fixed."
-        return "fixed", title(repro.failure)
+        return "fixed", f"was: {title(repro.failure)}"
     if any(each.repeats(repro.failure) for each in result.failures):
         return "still-fails", title(repro.failure)
     return "fails-differently", title(result.failures[0])

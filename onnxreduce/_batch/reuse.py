@@ -25,6 +25,7 @@ from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.recognise import recognised
 
 _COPY = "known"
+_OF_THE_OTHER_MODEL = (files.WORKAROUND, "other/", "faults/")
 Known = Sequence[tuple[Pattern, Earlier, Repro]]
 
 
@@ -42,12 +43,14 @@ def unchanged_since_the_baseline(session: RunSession, task: Task) -> Record | No
 
     If that was cut short there is none, but the next turn goes on from its journal.
     """
-    if not (task.before and _is_current(task.before)):
+    # Nothing says whether the program behind a check of the user's is still the same.
+    if session.judge.check or not (task.before and _is_current(task.before)):
         return None
     now, before, directory = task.record, task.before.record, task.before.directory
     if not (before.failure and now.failure and before.state not in ("flaky", "error")):
         return None
     is_alike = before.failure.repeats(now.failure) and now.failure.repeats(before.failure)
+    is_alike &= before.wrong_outputs == now.wrong_outputs
     if not (is_alike and before.setup == now.setup and session.folder.is_the_run_in(directory)):
         return None
     draft = session.folder.new_draft()
@@ -70,7 +73,8 @@ def as_a_known_fault(
     if not (switches and (found := recognised(session, first, source, switches))):
         return None
     (_, earlier, repro), draft = fitting[found[0]], session.folder.new_draft()
-    if not copy_results(earlier.directory, earlier.batch / repro.directory, draft / _COPY):
+    place = earlier.batch / repro.directory
+    if not copy_results(earlier.directory, place, draft / _COPY, _OF_THE_OTHER_MODEL):
         return None
     origin, is_private = repro.reduced_from or repro.job, session.options.anonymize
     model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"

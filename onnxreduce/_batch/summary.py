@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 import onnxreduce
-from onnxreduce._batch.baseline import Baseline, Change, EarlierFault, Outcome
+from onnxreduce._batch.baseline import Baseline, Change, EarlierFault, Outcome, options_as_text
 from onnxreduce._batch.record import LABELS, Record, Repro, title
 from onnxreduce._core import routes
 from onnxreduce._core.conform import restored
@@ -29,7 +28,7 @@ FOLDED = ("unsupported", "precision-loss")
 # Left out of the JSON, so that an older summary stays as it is.
 _UNSET: tuple[tuple[str, object], ...] = (
     *(("part", None), ("rounding_untested", False), ("switches", ()), ("reduced_from", "")),
-    *(("check_seconds", 0), ("operators", ()), ("environment", {})),
+    *(("check_seconds", 0), ("operators", ()), ("wrong_outputs", 0), ("environment", {})),
 )
 
 
@@ -106,23 +105,26 @@ class Summary:
         """The runtimes, machines and options of the jobs so far, each with all of its values."""
         found: dict[str, set[str]] = {}
         for record in (each for each in self.records.values() if each.environment):
-            options = {f"option {name}": json.dumps(each) for name, each in record.setup.items()}
-            for name, value in (record.environment | options).items():
+            for name, value in (record.environment | options_as_text(record.setup)).items():
                 found.setdefault(name, set()).add(value)
         return {name: sorted(values) for name, values in sorted(found.items())}
 
     @property
     def environment_changes(self) -> list[dict[str, str]]:
-        return self.baseline.changes_in(self.environment) if self.baseline else []
+        return (
+            self.baseline.changes_in(self.environment, self.records.values())
+            if self.baseline
+            else []
+        )
 
     @property
     def exit_code(self) -> int:
         records = self.records.values()
+        if self.state != "running" and self.jobs_that_are("new"):
+            return 1
         if self.state != "finished":
             return 3
         if self.baseline:
-            if any(self.change_of(each) == "new" for each in records):
-                return 1
             return 4 if any(each.state == "error" for each in records) else 0
         if any(each.is_failing for each in records):
             return 1
@@ -138,12 +140,12 @@ class Summary:
         """For a later night with these jobs. Its own baseline fills this night's gaps."""
         with_ids = self.environment.get("onnxreduce") == [onnxreduce.__version__]
         outcomes = dict(self.baseline.jobs) if self.baseline else {}
-        for name, record in self.records.items():
-            if outcome := Outcome.of(record, with_ids=with_ids):
-                is_unreduced = self.change_of(record) == "known" and not outcome.faults
-                if is_unreduced and with_ids and name in outcomes:
-                    outcome = replace(outcome, faults=outcomes[name].faults)
-                outcomes[name] = outcome
+        # What nobody was told is new must not come out as known.
+        for record in (
+            each for each in self.records.values() if self.change_of(each) != "undecided"
+        ):
+            earlier = outcomes.get(record.name, Outcome())
+            outcomes[record.name] = earlier.after(record, with_ids=with_ids)
         faults = [
             EarlierFault(fault=e.best.fault, title=e.title, operators=e.operators, jobs=e.jobs)
             for e in self.faults

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
-from onnxreduce._core.words import count, duration
+from onnxreduce._core.words import count, duration, quoted
 
 
 def headline(summary: Summary) -> str:
@@ -48,12 +48,30 @@ def environment(summary: Summary) -> list[str]:
 
 
 def past_of(summary: Summary, record: Record) -> str:
-    before = summary.baseline.jobs.get(record.name) if summary.baseline else None
-    return {
-        None: "The baseline has no result for it.",
-        "passes": "It passed in the baseline.",
-        "bad-model": "It was a bad model in the baseline.",
-    }.get(before.state if before else None, "It failed in another way in the baseline.")
+    """Why a job is new."""
+    assert summary.baseline
+    before = summary.baseline.before(record)
+    if before.state == "unchecked":
+        return "The baseline has no result for it."
+    if before.state == "passes":
+        return "It passed in the baseline."
+    if before.is_worse_in(record):
+        return "More of its outputs are wrong than in the baseline. --all looks for each fault."
+    return "It failed in another way in the baseline."
+
+
+def remarks(summary: Summary) -> list[str]:
+    """What "known" and "fixed" leave unsaid."""
+    if not (baseline := summary.baseline):
+        return []
+    known = (each for each in summary.jobs_that_are("known") if each.is_failing)
+    added = [each.name for each in known if baseline.before(each).state == "unchecked"]
+    sentences = {
+        f"Known faults also hit jobs that the baseline has no result for: {quoted(added)}.": added,
+        "A fixed fault's models pass. Whether the runtime is mended too, onnxreduce verify on the "
+        "baseline shows.": summary.fixed_faults,
+    }
+    return [text for text, holds in sentences.items() if holds]
 
 
 def _news(summary: Summary) -> str:

@@ -58,7 +58,9 @@ def summary(batch: Summary, path: Path) -> None:
     from onnxreduce._batch.summary import FOLDED, KINDS
 
     show.emit(batch.to_json())
-    rows = [(e.name, _state(batch, e), e.size, e.time, e.detail) for e in _worth_a_row(batch)]
+    rows = [
+        (e.name, _state(batch, e), e.size, e.time, _detail(batch, e)) for e in _worth_a_row(batch)
+    ]
     _table(("JOB", "STATE", "NODES", "TIME", "DETAIL"), rows)
     folded: dict[str, list[FaultGroup]] = {}
     faults = batch.faults
@@ -78,6 +80,8 @@ def summary(batch: Summary, path: Path) -> None:
         show.say(f"Fixed: {each.fault}: {each.operators}: {each.title}")
     if unseen := batch.unseen_faults:
         show.say(f"Not seen, nor seen to be fixed: {count(len(unseen), 'fault')} of the baseline.")
+    for remark in wording.remarks(batch):
+        show.say(remark)
     for line in wording.environment(batch):
         show.say(f"Since the baseline, {line}.")
     labels = Counter(record.label for record in batch.listed)
@@ -105,6 +109,13 @@ def _worth_a_row(batch: Summary) -> list[Record]:
 def _state(batch: Summary, record: Record) -> str:
     change = batch.change_of(record)
     return f"{record.label}, {change}" if change else record.label
+
+
+def _detail(batch: Summary, record: Record) -> str:
+    from onnxreduce._batch import wording
+
+    is_new = batch.change_of(record) == "new"
+    return f"{wording.past_of(batch, record)} {record.detail}" if is_new else record.detail
 
 
 def _fault(number: int, fault: FaultGroup, path: Path) -> None:

@@ -210,15 +210,20 @@ def has_all_results(path: Path) -> bool:
     return "report.md" in names and all((path / name).exists() for name in names)
 
 
-def copy_results(run: Path, place: Path, copy: Path) -> bool:
-    """Copy the results at `place`, in another run's folder. False if one is gone or was changed."""
+def copy_results(run: Path, place: Path, copy: Path, left_out: tuple[str, ...] = ()) -> bool:
+    """Copy the results at `place`, in another run's folder. False if one is gone or was changed.
+
+    `left_out` has the starts of the paths that stay behind.
+    """
     digests = _result_digests(run, read_marker(run / _MARKER, _FORMAT))
     for name in (name for name in digests if (run / name).is_relative_to(place)):
+        relative = (run / name).relative_to(place)
+        if relative.as_posix().startswith(left_out):
+            continue
         if not (run / name).is_file() or files.digest(run / name) not in digests[name].split():
             return False
-        target = copy / (run / name).relative_to(place)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(run / name, target)
+        (copy / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(run / name, copy / relative)
     return (copy / "report.md").exists()
 
 

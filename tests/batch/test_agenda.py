@@ -91,6 +91,14 @@ def test_a_reduction_is_paused_only_after_its_turn_and_for_one_that_had_no_more(
     assert night.agenda.to_pause(Pick("a", False), 999) is None
 
 
+def test_a_reduction_makes_room_for_checks_once_it_has_had_as_long_as_they():
+    night = Rehearsal(waiting("a"), waiting("b"))
+    night.start()
+    night.end(failing("a"), 1000)
+    night.start()
+    assert [night.agenda.to_pause(Pick("b", True), now) for now in (1999, 2001)] == [None, "a"]
+
+
 def test_a_check_is_never_paused():
     night = Rehearsal(waiting("a"), waiting("b"), deadline=100)
     night.start()

@@ -48,7 +48,9 @@ OF_0_2_0 = reduced("a", "1", environment={})
         (ONLY_ROUNDING, ONLY_ROUNDING, "known", 0),
         (ONLY_ROUNDING, reduced("a", "2"), "new", 1),
         (passing("a"), reduced("a", "0"), "new", 1),
-        (passing("a"), failing("a"), "new", 3),
+        (passing("a"), failing("a"), "new", 1),
+        (reduced("a", "1", wrong_outputs=1), reduced("a", "1", wrong_outputs=2), "new", 1),
+        (reduced("a", "1"), failing("a", state="fixed", finished=True), "", 0),
         (passing("a"), BAD, "new", 1),
         (BAD, BAD, "known", 0),
         (waiting("a"), reduced("a", "0"), "known", 0),
@@ -81,6 +83,29 @@ def test_a_night_that_got_nowhere_forgets_nothing():
     second = night_of(waiting("a"), waiting("b"), after=first)
     third = night_of(reduced("a", "1"), reduced("b", "1"), after=second)
     assert [third.change_of(each) for each in third.records.values()] == ["known", "new"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fault"),
+    [(waiting("a"), failing("a"), "2"), (passing("a"), BAD, "1"), (passing("a"), BROKEN, "1")],
+    ids=["undecided", "bad model", "error"],
+)
+def test_a_night_with_no_verdict_on_a_job_does_not_make_its_fault_known(first, second, fault):
+    other = reduced("other", "1")
+    last = night_of(second, other, after=night_of(first, other))
+    assert night_of(reduced("a", fault), other, after=last).exit_code == 1
+
+
+def test_a_model_that_is_added_with_a_known_fault_is_named():
+    tonight = night_of(reduced("v2", "1"), after=night_of(reduced("v1", "1")))
+    assert tonight.exit_code == 0 and wording.remarks(tonight)[0].endswith("'v2'.")
+
+
+def test_options_that_two_jobs_trade_are_a_change():
+    fp16 = {"options": {"fp16": True}}
+    last = night_of(passing("a", **fp16), passing("b"))
+    (change,) = night_of(passing("a"), passing("b", **fp16), after=last).environment_changes
+    assert change["what"] == "option fp16"
 
 
 def test_a_fault_that_comes_back_is_new():

@@ -49,6 +49,10 @@ def states(out):
     return {job["name"]: job["state"] for job in soak.read_summary(out)["jobs"]}
 
 
+def is_running(out):
+    return folder.status(out).state == "running"
+
+
 def wait_for(condition, process):
     while True:
         with contextlib.suppress(OSError):
@@ -150,7 +154,7 @@ class TestAMixedBatch:
         out = unbroken.with_name("broken")
         for number, moment in (
             (signal.SIGKILL, lambda: "fails" in states(out).values()),
-            (signal.SIGTERM, lambda: any(out.glob("jobs/*/repro.onnx"))),
+            (signal.SIGTERM, lambda: is_running(out) and any(out.glob("jobs/*/repro.onnx"))),
             (signal.SIGKILL, lambda: "reduced" in states(out).values()),
         ):
             batch = soak.start(manifest, out, "-j", 1)
@@ -259,7 +263,7 @@ def test_a_running_batch_shows_its_progress_and_ends_with_a_partial_repro(tmp_pa
 
     # However little of the next night is left, that repro stays; the deadline ends the stall.
     jobs = from_paths([str(model)], {"check": check, "repeats": 1}, out)
-    for seconds in (0.5, 5):
+    for seconds in (0.5, 3):
         summary, _ = run(jobs, out, deadline=time.time() + seconds)
         (fault,) = summary.faults
         assert (summary.exit_code, fault.best.minimal) == (3, False)

@@ -69,9 +69,24 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     assert all(report(tmp_path / "third" / e.best.directory)["verified"] for e in third.faults)
 
 
+@posix
+def test_a_check_whose_program_has_changed_does_not_keep_its_old_repro(tmp_path):
+    soak.chain("Tanh", "Relu").save(tmp_path)
+    (tmp_path / "check.sh").write_text(f'! grep -q "$(cat {tmp_path}/broken)" "$1"')
+    options, last = {"check": f"sh {tmp_path}/check.sh {{model}}", **QUICK}, None
+    for operator in ("Tanh", "Relu"):
+        (tmp_path / "broken").write_text(operator)
+        summary, last = night(tmp_path, operator, options, after=last), operator
+        assert (summary.exit_code, summary.faults[0].operators) == (1, operator)
+
+
 def test_a_baseline_that_cannot_be_one(tmp_path):
     soak.chain("Relu").save(tmp_path)
-    for baseline, cause in (("nowhere", "leave it out on the first"), ("out", "the same folder")):
+    for baseline, cause in (
+        ("nowhere", "leave it out on the first"),
+        ("out", "the same"),
+        (".", "inside"),
+    ):
         words = "batch", ".", "-o", "out", "--baseline", baseline
         assert cause in cli(*words, cwd=tmp_path, expect=2).stderr
     assert not (tmp_path / "out").exists()
@@ -146,9 +161,23 @@ def test_a_pause_lets_the_check_finish_and_starts_no_other(tmp_path, monkeypatch
 def test_a_long_reduction_makes_room_and_goes_on_later(tmp_path, monkeypatch):
     monkeypatch.setattr(agenda, "_LEAST_TURN_SECONDS", 0)
     monkeypatch.setattr(agenda, "_CHECKS_IN_A_TURN", 0)
+    monkeypatch.setattr(
+        agenda.Agenda, "_has_reduced_longer", lambda self, _: bool(self._turns or self._running)
+    )
     soak.padded("transpose_matvec", 1).save(tmp_path, "a")
-    soak.chain(*["Neg"] * 300).save(tmp_path, "b")
+    soak.chain(*["Neg"] * 30).save(tmp_path, "b")
     jobs = from_paths([str(tmp_path)], ORT, tmp_path / "out")
     summary, turns = run(jobs, tmp_path / "out")
-    assert turns[2:] == [("b", "passes"), ("a", "reduced")] and summary.state == "finished"
+    assert [name for name, _ in turns] == ["a", "a", "b", "a"]
+    assert summary.counts == {"reduced": 1, "passes": 1} and summary.state == "finished"
     assert not (tmp_path / "out" / "jobs" / "a" / "previous").exists()
+
+
+@ort_faults
+def test_a_copy_of_a_repro_has_no_whole_model_of_the_other_job(tmp_path):
+    for number in range(2):
+        soak.padded("transpose_matvec", number + 1).save(tmp_path, f"model{number}")
+    summary = night(tmp_path, "out", ORT)
+    assert origins(summary) == {"model0": [""], "model1": ["model0"]}
+    assert summary.records["model1"].wrong_outputs == 1
+    assert [each.parent.name for each in tmp_path.rglob("workaround.onnx")] == ["model0"]
