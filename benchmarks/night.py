@@ -25,7 +25,7 @@ import numpy as np
 
 from benchmarks import batch_soak as soak
 from onnxreduce._runners.onnxruntime import run_onnxruntime
-from onnxreduce._runners.tensorrt import ModelError, run_tensorrt
+from onnxreduce._runners.tensorrt import run_tensorrt
 
 LOOP_PROCESSES = 15
 ON_THE_CPU = ("--target", "onnxruntime")
@@ -82,11 +82,8 @@ def agrees(model):
     """What a user's own loop would do: one build, one run and one comparison."""
     feeds = dict(np.load(model.with_suffix(".npz")))
     settings = {"level": "ORT_DISABLE_ALL", "threads": 1}
+    found = run_tensorrt(str(model), feeds, {}, contextlib.nullcontext)
     right = run_onnxruntime(str(model), feeds, settings, contextlib.nullcontext)
-    try:
-        found = run_tensorrt(str(model), feeds, {}, contextlib.nullcontext)
-    except ModelError:
-        return False
     return all(np.allclose(found[name], each, 1e-2, 1e-2) for name, each in right.items())
 
 
@@ -101,7 +98,9 @@ def loop(models):
 
 def healthy(home, models, night, most):
     jobs = json.loads((night / "summary.json").read_text("utf-8"))["jobs"]
-    passed = [models / f"{job['name']}.onnx" for job in jobs if job["state"] == "passes"][:most]
+    # A note may say that ONNX Runtime lacks a kernel, which the loop has no answer to.
+    names = [job["name"] for job in jobs if job["state"] == "passes" and not job["notes"]]
+    passed = [models / f"{name}.onnx" for name in names[:most]]
     # Neither may find kernels that the other has compiled.
     os.environ["CUDA_CACHE_PATH"] = str(home / "for the loop")
     plain = loop(passed)
