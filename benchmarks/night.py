@@ -51,7 +51,8 @@ def describe(label, out, seconds, code):
     unknown = [
         e for e in left if not (e["rounding"] or (e["kind"] == "error" and e["signature"] in known))
     ]
-    print(f"  {len(unknown)} failures are left that are neither rounding nor a known error")
+    if left:
+        print(f"  Of those not yet reduced, {len(unknown)} are neither rounding nor a known error")
     if "changes" in summary:
         print("  faults:", {name: len(each) for name, each in summary["changes"].items()})
         print("  jobs:", dict(Counter(job["change"] for job in jobs if "change" in job)))

@@ -19,16 +19,19 @@ _CHECKS_TO_REDUCE = 2
 # For the estimate, until a reduction has ended.
 _CHECKS_IN_A_REDUCTION = 30
 _RECENT = 20
+_LEAST_OVERRUN_SECONDS = 2
 
 
 class Promise(IntEnum):
-    """How likely a failure is to show a fault that has no repro yet, from most to least."""
+    """What a failure's turn promises for its time, from most to least."""
 
     NEW = auto()
     NEW_REFUSAL = auto()
+    KNOWN_ERROR = auto()
+    """With a repro's operators. Confirming that takes no build of the whole model."""
     LOOKS_KNOWN = auto()
     ROUNDING = auto()
-    KNOWN_ERROR = auto()
+    KNOWN_ERROR_ELSEWHERE = auto()
 
 
 class Pick(NamedTuple):
@@ -47,7 +50,7 @@ class _Running:
 class Agenda:
     """The jobs that wait and run. It keeps no clock: `now` is in seconds, from any start.
 
-    Checks and new-looking reductions share the machine evenly. All other reductions come after.
+    Checks share the machine evenly with what looks new or is quick. The rest comes after them.
     """
 
     def __init__(
@@ -85,9 +88,15 @@ class Agenda:
         return len(self._unchecked) + len(self._failing) + len(self._running)
 
     def check_seconds(self, name: str) -> float:
-        """What one check of the job takes at least. Smaller models were checked before it."""
+        """How long a check of the job takes; if that is not known, one of the smaller models'."""
         own = self._records[name].check_seconds or self._expected(name)
-        return own or min(self._recent_builds, default=0.0)
+        return own or statistics.median_low(self._recent_builds or [0.0])
+
+    def overrun_seconds(self, name: str) -> float:
+        """Enough for a check of the job that is under way to finish, unless it hangs."""
+        return max(
+            _LEAST_OVERRUN_SECONDS, 2 * max([self.check_seconds(name), *self._recent_builds])
+        )
 
     def next(self, now: float) -> Pick | None:
         """The turn that should start now, if there is room."""
@@ -99,7 +108,7 @@ class Agenda:
         ready = (
             name
             for name in sorted(self._failing, key=self._rank)
-            if not self._unchecked or self._promise(name) <= Promise.NEW_REFUSAL
+            if not self._unchecked or self._promise(name) <= Promise.KNOWN_ERROR
             if _CHECKS_TO_REDUCE * self.check_seconds(name) < left
             if not self._waits_for_its_like(name, now)
         )
@@ -138,7 +147,9 @@ class Agenda:
         if not turn.check_only:
             self._turns[name] += 1
         elif record.check_seconds:
-            self._recent_builds.append(record.check_seconds)
+            # An error or a hang says nothing of how long a build takes.
+            if not (record.failure and record.failure.stage):
+                self._recent_builds.append(record.check_seconds)
             self._checked, self._failed = self._checked + 1, self._failed + wants_more
         if record.finished:
             self._learn(record.repros)
@@ -204,11 +215,11 @@ class Agenda:
         known = self._known.get(failure.signature, ())
         if failure.rounding:
             return Promise.ROUNDING
+        is_covered = any(each.issubset(record.operators) for each in known)
         if failure.kind != "error":
-            is_covered = any(each.issubset(record.operators) for each in known)
             return Promise.LOOKS_KNOWN if is_covered else Promise.NEW
         if known:
-            return Promise.KNOWN_ERROR
+            return Promise.KNOWN_ERROR if is_covered else Promise.KNOWN_ERROR_ELSEWHERE
         is_refusal = reasons.is_refusal(failure.message, failure.stage)
         return Promise.NEW_REFUSAL if is_refusal else Promise.NEW
 

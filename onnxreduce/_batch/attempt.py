@@ -120,9 +120,12 @@ class _Attempt:
         try:
             yield
         finally:
-            seconds = (time.monotonic() - started) / max(1, journal.checks - journal.resumed)
             if self._task.check_only:
-                self._note(check_seconds=round(max(seconds, self._task.record.check_seconds), 2))
+                # The mean has the reference's time too, and the first build is by far the slowest.
+                mean = (time.monotonic() - started) / max(1, journal.checks - journal.resumed)
+                builds = (each.seconds for each in outcome.whole_checks(session))
+                seconds = max(mean, self._task.record.check_seconds, *builds)
+                self._note(check_seconds=round(seconds, 2))
 
     def _fix(self, session: RunSession) -> Record:
         session.patterns = [pattern for pattern, *_ in reuse.with_patterns(self._task)]

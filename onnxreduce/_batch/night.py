@@ -25,7 +25,6 @@ from onnxreduce._core.errors import InputError, SetupError
 from onnxreduce._core.options import PYTHON_OPTIONS
 
 GRACE_SECONDS = 300.0
-_LEAST_OVERRUN_SECONDS = 2
 _PATIENCE_SECONDS = 10
 _POLL_SECONDS = 0.5
 _ESTIMATE_SECONDS = 30
@@ -181,9 +180,7 @@ class Night:
             environment=environment(),
             budget=None if limit is None else max(0.0, limit - self._spent[name]),
             deadline=self.deadline,
-            overrun=min(
-                GRACE_SECONDS / 2, max(_LEAST_OVERRUN_SECONDS, 2 * self._agenda.check_seconds(name))
-            ),
+            overrun=min(GRACE_SECONDS / 2, self._agenda.overrun_seconds(name)),
             grace=GRACE_SECONDS,
             size=self._sizes[name],
             open_jobs=self._agenda.open_jobs,

@@ -7,6 +7,7 @@ from typing import Any
 from onnxreduce._batch.record import Record, Repro
 from onnxreduce._batch.task import Task
 from onnxreduce._core.results import FixResult, Result
+from onnxreduce._core.trial import Observation
 from onnxreduce._fix import report as fix
 from onnxreduce._graph import protos
 from onnxreduce._judge.verdict import Job
@@ -26,11 +27,15 @@ def environment_of(details: Mapping[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in found.items() if value}
 
 
+def whole_checks(session: RunSession) -> list[Observation]:
+    trials = (session.judge.trial(Job(case)) for case in session.cases)
+    return [seen for trial in trials for seen in session.cursor.history(trial)]
+
+
 def traits_of_the_failure(session: RunSession) -> dict[str, Any]:
     """The fields of a record that say, after the first check, what its failure may be like."""
-    trials = (session.judge.trial(Job(case)) for case in session.cases)
-    seen = (each for trial in trials for each in session.cursor.history(trial))
-    wrong = {e.output for each in seen for e in each.failures if e.output and not e.rounding}
+    failures = (failure for seen in whole_checks(session) for failure in seen.failures)
+    wrong = {each.output for each in failures if each.output and not each.rounding}
     operators = {each.op_type for each in protos.all_nodes(session.cases[0].model)}
     return {"operators": tuple(sorted(operators)), "wrong_outputs": len(wrong)}
 

@@ -85,7 +85,7 @@ class Record:
     files: list[str] = field(default_factory=list)
     fingerprint: str = ""
     check_seconds: float = 0.0
-    """What one check of the whole model took, or had taken when it was stopped."""
+    """What the slowest check of the whole model took, or had taken when it was stopped."""
     operators: tuple[str, ...] = ()
     """Those of a model that fails."""
     wrong_outputs: int = 0

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from onnxreduce._batch.agenda import Agenda, Pick
+from onnxreduce._core.failure import Failure
 from tests.batch.records import ROUNDING, error, failing, passing, reduced, waiting
 
 
@@ -50,6 +51,7 @@ def test_what_looks_new_goes_first_and_the_rest_waits_for_the_checks():
     night = Rehearsal(
         reduced("done", "1"),
         failing("same error", error("old")),
+        failing("error elsewhere", error("old"), ("Gemm",)),
         failing("rounding", ROUNDING),
         failing("has the operators"),
         failing("refused", error("UNSUPPORTED_NODE: no", "parse")),
@@ -57,8 +59,8 @@ def test_what_looks_new_goes_first_and_the_rest_waits_for_the_checks():
         *map(waiting, "xyz"),
         earlier=[reduced("gone", "2", error("old"))],
     )
-    order = "other operators", "x", "refused", "y", "z", "has the operators", "rounding"
-    assert night.start(9) == [*order, "same error"]
+    beside_checks = "other operators", "x", "refused", "y", "same error", "z"
+    assert night.start(10) == [*beside_checks, "has the operators", "rounding", "error elsewhere"]
 
 
 def test_a_failure_waits_for_the_reduction_of_its_like_but_not_all_night():
@@ -77,6 +79,17 @@ def test_no_turn_starts_that_is_too_short_for_its_check():
     assert night.start() == ["b"]
     night.end(passing("b", check_seconds=45), 85)
     assert night.start() == []
+
+
+def test_a_quick_refusal_or_a_hang_is_no_measure_of_the_next_build():
+    night = Rehearsal(*map(waiting, "abcde"), deadline=4000)
+    night.start(4)
+    night.end(failing("a", error("no", "parse"), check_seconds=0.01, finished=True), 1)
+    night.end(passing("b", check_seconds=40), 50)
+    night.end(passing("c", check_seconds=70), 90)
+    hang = Failure("hang", "hang in build", "no answer", "build")
+    night.end(failing("d", hang, check_seconds=3600), 3600)
+    assert (night.agenda.check_seconds("e"), night.agenda.overrun_seconds("e")) == (40, 140)
 
 
 @pytest.mark.parametrize(("check", "turn"), [(1, 250), (40, 400)])
