@@ -5,12 +5,14 @@ import json
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from benchmarks import batch_soak as soak
 from tests.batch.test_batch import posix, states, wait_for
-from tests.helpers import ort_faults
+from tests.helpers import cli, ort_faults
 
 pytest.importorskip("distributed")
 pytestmark = posix
@@ -98,3 +100,21 @@ def test_a_job_that_kills_every_worker_is_given_up(tmp_path, dask):
     with batch_of(tmp_path, manifest, tmp_path / "scheduler.json") as batch:
         assert batch.wait() == 4
     assert "Dask gave up" in soak.read_summary(tmp_path / "out")["jobs"][0]["error"]
+
+
+@ort_faults
+@pytest.mark.slow
+def test_a_worker_keeps_its_runtimes_and_a_second_night_knows_the_first(tmp_path, dask):
+    worker = psutil.Process(dask("worker").pid)
+    for number in range(2):
+        soak.padded("transpose_matvec", number).save(tmp_path, f"failing{number}")
+    for number in range(10):
+        soak.chain("Neg").save(tmp_path, f"healthy{number}")
+    flags = "--target", "onnxruntime", "--scheduler", tmp_path / "scheduler.json"
+    batch, seen = soak.start(tmp_path, tmp_path / "out", *flags), set()
+    while batch.poll() is None:
+        seen.update(worker.children())
+        time.sleep(0.05)
+    assert (batch.returncode, len(seen), worker.children()) == (1, 1, [])
+    done = cli("batch", tmp_path, "-o", tmp_path / "next", "--baseline", tmp_path / "out", *flags)
+    assert done.returncode == 0 and "Nothing new; 1 known fault" in done.stdout

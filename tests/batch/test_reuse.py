@@ -174,6 +174,7 @@ def test_a_long_reduction_makes_room_and_goes_on_later(tmp_path, monkeypatch):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_a_copy_of_a_repro_has_no_whole_model_of_the_other_job(tmp_path):
     for number in range(2):
         soak.padded("transpose_matvec", number + 1).save(tmp_path, f"model{number}")
