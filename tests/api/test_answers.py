@@ -59,6 +59,7 @@ def test_discarded_nan(answer, tmp_path):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_golden_values_of_polygraphy_work_as_they_are(tmp_path, monkeypatch):
     pytest.importorskip("polygraphy")
     monkeypatch.chdir(shutil.copytree(ANSWERS / "golden", tmp_path / "golden"))

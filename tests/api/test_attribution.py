@@ -24,7 +24,7 @@ def reduced(net, folder, **options):
 
 
 # Without attribution, each of these ends on the hidden fault.
-@pytest.mark.parametrize("seed", [2, 12, 23, 44, 90997, slow(7), slow(70258)])
+@pytest.mark.parametrize("seed", [2, 12, 23, 44, slow(90997), slow(7), slow(70258)])
 def test_a_sample_of_the_two_fault_models(tmp_path, seed):
     outcome = two_faults.trial(seed, tmp_path)
     assert (outcome.verdict, outcome.attribution) == ("right", "confirmed")

@@ -50,6 +50,7 @@ def cnn():
     return net
 
 
+@pytest.mark.slow
 def test_minilm_with_one_bad_scale_gets_that_pair_named(tmp_path):
     try:
         original = minilm(17)

@@ -131,6 +131,7 @@ def test_demo_finds_the_overflow(tmp_path):
 
 
 @rtx_faults
+@pytest.mark.slow
 def test_builder_error_is_reduced_with_no_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     net = spliced("squeezenet", "qdq_deconv1d", size=64)

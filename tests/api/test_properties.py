@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 import onnxreduce
 from benchmarks.networks import Network, fixture, splice
 from onnxreduce._setup.demo import encoder
-from tests.helpers import ort_faults, repro
+from tests.helpers import ort_faults, repro, slow
 
 SHAPE = [2, 16, 16]
 
@@ -143,6 +143,7 @@ def test_one_job_and_four_agree(tmp_path, seed):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_searching_ahead_of_the_first_check_changes_nothing(tmp_path):
     net = splice(Network(*encoder(np.float32, layers=3)), fixture("layernorm_pow4"), 0.5)
     for jobs in (1, 4):
@@ -154,7 +155,7 @@ def test_searching_ahead_of_the_first_check_changes_nothing(tmp_path):
 
 
 @ort_faults
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, slow(1)])
 def test_an_interrupted_run_ends_like_an_unbroken_one(tmp_path, seed):
     net = splice(Network(*encoder(np.float32, layers=2)), fixture("layernorm_pow4"), seed / 2)
     options = {"target": "onnxruntime", "jobs": 1, "diagnose": False}

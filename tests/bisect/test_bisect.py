@@ -86,6 +86,7 @@ def reduced(name, folder, **options):
 
 
 @rtx_faults
+@pytest.mark.slow
 def test_with_no_gpu_it_finds_where_rtx_fixed_a_builder_error(tmp_path):
     model, _ = fixture("qdq_deconv1d").save(tmp_path)
     flags = ["--build-only", "--python", sys.executable, "--releases", "1.7.1", "0.1", "--json"]

@@ -96,7 +96,7 @@ def test_a_structural_quantisation_error_names_its_pair(tmp_path):
     [
         pytest.param(fixture("double_qdq"), {"target": "onnxruntime"}, marks=ort_faults),
         (fixture("fp16_layernorm"), {"target": "onnx-reference"}),
-        (Network(*encoder(np.float16, layers=1)), {"target": "onnx-reference", "atol": 1e-4}),
+        slow(Network(*encoder(np.float16, layers=1)), {"target": "onnx-reference", "atol": 1e-4}),
     ],
     ids=["optimiser", "overflow", "drift"],
 )

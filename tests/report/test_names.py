@@ -8,7 +8,7 @@ import pytest
 from benchmarks.networks import fixture
 from onnxreduce._core.results import Diagnosis, Workaround
 from onnxreduce._graph.exporters import places_in_source
-from tests.helpers import cli, ort_faults, parsed
+from tests.helpers import cli, ort_faults, parsed, slow
 from tests.report.reports import RTX, publish, read
 
 PREFIX = "/stages/stages.1/blocks.1/attn/"
@@ -58,7 +58,7 @@ def test_the_innermost_line_outside_pytorch_is_taken():
 
 
 @ort_faults
-@pytest.mark.parametrize("command", ["reduce", "fix"])
+@pytest.mark.parametrize("command", ["reduce", slow("fix")])
 def test_source_lines_are_shown_here_and_never_bundled(tmp_path, command):
     model, inputs = annotated().save(tmp_path)
     flags = ["--inputs", inputs, "--target", "onnxruntime", "-o", tmp_path / "out"]

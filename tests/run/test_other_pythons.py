@@ -18,7 +18,7 @@ import onnxreduce
 from benchmarks.networks import fixture, spliced
 from onnxreduce._hosted import messages
 from onnxreduce._run.link import Link
-from tests.helpers import COMMAND, ROOT, cli, operators, ort_faults, parsed, report
+from tests.helpers import COMMAND, ROOT, cli, operators, ort_faults, parsed, report, slow
 from tests.other_python import PYTHON, needs_other_python
 
 pytestmark = needs_other_python
@@ -101,7 +101,7 @@ def test_a_network_is_reduced_and_diagnosed_there_and_its_weights_go_once(
     ("action", "options", "expected"),
     [
         ("ctypes.string_at(0)", {}, "SIGSEGV in build"),
-        ("ctypes.PyDLL(None).sleep(600)", {"timeout": 1}, "hang in build"),
+        slow("ctypes.PyDLL(None).sleep(600)", {"timeout": 1}, "hang in build"),
     ],
     ids=["crash", "hang"],
 )
@@ -224,7 +224,7 @@ def sessions(sshd):
     return [each for each in sshd.server.children(recursive=True) if "sshd" in each.name()]
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["cut", "silent"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, slow(signal.SIGSTOP)], ids=["cut", "silent"])
 def test_a_connection_lost_midway_costs_nothing(tmp_path, there, sshd, monkeypatch, how):
     monkeypatch.setattr("onnxreduce._run.link._MOST_SILENT_BEATS", 4)
     lost = []

@@ -11,7 +11,7 @@ import pytest
 
 import onnxreduce
 from onnxreduce._judge.signature import signature
-from tests.helpers import parsed
+from tests.helpers import parsed, slow
 
 # Makes the real NumPy evaluator misbehave at a Sin, and fail in another way at a Cos.
 SABOTAGE = """import ctypes, os, signal, sys, time
@@ -39,7 +39,7 @@ def sabotaged(tmp_path, monkeypatch, action, last="Cos", **options):
     ("action", "options", "expected"),
     [
         ("ctypes.string_at(0)", {}, "SIGSEGV in run"),
-        ("time.sleep(600)", {"timeout": 2}, "hang in run"),
+        slow("time.sleep(600)", {"timeout": 2}, "hang in run"),
         ("raise ValueError('bad 0x7f in a')", {}, "run error: ValueError: bad # in #"),
     ],
     ids=["segfault", "hang", "error"],

@@ -7,7 +7,7 @@ import pytest
 
 import onnxreduce
 from benchmarks.networks import fixture
-from onnxreduce._batch.attempt import _repro
+from onnxreduce._batch.outcome import _repro
 from onnxreduce._batch.summary import FaultGroup
 from onnxreduce._shrink import identity
 from tests.helpers import BUILD_ONLY, rtx_faults
@@ -55,7 +55,9 @@ def test_the_report_opens_with_the_pass_and_other_operators_are_the_same_fault(c
     assert run_script(result.directory).returncode == 1
 
     task = SimpleNamespace(job=SimpleNamespace(name="a"), batch=tmp_path)
-    assert FaultGroup(_repro(task, result), ["a"]).title.endswith("(compiler pass reshape_ppg)")
+    assert FaultGroup(_repro(task, result), ["a"], "", "").title.endswith(
+        "(compiler pass reshape_ppg)"
+    )
     other = replace(result, nodes=result.nodes[:1])
     assert identity.by_cause(other) == result.fault != identity.by_operators(result)
 

@@ -7,7 +7,7 @@ import pytest
 
 import onnxreduce
 from onnxreduce._run.workers import Workers
-from tests.helpers import cli, parsed
+from tests.helpers import cli, parsed, slow
 from tests.report.reports import printed, read, run_script, unzip
 from tests.runners.bindings import RELEASES
 
@@ -199,7 +199,7 @@ def test_a_wrong_tactic_is_pinned_by_a_cache_that_the_bundle_loads(classic, tmp_
         assert builds()[-1]["is_editable"]
 
 
-@pytest.mark.parametrize("jobs", [1, 3])
+@pytest.mark.parametrize("jobs", [1, slow(3)])
 def test_the_failing_builds_tactics_outlast_other_builds_and_the_run(classic, tmp_path, jobs):
     classic("10", ODDS="1000")
     options = {"keep_values": True, "diagnose": False, "jobs": jobs}
