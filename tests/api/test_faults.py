@@ -24,7 +24,7 @@ from tests.helpers import (
     ("host", "fault", "where", "kind", "expected"),
     [
         ("squeezenet", "transpose_matvec", 0.5, "values", "Transpose MatMul"),
-        ("transformer", "skip_layernorm_axis", 0.8, "values", "Add LayerNormalization"),
+        slow("transformer", "skip_layernorm_axis", 0.8, "values", "Add LayerNormalization"),
         slow(
             "inception_v1",
             "layernorm_pow4",

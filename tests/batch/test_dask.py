@@ -93,6 +93,7 @@ def test_a_killed_workers_job_moves_to_the_other(tmp_path, dask):
     assert not soak.leftovers(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_job_that_kills_every_worker_is_given_up(tmp_path, dask):
     dask("worker")
     dask("worker")

@@ -151,6 +151,7 @@ def test_fp16_overflow_is_named_and_mended(tmp_path):
     ).fails
 
 
+@pytest.mark.slow
 def test_drift_has_no_culprit_and_shows_where_it_grows(tmp_path):
     net = Network(*encoder(np.float16, layers=2))
     result = reduced(net, tmp_path, target="onnx-reference", atol=1e-4, rtol=1e-4)

@@ -31,6 +31,7 @@ WRONG_PRODUCT = "t{0} = Transpose(a)  {0} = MatMul(t{0}, v)"
         *map(slow, ("double_qdq", "layernorm_pow4", "qgemm_bias_scale", "transpose_matvec")),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_inside_a_large_network(name, tmp_path):
     net = spliced("densenet121" if name == "transpose_matvec" else "transformer", name, size=32)
     result = fix(net, tmp_path, **ORT)

@@ -14,7 +14,7 @@ from benchmarks.refused import NAMES, PROFILES, exact_outputs, worst_error
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._run.sides import Sides
 from tests.fix.helpers import fix, remedies, shipped
-from tests.helpers import BUILD_ONLY, ROOT, parsed, rtx_faults
+from tests.helpers import BUILD_ONLY, ROOT, parsed, rtx_faults, slow
 
 pytestmark = rtx_faults
 
@@ -43,7 +43,7 @@ def no_lowerings(monkeypatch):
     monkeypatch.setattr("onnxreduce._fix.remedies.LOWERINGS", ())
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES[::2], *map(slow, NAMES[1::2])])
 def test_a_refused_model_builds_and_keeps_its_values(name, tmp_path):
     result, model = fixed(fixture(name), tmp_path, **PROFILES.get(name, {}))
     assert not result.faults and result.minimal

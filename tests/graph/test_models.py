@@ -331,6 +331,7 @@ def test_no_damage_to_a_model_gives_a_traceback(tmp_path):
         pytest.param({"build_only": True, "repeats": 1}, 4, marks=rtx_faults),
     ],
 )
+@pytest.mark.slow
 def test_a_sample_of_the_backend_node_tests(options, count):
     tests = node_cases(operators=15)
     counts, faults = survey(tests[:: len(tests) // count], Options(**options))

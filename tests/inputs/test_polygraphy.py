@@ -105,6 +105,7 @@ def test_its_saved_outputs_are_no_inputs(tmp_path, network):
         load_samples(network.model, tmp_path / "outputs.json", Options())
 
 
+@pytest.mark.slow
 def test_its_command_line_with_itself_as_the_check(tmp_path, network):
     network.save(tmp_path)
     save_json([network.inputs], str(tmp_path / "inputs.json"))

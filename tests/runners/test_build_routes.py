@@ -23,6 +23,7 @@ def diagnosis(net, **options):
 
 
 @rtx_faults
+@pytest.mark.slow
 def test_on_rtx_a_switch_that_needs_the_missing_gpu_is_not_ruled_out(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     found, tried = diagnosis(fixture("qdq_deconv1d"), **BUILD_ONLY)
