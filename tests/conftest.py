@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import json
 import os
 
@@ -22,6 +23,11 @@ from tests.warm_workers import WarmWorkers
 def _tensorrt():
     with contextlib.suppress(SetupError):
         return describe(Side("tensorrt"))
+
+
+def pytest_collection_finish():
+    # Else every full collection walks all modules and test cases again.
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -13,6 +13,7 @@ import onnx.parser
 import pytest
 
 from benchmarks.networks import Network
+from tests import forked
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "onnxreduce"]
@@ -52,14 +53,17 @@ def not_on_tensorrt_8(reason):
 
 
 def cli(*arguments, expect=None, cwd=None, env=None):
-    """Run onnxreduce as a user would. It must never print a traceback of its own."""
-    done = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env={**os.environ, **(env or {})},
-    )
+    """Run onnxreduce as a user would. It must never print a traceback of its own.
+
+    With an `env`, even an empty one, it starts from nothing in a new Python.
+    """
+    words = [*map(str, arguments)]
+    if env is None and forked.can_fork():
+        done = forked.run(words, cwd)
+    else:
+        environment = {**os.environ, **(env or {})}
+        command = [*COMMAND, *words]
+        done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment)
     output = done.stdout + done.stderr
     assert "this is a bug in onnxreduce" not in output, output
     if expect is not None:

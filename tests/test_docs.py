@@ -33,7 +33,8 @@ def test_commands_run(page, tmp_path):
         if words[0] in TAKES_A_TARGET and "--target" not in words:
             words += ["--target", "onnxruntime"]
         is_calm = "--dry-run" in words or "--baseline" in words
-        cli(*words, cwd=tmp_path, expect=int(words[0] in EXITS_WITH_1 and not is_calm))
+        code = int(words[0] in EXITS_WITH_1 and not is_calm)
+        cli(*words, cwd=tmp_path, expect=code, env={} if page.name == "README.md" else None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
