@@ -126,8 +126,9 @@ def findings(out):
         return {key: each[key] for key in kept}
 
     summary = read_summary(out)
-    untimed = {"seconds": None, "check_seconds": None, "notes": None}
-    jobs = [{**job, **untimed, "repros": [*map(repro, job["repros"])]} for job in summary["jobs"]]
+    jobs = [{**job, "seconds": None, "check_seconds": None} for job in summary["jobs"]]
+    for job in (each for each in jobs if each["repros"]):
+        job.update(repros=[*map(repro, job["repros"])], notes=None)
     faults = [{**each, "repro": repro(each["repro"])} for each in summary["faults"]]
     return {**summary, "started": None, "updated": None, "jobs": jobs, "faults": faults}
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import NamedTuple
@@ -59,7 +59,7 @@ class Agenda:
         sizes: Mapping[str, int],
         now: float,
         deadline: float | None,
-        earlier: Iterable[Record] = (),
+        earlier: Sequence[Record] = (),
     ) -> None:
         """`records` is read as it changes. `earlier` are those of the baseline."""
         self._records, self._sizes = records, sizes
@@ -78,9 +78,8 @@ class Agenda:
         self._known: dict[str, set[frozenset[str]]] = {}
         """By a failure's signature, the operators of each repro that has it."""
         self._promises: dict[str, Promise] = {}
-        self._earlier_seconds = {}
+        self._earlier_seconds = {each.name: each.check_seconds for each in earlier}
         for record in (*earlier, *records.values()):
-            self._earlier_seconds[record.name] = record.check_seconds or self._expected(record.name)
             self._learn(record.repros if record.finished else ())
 
     @property
@@ -89,7 +88,7 @@ class Agenda:
 
     def check_seconds(self, name: str) -> float:
         """How long a check of the job takes; if that is not known, one of the smaller models'."""
-        own = self._records[name].check_seconds or self._expected(name)
+        own = self._records[name].check_seconds or self._earlier_seconds.get(name)
         return own or statistics.median_low(self._recent_builds or [0.0])
 
     def overrun_seconds(self, name: str) -> float:
@@ -174,9 +173,6 @@ class Agenda:
         work = len(self._unchecked) * check + failures * reduction + sum(rests)
         seconds = max([work / max(1, len(self._running)), *rests])
         return max(0.0, min(seconds, self._deadline - now))
-
-    def _expected(self, name: str) -> float:
-        return self._earlier_seconds.get(name, 0.0)
 
     def _is_reducing_due(self, now: float) -> bool:
         """Whether reductions have had no more places, and no more time, than checks."""

@@ -105,9 +105,11 @@ class _Attempt:
         run = job.model, job.inputs or None, job.options, task.directory
         with open_run(*run, self._note_progress, self._budget, self._stock) as session:
             self._note(environment=outcome.environment_of(session.environment))
+            known = reuse.with_patterns(task)
+            session.patterns = [pattern for pattern, *_ in known]
             try:
                 with self._measuring_its_check(session):
-                    record = self._fix(session) if job.options.fix else self._reduce(session)
+                    record = self._fix(session) if job.options.fix else self._reduce(session, known)
             except _FailureSeen:
                 self._note(**outcome.traits_of_the_failure(session))
                 taken_over = reuse.unchanged_since_the_baseline(session, self._task)
@@ -128,14 +130,11 @@ class _Attempt:
                 self._note(check_seconds=round(seconds, 2))
 
     def _fix(self, session: RunSession) -> Record:
-        session.patterns = [pattern for pattern, *_ in reuse.with_patterns(self._task)]
         result = fix_session(session, self._task.job.model)
         record = outcome.record_of_a_fix(self._task, result)
         return replace(record, finished=not result.is_cut_short)
 
-    def _reduce(self, session: RunSession) -> Record:
-        known = reuse.with_patterns(self._task)
-        session.patterns = [pattern for pattern, *_ in known]
+    def _reduce(self, session: RunSession, known: reuse.Known) -> Record:
         first, source = check_first(session)
         if first.verdict.fails and not first.harm and known:
             session.report_progress("known faults", first.verdict.failure)

@@ -114,16 +114,12 @@ class Baseline:
         """What differs, with its value before and now. Nothing if a night has recorded none."""
         if not (self.environment and environment):
             return []
-        changes = _differences(
-            *({k: ", ".join(v) for k, v in e.items()} for e in (self.environment, environment))
-        )
+        changes = _differences(_joined(self.environment), _joined(environment))
         # Jobs may also have traded their options, which leaves those of the night as they were.
         for record in records:
             if (before := self.before(record)).state != "unchecked":
-                changes = (
-                    _differences(options_as_text(before.setup), options_as_text(record.setup))
-                    | changes
-                )
+                own = _differences(options_as_text(before.setup), options_as_text(record.setup))
+                changes = own | changes
         return [{"what": what, "before": a, "now": b} for what, (a, b) in sorted(changes.items())]
 
     def _is_mended(self, record: Record) -> bool:
@@ -136,6 +132,10 @@ class Baseline:
 
 def options_as_text(setup: Mapping[str, Any]) -> dict[str, str]:
     return {f"option {name}": json.dumps(value) for name, value in setup.items()}
+
+
+def _joined(environment: Mapping[str, Sequence[str]]) -> dict[str, str]:
+    return {name: ", ".join(values) for name, values in environment.items()}
 
 
 def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, tuple[str, str]]:

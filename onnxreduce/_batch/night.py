@@ -131,7 +131,7 @@ class Night:
         self._known = KnownRepros()
         for each in (*(Earlier(self.path, e) for e in records.values()), *self._before.values()):
             self._known.add(each)
-        past = (each.record for each in self._before.values())
+        past = [each.record for each in self._before.values()]
         self._agenda = Agenda(records, self._sizes, time.time(), self.deadline, past)
 
     def _take_turns(self) -> None:

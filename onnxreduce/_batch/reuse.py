@@ -13,7 +13,7 @@ from onnxreduce._batch.record import Record, Repro, title
 from onnxreduce._batch.task import Earlier, Task
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.results import NO_FAULT_OF_THE_TARGET
 from onnxreduce._core.words import quoted
 from onnxreduce._graph import load, ops, protos
@@ -68,17 +68,21 @@ def as_a_known_fault(
     """Its record with a copy of a known repro, if the model is seen to have that fault."""
     if session.options.all_faults or session.folder.has_verified_result:
         return None
-    fitting = {e[0]: e for e in reversed(known) if _may_stand_in(task.record, *e[1:])}
-    switches = {pattern: repro.switches for pattern, _, repro in reversed(fitting.values())}
+    fitting: dict[Pattern, tuple[Earlier, Repro]] = {}
+    for pattern, earlier, repro in known:
+        if _may_stand_in(task.record, earlier, repro):
+            fitting.setdefault(pattern, (earlier, repro))
+    switches = {pattern: repro.switches for pattern, (_, repro) in fitting.items()}
     if not (switches and (found := recognised(session, first, source, switches))):
         return None
-    (_, earlier, repro), draft = fitting[found[0]], session.folder.new_draft()
+    pattern, nodes = found
+    (earlier, repro), draft = fitting[pattern], session.folder.new_draft()
     place = earlier.batch / repro.directory
     if not copy_results(earlier.directory, place, draft / _COPY, _OF_THE_OTHER_MODEL):
         return None
     origin, is_private = repro.reduced_from or repro.job, session.options.anonymize
     model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"
-    where = f"The model has this fault at {quoted(found[1])}. The repro is {model}."
+    where = f"The model has this fault at {quoted(nodes)}. The repro is {model}."
     files.write_text(draft / "report.md", _report(repro, "" if is_private else where))
     session.folder.publish(draft, session.folder.path, "")
     directory = f"{task.job.folder}/{_COPY}"

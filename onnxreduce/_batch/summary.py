@@ -140,12 +140,10 @@ class Summary:
         """For a later night with these jobs. Its own baseline fills this night's gaps."""
         with_ids = self.environment.get("onnxreduce") == [onnxreduce.__version__]
         outcomes = dict(self.baseline.jobs) if self.baseline else {}
-        # What nobody was told is new must not come out as known.
-        for record in (
-            each for each in self.records.values() if self.change_of(each) != "undecided"
-        ):
-            earlier = outcomes.get(record.name, Outcome())
-            outcomes[record.name] = earlier.after(record, with_ids=with_ids)
+        for name, record in self.records.items():
+            # What nobody was told is new must not come out as known.
+            if self.change_of(record) != "undecided":
+                outcomes[name] = outcomes.get(name, Outcome()).after(record, with_ids=with_ids)
         faults = [
             EarlierFault(fault=e.best.fault, title=e.title, operators=e.operators, jobs=e.jobs)
             for e in self.faults

@@ -54,3 +54,7 @@ def how_to_take(route: str, is_listed: bool) -> str:
         f"Build with {VARIABLE}='{route}' in the environment. NVIDIA does not support this "
         "variable, and another release may ignore it."
     )
+
+
+def extended(route: str, switches: Sequence[str]) -> str:
+    return " ".join([*route.split(), *switches])

@@ -143,8 +143,7 @@ class RunFolder:
         return _merit(_read_json(place / _REPORT)) if is_whole else ()
 
     def _is_ours(self, name: str) -> bool:
-        path, digests = self.path / name, self._digests.get(name, "").split()
-        return bool(digests) and path.is_file() and files.digest(path) in digests
+        return _is_unchanged(self.path / name, self._digests.get(name, ""))
 
     def _remove(self, name: str) -> None:
         self._digests.pop(name, None)
@@ -220,7 +219,7 @@ def copy_results(run: Path, place: Path, copy: Path, left_out: tuple[str, ...] =
         relative = (run / name).relative_to(place)
         if relative.as_posix().startswith(left_out):
             continue
-        if not (run / name).is_file() or files.digest(run / name) not in digests[name].split():
+        if not _is_unchanged(run / name, digests[name]):
             return False
         (copy / relative).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(run / name, copy / relative)
@@ -259,6 +258,12 @@ def read_marker(file: Path, form: dict[str, Any]) -> dict[str, Any]:
     if marker.get("version") != form["version"]:
         raise InputError(f"{file.parent} was written by a newer onnxreduce. Upgrade to use it.")
     return marker
+
+
+def _is_unchanged(file: Path, listed: str) -> bool:
+    """Whether it has one of the digests that run.json lists for it."""
+    digests = listed.split()
+    return bool(digests) and file.is_file() and files.digest(file) in digests
 
 
 def _result_names(path: Path, marker: dict[str, Any]) -> list[str]:

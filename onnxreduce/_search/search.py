@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import BUILD_STAGES, Failure, Match
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.trial import Observation, Sought, Trial
 from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness

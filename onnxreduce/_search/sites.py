@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Set
 import networkx as nx
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 
 Site = frozenset[int]
 Kind = tuple[object, ...]

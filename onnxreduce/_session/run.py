@@ -18,7 +18,7 @@ from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
 from onnxreduce._core.options import Options
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.settings import DEFAULTS
 from onnxreduce._core.trial import Trial

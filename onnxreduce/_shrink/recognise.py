@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from onnxreduce._core import routes
 from onnxreduce._core.failure import Match
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.space import case_of
 from onnxreduce._judge.judge import Judge
@@ -54,7 +55,7 @@ def _is_that_fault(judge: Judge, search: Search, site: Site, switches: Switches)
     if any(search.match(each) is Match.SAME for each in fewer):
         return False
     if switches:
-        route = " ".join([*judge.sides.target.settings.build_route.split(), *switches])
+        route = routes.extended(judge.sides.target.settings.build_route, switches)
         cured = Job(case_of(best), {"build_route": route, "retime": True}, is_experiment=True)
         if not judge.ask([cured], search.tries, search.sought).passes:
             return False

@@ -52,7 +52,7 @@ class _Trials:
         """Those that could not be checked."""
 
     def route(self, switches: Sequence[str]) -> str:
-        return " ".join([*self._lab.sides.target.settings.build_route.split(), *switches])
+        return routes.extended(self._lab.sides.target.settings.build_route, switches)
 
     def cures(self, switches: Sequence[str]) -> bool | None:
         return self._ask(switches).answer

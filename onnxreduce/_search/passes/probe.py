@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Set
 
 from onnxreduce._core.candidate import Candidate
-from onnxreduce._core.pattern import Pattern
+from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.topology import Topology
 from onnxreduce._search.search import Search
 from onnxreduce._search.sites import Site, sites_of
@@ -44,8 +44,9 @@ def probe_patterns(search: Search) -> None:
 def known_places(search: Search) -> Iterator[tuple[Pattern, Site, Candidate]]:
     """The likeliest places of the patterns that failed as the search's best does."""
     best, failure = search.best, search.failure
+    if not (alike := [each for each in search.patterns if each.signature == failure.signature]):
+        return iter(())
     relevant, named = best.sliced_to(failure.output), set(named_in(failure.message, best)[:1])
-    alike = (each for each in search.patterns if each.signature == failure.signature)
     places = (
         (pattern, site, _window(best, site) or best)
         for pattern in alike
