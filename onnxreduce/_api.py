@@ -1,24 +1,25 @@
-"""The public functions: options in, results out."""
+"""The public functions: options in, results out.
+
+Each imports its command only once the session is open, so that the workers start meanwhile.
+"""
+
+from __future__ import annotations
 
 import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnxreduce._check.check import check_session
-from onnxreduce._check.verify import replay
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
-from onnxreduce._explain.causes import diagnose_session
-from onnxreduce._fix.fix import fix_session
-from onnxreduce._fix.workarounds import workarounds
-from onnxreduce._inputs.samples import Inputs
-from onnxreduce._session.run import open_run
-from onnxreduce._session.session import Model, open_session
-from onnxreduce._shrink.reduce import reduce_session
+from onnxreduce._session.opening import open_run, open_session
+
+if TYPE_CHECKING:
+    from onnxreduce._inputs.samples import Inputs
+    from onnxreduce._session.session import Model
 
 
 def check(
@@ -31,6 +32,8 @@ def check(
     set-up. Setting `stop` from another thread ends it with `Stopped`.
     """
     with open_session(model, inputs, Options.from_keywords(options), stop) as session:
+        from onnxreduce._check.check import check_session
+
         return check_session(session)
 
 
@@ -43,6 +46,8 @@ def verify(
     as code: a `check` or `plugins` that the run used must be passed again. The first note says
     whether the failure is the recorded one.
     """
+    from onnxreduce._check.verify import replay
+
     return replay(Path(path), options, stop)
 
 
@@ -65,6 +70,9 @@ def diagnose(
     if directory and directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
         raise InputError(f"{directory} is in use. Name a new or empty folder with -o.")
     with open_session(model, inputs, parsed, stop, "diagnose") as session:
+        from onnxreduce._explain.causes import diagnose_session
+        from onnxreduce._fix.workarounds import workarounds
+
         return diagnose_session(session, directory, workarounds)
 
 
@@ -85,6 +93,9 @@ def reduce(
     parsed = Options.from_keywords(options)
     budget = Budget(parsed.max_time, stop)
     with open_run(model, inputs, parsed, output_dir, progress, budget) as session:
+        from onnxreduce._fix.workarounds import workarounds
+        from onnxreduce._shrink.reduce import reduce_session
+
         return reduce_session(session, workarounds)
 
 
@@ -105,4 +116,6 @@ def fix(
     parsed = Options.from_keywords({**options, "fix": True}, may_fix=True)
     budget = Budget(parsed.max_time, stop)
     with open_run(model, inputs, parsed, output_dir, progress, budget) as session:
+        from onnxreduce._fix.fix import fix_session
+
         return fix_session(session, model)

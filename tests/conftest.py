@@ -12,7 +12,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._graph import protos, provenance
 from onnxreduce._graph.case import Case
-from onnxreduce._session.session import open_session
+from onnxreduce._session.opening import open_session
 from onnxreduce._setup.doctor import describe
 from tests.helpers import ROOT
 from tests.runners import bindings

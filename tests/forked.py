@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+_PRELOADED = "_cli.app", "_api", "_check.check", "_check.verify", "_fix.fix", "_shrink.reduce"
 _PYTHONPATH = os.environ.get("PYTHONPATH")
 
 
@@ -17,7 +18,7 @@ def can_fork():
 
 def run(words, cwd):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["onnxreduce._cli.app", "onnxreduce._api", __name__])
+    context.set_forkserver_preload([*(f"onnxreduce.{each}" for each in _PRELOADED), __name__])
     with tempfile.TemporaryDirectory() as folder:
         streams = [Path(folder, name) for name in ("out", "err")]
         process = context.Process(target=_main, args=(words, cwd, dict(os.environ), streams))

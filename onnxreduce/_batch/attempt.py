@@ -28,7 +28,8 @@ from onnxreduce._graph import load, weights
 from onnxreduce._inputs.samples import input_paths
 from onnxreduce._run.stock import Stock
 from onnxreduce._session.fingerprint import programs
-from onnxreduce._session.run import RunSession, open_run
+from onnxreduce._session.opening import open_run
+from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.reduce import check_first, reduce_checked
 
 _POLL_SECONDS = 0.2

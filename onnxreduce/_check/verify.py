@@ -28,7 +28,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._report import record, unpack, wording
 from onnxreduce._run import layer_settings
-from onnxreduce._session.session import open_session
+from onnxreduce._session.opening import open_session
 
 # Only these are taken from a report. None of them names a file or a program.
 _COMMON_OPTIONS = ("target", "reference_provider", "tf32", "min_cosine", "timeout")

@@ -97,4 +97,5 @@ def _plain_lines() -> Callable[[Progress], None]:
 
 def _line(state: Progress) -> str:
     nodes = f"{state.nodes:,} of {count(state.original_nodes, 'node')}"
-    return f"{nodes}, {count(state.checks, 'check')}: {state.phase}"
+    hint = f" ({state.hint})" if state.hint else ""
+    return f"{nodes}, {count(state.checks, 'check')}: {state.phase}{hint}"

@@ -45,6 +45,8 @@ class Progress:
     seconds: float
     failure: Failure | None = None
     """The whole model's failure, once the first check has found it."""
+    hint: str = ""
+    """What would make the run faster, if anything would."""
 
 
 @dataclass(frozen=True)

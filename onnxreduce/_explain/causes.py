@@ -23,7 +23,7 @@ _EXPERIMENTS = (
     "double_precision edge tf32 support optimizer quantization compiler_pass fusion inside "
     "half_precision third_opinion regression levels drift core random_inputs"
 )
-# These run alone, because other work on the GPU changes which tactics win.
+# Where tactics are timed these run alone, because other work on the GPU changes which win.
 _OF_TACTICS = ("rebuilds", "tactic")
 
 
@@ -54,8 +54,10 @@ def explain(
     lab: Lab, directory: Path | None, workarounds: Workarounds | None
 ) -> tuple[Diagnosis, list[Setting]]:
     """The diagnosis, and the settings that helped. `directory` gets any files that come of it."""
-    results = lab.session.scheduler.each(lambda name: _attempt(name, lab), _EXPERIMENTS.split())
-    results += [_attempt(name, lab) for name in _OF_TACTICS]
+    alone = _OF_TACTICS if lab.sides.times_tactics or lab.is_flaky else ()
+    together = [name for name in (*_EXPERIMENTS.split(), *_OF_TACTICS) if name not in alone]
+    results = lab.session.scheduler.each(lambda name: _attempt(name, lab), together)
+    results += [_attempt(name, lab) for name in alone]
     answers = [each for each in results if each is not None]
     for answer in answers:
         if answer.timing_cache and directory and not (directory / TIMING_CACHE).exists():

@@ -1,6 +1,7 @@
 """Walking ONNX's protobuf messages, bodies of If, Loop and Scan included."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from onnx import (
     TensorProto,
     TypeProto,
     ValueInfoProto,
+    defs,
     helper,
 )
 
@@ -37,11 +39,20 @@ def keep(field: MutableSequence[M], wanted: Callable[[M], bool]) -> None:
         assign(field, filter(wanted, field))
 
 
-def bodies(node: NodeProto) -> Iterator[GraphProto]:
-    for attribute in node.attribute:
-        if attribute.HasField("g"):
-            yield attribute.g
-        yield from attribute.graphs
+def bodies(node: NodeProto) -> Sequence[GraphProto]:
+    # Reading every node's attributes would be most of the time of every walk.
+    if _is_known_to_have_none(node.op_type) and not node.domain:
+        return ()
+    graphs = ([each.g] if each.HasField("g") else each.graphs for each in node.attribute)
+    return [graph for each in graphs for graph in each]
+
+
+@functools.cache
+def _is_known_to_have_none(operator: str) -> bool:
+    if not defs.has(str(operator)):
+        return False
+    kinds = {each.type for each in defs.get_schema(operator).attributes.values()}
+    return kinds.isdisjoint({defs.OpSchema.AttrType.GRAPH, defs.OpSchema.AttrType.GRAPHS})
 
 
 def walk(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
@@ -111,8 +122,8 @@ def captures(body: GraphProto) -> list[str]:
 
 
 def reads(node: NodeProto) -> tuple[str, ...]:
-    captured = (name for body in bodies(node) for name in captures(body))
-    return tuple(name for name in dict.fromkeys((*node.input, *captured)) if name)
+    captured = [name for body in bodies(node) for name in captures(body)]
+    return tuple(filter(None, dict.fromkeys(node.input[:] + captured)))
 
 
 def redirect(nodes: Iterable[NodeProto], new_names: Mapping[str, str]) -> None:

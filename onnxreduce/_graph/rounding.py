@@ -63,7 +63,6 @@ class Precision:
 @dataclass(frozen=True)
 class Noise:
     seed: int = 0
-    is_mirrored: bool = False
     coarser: int = COARSER_BITS
     """By how many bits it exceeds the target's rounding."""
     is_gentle: bool = False
@@ -72,10 +71,23 @@ class Noise:
 
 def with_noise(case: Case, precision: Precision, noise: Noise) -> Case:
     """The case with FP16 and BF16 as FP32. Its tensors keep their names."""
+    return _with_noise(case, precision, noise)[0]
+
+
+def with_mirrored_noise(case: Case, precision: Precision, noise: Noise) -> tuple[Case, Case]:
+    """The same, and its twin in which all the noise has the other sign."""
+    noisy, adders = _with_noise(case, precision, noise)
+    mirror = protos.copy(noisy.model)
+    for node in (each for each in protos.all_nodes(mirror) if each.name in adders):
+        node.op_type = "Sub"
+    return noisy, Case(mirror, noisy.feeds)
+
+
+def _with_noise(case: Case, precision: Precision, noise: Noise) -> tuple[Case, set[str]]:
     case = without_functions(case)
-    editor = Editor(widen(case), typed_like=case)
-    editor.rewrite(_NoisyNodes(case, precision, noise))
-    return Case(editor.model, editor.feeds)
+    editor, rule = Editor(widen(case), typed_like=case), _NoisyNodes(case, precision, noise)
+    editor.rewrite(rule)
+    return Case(editor.model, editor.feeds), rule.adders
 
 
 class _NoisyNodes:
@@ -83,6 +95,8 @@ class _NoisyNodes:
 
     def __init__(self, case: Case, precision: Precision, noise: Noise) -> None:
         self._precision, self._noise = precision, noise
+        self.adders: set[str] = set()
+        """The names of the nodes that add the noise."""
         self._outputs = set(protos.names(case.model.graph.output))
         self._bits_left: dict[str, int] = {}
         """By tensor, the precision that the noise in it stands for."""
@@ -92,6 +106,9 @@ class _NoisyNodes:
         has_products = any(node.op_type in ops.TENSOR_CORE for node in every)
         self._is_sparse = len(every) > _LARGE and has_products
         self._settings = functools.cache(_settings)
+        self._shared = functools.cache(
+            lambda scope, value, kind: scope.constant(np.array(value, kind))
+        )
         self._table = functools.cache(self._new_table)
         self._operand = functools.cache(self._noisy_operand)
 
@@ -198,7 +215,7 @@ class _NoisyNodes:
         `like` is the model's own tensor that it stands for.
         """
         add, element = scope.add, scope.element(like)
-        number = functools.partial(_number, scope, like)
+        number = functools.partial(self._constant, scope, like)
         is_half = element == TensorProto.FLOAT16 or self._precision.bits == TF32_BITS
         underflows = is_half and element != TensorProto.DOUBLE and like not in scope.fixed
         magnitude = add("Abs", name)
@@ -208,7 +225,7 @@ class _NoisyNodes:
             size = add("Add", size, add("Min", magnitude, number(_FP16_STEP)))
         moved = self._dithered(scope, like, name, size)
         if scope.opset >= 9 and spares_round_numbers:
-            head = _rounded(scope, like, name, min(bits - _SPARE_BITS, _ROUND_BITS))
+            head = self._rounded(scope, like, name, min(bits - _SPARE_BITS, _ROUND_BITS))
             tail = add("Sub", name, head)
             moved = add("Where", add("Greater", add("Abs", tail), number(0)), moved, name)
         elif scope.opset >= 9:
@@ -217,6 +234,12 @@ class _NoisyNodes:
             return add("Sub", add("Add", moved, number(_SUBNORMAL)), number(_SUBNORMAL))
         return moved
 
+    def _rounded(self, scope: Scope, like: str, name: str, bits: int) -> str:
+        """By Veltkamp's splitting. An infinity or a huge mask value becomes NaN."""
+        add, full = scope.add, 53 if scope.element(like) == TensorProto.DOUBLE else 24
+        scaled = add("Mul", name, self._constant(scope, like, 2.0 ** (full - bits) + 1))
+        return add("Sub", scaled, add("Sub", scaled, name))
+
     def _quantized(self, scope: Scope, like: str, name: str, scale: float) -> str:
         add, step = scope.add, np.float32(scale)
         clipped = add("Max", add("Min", name, 127 * step), -128 * step)
@@ -224,8 +247,9 @@ class _NoisyNodes:
 
     def _dithered(self, scope: Scope, like: str, name: str, size: str) -> str:
         # Of the shape of `size`, which unlike `name` is never a weight: TensorRT's parser minds.
-        way = "Sub" if self._noise.is_mirrored else "Add"
-        return scope.add(way, name, scope.add("Mul", size, self._draws(scope, like, size)))
+        moved = scope.add("Add", name, scope.add("Mul", size, self._draws(scope, like, size)))
+        self.adders.add(moved)
+        return moved
 
     def _draws(self, scope: Scope, like: str, tensor: str) -> str:
         """Random numbers from -1 to 1, in the tensor's shape."""
@@ -240,6 +264,9 @@ class _NoisyNodes:
         draws = add("Slice", add("Tile", table, times), start, end)
         return add("Reshape", draws, add("Shape", tensor), allowzero=1)
 
+    def _constant(self, scope: Scope, like: str, value: float) -> str:
+        return str(self._shared(scope, value, _number(scope, like, value).dtype))
+
     def _new_table(self, scope: Scope, dtype: str) -> str:
         draws = np.random.default_rng(self._noise.seed).uniform(-1, 1, _TABLE_SIZE)
         return scope.constant(draws.astype(dtype))
@@ -251,13 +278,6 @@ class _NoisyNodes:
 
 def _number(scope: Scope, like: str, value: float) -> np.ndarray:
     return np.array(value, np.float64 if scope.element(like) == TensorProto.DOUBLE else np.float32)
-
-
-def _rounded(scope: Scope, like: str, name: str, bits: int) -> str:
-    """By Veltkamp's splitting. An infinity or a huge mask value becomes NaN."""
-    add, full = scope.add, 53 if scope.element(like) == TensorProto.DOUBLE else 24
-    scaled = add("Mul", name, _number(scope, like, 2.0 ** (full - bits) + 1))
-    return add("Sub", scaled, add("Sub", scaled, name))
 
 
 def _settings(scope: Scope) -> set[str]:

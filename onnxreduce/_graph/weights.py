@@ -4,12 +4,12 @@ import hashlib
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from onnxreduce._core import files
 from onnxreduce._core.errors import InputError
@@ -101,17 +101,20 @@ def locations(model: ModelProto) -> set[str]:
 
 def array(tensor: TensorProto, folder: Path) -> np.ndarray:
     if _is_external(tensor):
-        tensor = protos.copy(tensor)
-        _set_inline(tensor, b"".join(_chunks(folder / WEIGHTS, *_span(tensor))))
+        _take_in([tensor := protos.copy(tensor)], folder)
     return numpy_helper.to_array(tensor)
 
 
 def inlined(model: ModelProto, folder: Path) -> ModelProto:
     """A copy that holds its own weights."""
     model = provenance.unmarked(model)
-    for tensor in filter(_is_external, protos.all_tensors(model)):
-        _set_inline(tensor, b"".join(_chunks(folder / WEIGHTS, *_span(tensor))))
+    _take_in(protos.all_tensors(model), folder)
     return model
+
+
+def _take_in(tensors: Iterable[TensorProto], folder: Path) -> None:
+    for tensor in filter(_is_external, tensors):
+        _set_inline(tensor, b"".join(_chunks(folder / WEIGHTS, *_span(tensor))))
 
 
 def save(
@@ -124,8 +127,11 @@ def save(
     size = external_bytes(model)
     data_path = path.with_name(f"{path.name}.data")
     files.require_space(path.parent, size, f"Writing {path.name}")
-    if size <= _SINGLE_FILE_BYTES:
+    if size <= _CHUNK_BYTES:
         _write(inlined(model, folder), path, finish)
+    elif size <= _SINGLE_FILE_BYTES:
+        _write_weight_by_weight(provenance.unmarked(model), folder, path, finish)
+    if size <= _SINGLE_FILE_BYTES:
         data_path.unlink(missing_ok=True)
         return
     model = provenance.unmarked(model)
@@ -152,6 +158,39 @@ def _write(
         finish(model)
     with files.atomic(path) as temporary:
         temporary.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _write_weight_by_weight(
+    model: ModelProto, folder: Path, path: Path, finish: Callable[[ModelProto], None] | None
+) -> None:
+    """The same model as `_write` gives, without three copies of all its weights in memory.
+
+    In protobuf, messages that follow one another are one message, with all their list entries.
+    """
+    if finish:
+        finish(model)
+    weights = [protos.copy(each) for each in model.graph.initializer]
+    del model.graph.initializer[:]
+    _take_in(protos.all_tensors(model), folder)
+    graph = model.graph.SerializeToString(deterministic=True)
+    model.ClearField("graph")
+    with files.atomic(path) as temporary, temporary.open("wb") as file:
+        file.write(model.SerializeToString(deterministic=True) + _graph_header(0))
+        start = file.tell()
+        file.write(graph)
+        for weight in weights:
+            _take_in((part := GraphProto(initializer=[weight])).initializer, folder)
+            file.write(part.SerializeToString())
+        header = _graph_header(file.tell() - start)
+        file.seek(start - len(header))
+        file.write(header)
+
+
+def _graph_header(length: int) -> bytes:
+    """The field's tag and its length, in five groups of seven bits whatever its size."""
+    groups = [length >> shift & 0x7F for shift in range(0, 35, 7)]
+    tag = ModelProto.GRAPH_FIELD_NUMBER << 3 | 2
+    return bytes([tag, *(each | 0x80 for each in groups[:-1]), groups[-1]])
 
 
 def _is_external(tensor: TensorProto) -> bool:

@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,6 +15,7 @@ from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Run, Tensors
 from onnxreduce._core.settings import TRT
 from onnxreduce._core.side import Side
+from onnxreduce._core.threads import both
 from onnxreduce._core.thresholds import DEFAULT_REPEATS, TF32_BITS
 from onnxreduce._core.trial import Observation, Sought, Trial, short_key
 from onnxreduce._graph.case import Case
@@ -238,9 +238,7 @@ class Judge:
             # The baseline's build would change which tactics the target's picks.
             target, (yardstick, baseline) = run_target(), self.reference.baseline(job)
         else:
-            with ThreadPoolExecutor(1) as pool:
-                pending, target = pool.submit(self.reference.baseline, job), run_target()
-            yardstick, baseline = pending.result()
+            target, (yardstick, baseline) = both(run_target, partial(self.reference.baseline, job))
         expected = {} if side.settings.stop_after else baseline.outputs
         if target.problem or baseline.problem:
             evidence = Evidence(self._stoppage(target, baseline), expected, target.outputs)

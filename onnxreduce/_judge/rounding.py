@@ -2,18 +2,28 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from onnxreduce._core.failure import Failure
-from onnxreduce._core.request import Tensors
+from onnxreduce._core.request import Run, Tensors
+from onnxreduce._core.settings import ORT
 from onnxreduce._core.side import Side
+from onnxreduce._core.threads import both
 from onnxreduce._core.thresholds import FAR_BEYOND_NOISE, FP32_BITS, HARMLESS_ROUNDING
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import FP16_MAX
-from onnxreduce._graph.rounding import Noise, Precision, has_weight_only_products, with_noise
+from onnxreduce._graph.rounding import (
+    Noise,
+    Precision,
+    has_weight_only_products,
+    with_mirrored_noise,
+    with_noise,
+)
+from onnxreduce._graph.stretches import in_stretches
 from onnxreduce._graph.widen import widen
 from onnxreduce._judge import reach
 from onnxreduce._judge.criterion import Criterion, compare, measure
@@ -22,6 +32,7 @@ from onnxreduce._run.sides import Sides
 # Pairs of probes, for a model with few nodes and values, and for another.
 _MOST_PAIRS, _MOST_LARGE_PAIRS = 4, 3
 _FEW_NODES, _FEW_VALUES = 300, 1 << 18
+_SLOW_VALUES, _HUGE_VALUES = 1 << 20, 1 << 27
 
 
 class Suspect:
@@ -173,8 +184,8 @@ def _probes(
     """The outputs of ever more pairs of runs with mirrored noise."""
     noise = Noise()
     while noise.seed < pairs:
-        noisy = (with_noise(case, precision, replace(noise, is_mirrored=e)) for e in (False, True))
-        first, second = (sides.run_anyhow(each, side) for each in noisy)
+        key = case.key, sides.scratch.folder, repr(precision), noise, side.runtime, side.python
+        first, second = sides.probes.get(key, partial(_pair, case, precision, noise, sides, side))
         if first.stand_in and precision.has_fp64:
             precision = replace(precision, has_fp64=False)
         elif not (first.problem or second.problem):
@@ -184,6 +195,19 @@ def _probes(
             return
         else:
             noise = replace(noise, is_gentle=True)
+
+
+def _pair(
+    case: Case, precision: Precision, noise: Noise, sides: Sides, side: Side
+) -> tuple[Run, Run]:
+    twins = with_mirrored_noise(case, precision, noise)
+    run = partial(sides.run_anyhow, side=side)
+    run_whole = partial(in_stretches, run=run) if side.runtime == ORT else run
+    first, second = (partial(run_whole, each) for each in twins)
+    # The noise is drawn on one core, however many the runtime has.
+    is_worth_a_worker = case.size.values > _SLOW_VALUES or case.size.nodes > _FEW_NODES
+    fits_twice = case.size.values < _HUGE_VALUES and not side.uses_gpu
+    return both(first, second) if is_worth_a_worker and fits_twice else (first(), second())
 
 
 def _quickest_like_baseline(case: Case, suspects: Sequence[Suspect], sides: Sides) -> Side:

@@ -15,6 +15,12 @@ def render(template: str, **values: Any) -> str:
     return _environment().get_template(f"{template}.jinja").render(values)
 
 
+def prepare() -> None:
+    """Compile a repro's templates, for which there is time while a search waits for its checks."""
+    for template in ("report.html", "report.css", "repro.py", "main.py"):
+        _environment().get_template(f"{template}.jinja")
+
+
 @functools.cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(

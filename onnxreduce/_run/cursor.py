@@ -43,15 +43,17 @@ class JournalCursor:
             self.announce = before
 
     def observe_each(
-        self, items: Iterable[tuple[T, Trial]], wanted: int = 1
+        self, items: Iterable[tuple[T, Trial]], wanted: int = 1, *, likely_first: bool = False
     ) -> Iterator[tuple[T, Trial, Observation]]:
         """Each item with the first observation of its trial, in order.
 
-        `wanted` is how many observations of each the caller is likely to ask for in all.
+        `wanted` is how many observations of each the caller is likely to ask for in all. With
+        `likely_first`, it will probably stop at the first, so that one runs alone.
         """
         scheduler, remaining = self.scheduler, iter(items)
         wanted = wanted if scheduler.jobs > 1 else 1
         allowed = max(_LEAST_AHEAD_NODES, _AHEAD_SHARE * scheduler.most_nodes)
+        allowed = 0 if likely_first else allowed
         for first in remaining:
             batch, missing, nodes = [first], {}, 0
             while True:
@@ -63,7 +65,7 @@ class JournalCursor:
                 if not has_room or not (item := next(remaining, None)):
                     break
                 batch.append(item)
-            allowed += nodes
+            allowed += 2 * nodes if likely_first else nodes
             started = self._start(list(missing.values()))
             try:
                 for subject, trial in batch:
@@ -74,6 +76,11 @@ class JournalCursor:
                 for future in started:
                     future.cancel()
                 raise
+
+    def run_ahead(self, trials: Iterable[Trial]) -> None:
+        """Start those that have no answer yet, if they will be asked for and jobs allow it."""
+        if self.scheduler.jobs > 1:
+            self._start([*{e.key: e for e in trials if not self.scheduler.expected(e)}.values()])
 
     def observe(self, trial: Trial) -> Observation:
         """The trial's first observation."""

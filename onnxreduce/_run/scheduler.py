@@ -3,7 +3,9 @@
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any, TypeVar
 
 from onnxreduce._core.budget import Budget
 from onnxreduce._core.trial import Observation, Trial
@@ -11,6 +13,7 @@ from onnxreduce._run.journal import Journal
 
 T = TypeVar("T")
 R = TypeVar("R")
+_NO_TRIAL = ""
 
 
 class Overtaken(Exception):
@@ -30,7 +33,7 @@ class Scheduler:
         self.most_nodes = 0
         """Of any trial that it was given."""
         self._slots = threading.Semaphore(jobs)
-        self._started: dict[str, list[Future[None]]] = {}
+        self._started: dict[str, list[Future[Any]]] = {}
 
     def __enter__(self) -> "Scheduler":
         return self
@@ -40,33 +43,39 @@ class Scheduler:
 
     def expected(self, trial: Trial) -> int:
         """How many observations of the trial are in the journal, or on their way."""
-        under_way = len(self._unfinished(trial))
+        under_way = len(self._unfinished(trial.key))
         return self.journal.count(trial.key) + under_way
 
     def start(self, trials: Sequence[Trial]) -> list[Future[None]]:
         self.budget.enforce()
-        tasks: list[tuple[Trial, Future[None]]] = [(trial, Future()) for trial in trials]
-        for trial, future in tasks:
-            self._started.setdefault(trial.key, []).append(future)
+        for trial in trials:
             self.most_nodes = max(self.most_nodes, trial.size.nodes)
-        if self.jobs == 1:
-            for task in tasks:
-                self._run(*task)
-        else:
-            from joblib import Parallel, delayed
+        return [self._submit(e.key, partial(self._observe, e), self._slots) for e in trials]
 
-            # Threads suffice: each only waits for a worker process.
-            parallel = Parallel(len(tasks), backend="threading")
-            calls = [delayed(self._run)(*task) for task in tasks]
-            threading.Thread(target=parallel, args=(calls,), daemon=True).start()
-        return [future for _, future in tasks]
+    def ahead(self, work: Callable[[], R]) -> Callable[[], R]:
+        """Start work that may be needed, in a job's place. The function returned gives its result.
+
+        If no job has come free by then, that function does the work itself.
+        """
+        if self.jobs == 1:
+            return cache(work)
+        future = self._submit(_NO_TRIAL, work, self._slots)
+        return cache(lambda: work() if future.cancel() else future.result())
+
+    def rehearse(self, work: Callable[[], object]) -> None:
+        """Do in the background what will be asked for later, to have its trials in the journal.
+
+        Its result is dropped, and so is any error, which the real thing will meet again.
+        """
+        if self.jobs > 1:
+            self._submit(_NO_TRIAL, work, nullcontext())
 
     def result(self, trial: Trial, attempt: int, unless: Future[None] | None = None) -> Observation:
         """Wait for the observation. Raises `Overtaken` as soon as `unless` is done."""
         while True:
             if unless is not None and unless.done():
                 raise Overtaken
-            under_way = self._unfinished(trial)
+            under_way = self._unfinished(trial.key)
             if observation := self.journal.get(trial.key, attempt):
                 return observation
             for future in self._started.get(trial.key, ()):
@@ -86,21 +95,35 @@ class Scheduler:
 
     def abandon(self) -> None:
         """End every check that is under way."""
-        futures = [future for started in self._started.values() for future in started]
         with self.budget.withdrawn():
-            wait([future for future in futures if not future.cancel()])
+            # Work that waits for trials may start one more before it sees that.
+            while futures := [e for key in list(self._started) for e in self._unfinished(key)]:
+                wait([future for future in futures if not future.cancel()])
         self._started.clear()
 
-    def _unfinished(self, trial: Trial) -> list[Future[None]]:
-        return [future for future in self._started.get(trial.key, ()) if not future.done()]
+    def _unfinished(self, key: str) -> list[Future[Any]]:
+        return [future for future in self._started.get(key, ()) if not future.done()]
 
-    def _run(self, trial: Trial, future: Future[None]) -> None:
-        with self._slots:
-            if not future.set_running_or_notify_cancel():
-                return
-            try:
-                self.journal.add(trial, trial.run())
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
+    def _observe(self, trial: Trial) -> None:
+        self.journal.add(trial, trial.run())
+
+    def _submit(
+        self, key: str, work: Callable[[], R], slot: AbstractContextManager[Any]
+    ) -> Future[R]:
+        future: Future[R] = Future()
+        self._started.setdefault(key, []).append(future)
+
+        def run() -> None:
+            with slot:
+                if future.set_running_or_notify_cancel():
+                    try:
+                        future.set_result(work())
+                    except BaseException as error:
+                        future.set_exception(error)
+
+        if self.jobs == 1:
+            run()
+        else:
+            # Threads suffice: each only waits for a worker process.
+            threading.Thread(target=run, daemon=True).start()
+        return future

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,19 +13,13 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxreduce._core import routes
-from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import BUILD_STAGES, Failure
-from onnxreduce._core.options import Options, python_words
+from onnxreduce._core.options import Options
 from onnxreduce._core.request import Request, Run
 from onnxreduce._core.settings import (
-    DEFAULTS,
     ORT,
-    PATH_SETTINGS,
     TRT,
     TRT_PROVIDER,
-    Settings,
-    flag_of,
-    with_paths,
 )
 from onnxreduce._core.side import EVALUATOR, IN_FP32, ON_THE_EVALUATOR, Side
 from onnxreduce._core.thresholds import BF16_BITS, FP32_BITS, GPU_FP32_BITS, TF32_BITS
@@ -40,6 +33,8 @@ from onnxreduce._graph.scratch import Scratch
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.widen import narrowed, widen, widen_nodes
 from onnxreduce._run import layer_settings
+from onnxreduce._run.lineup import Lineup
+from onnxreduce._run.probe_cache import ProbeCache
 from onnxreduce._run.timings import SharedTimings
 from onnxreduce._run.workers import Workers
 
@@ -110,22 +105,21 @@ class Sides:
     has_users_check: bool
     time_limit: TimeLimit
     timings: SharedTimings = field(default_factory=SharedTimings)
+    probes: ProbeCache = field(default_factory=ProbeCache)
     _baselines_timings: SharedTimings = field(default_factory=SharedTimings)
     _descriptions: dict[object, dict[str, Any]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, options: Options, workers: Workers, scratch: Scratch, threads: int) -> Sides:
-        target = target_of(options, threads)
-        baseline = baseline_of(options, target)
-        sides = target, target, baseline, recorder_beside(baseline)
+    def of(cls, options: Options, workers: Workers, scratch: Scratch) -> Sides:
+        target, baseline, recorder = Lineup.of(options)
+        sides = target, target, baseline, recorder
         return cls(workers, scratch, *sides, options.check is not None, TimeLimit(options))
 
     @property
     def in_use(self) -> list[Side]:
         """Those for which workers are worth starting ahead of time."""
-        if self.has_users_check:
-            return []
-        return [self.target] if self.target.settings.build_only else [self.target, self.baseline]
+        lineup = Lineup(self.target, self.baseline, self.recorder)
+        return lineup.in_use(has_users_check=self.has_users_check)
 
     @property
     def baseline_details(self) -> dict[str, Any]:
@@ -315,41 +309,3 @@ def _for_reports(described: dict[str, Any]) -> dict[str, Any]:
     details = {key: value for key, value in described.items() if key != "traits"}
     lacks_tf32 = float(details.get("compute_capability", _FIRST_WITH_TF32)) < _FIRST_WITH_TF32
     return details | {"tf32": False} if lacks_tf32 else details
-
-
-def target_of(options: Options, threads: int) -> Side:
-    given = {name: getattr(options, name) for name in DEFAULTS}
-    given |= {name: with_paths(given[name], os.path.abspath) for name in PATH_SETTINGS}
-    given["plugins"] = tuple(given["plugins"])
-    for name in ("timing_cache", "calibration_cache"):
-        if given[name] and not os.path.isfile(given[name]):
-            raise InputError(f"{flag_of(name)} names {given[name]}, which is no file.")
-    python = python_words(options.target_python, "--target-python")
-    target = Side(options.target, Settings(**given, threads=threads), python)
-    if TRT_PROVIDER in target.kinds and not options.tf32:
-        # That provider has no option for it.
-        return target.having(environment=(("NVIDIA_TF32_OVERRIDE", "0"),))
-    return target
-
-
-def baseline_of(options: Options, target: Side) -> Side:
-    """The reference's runtime at its most exact, with what it needs to take the same models."""
-    own, python = target.settings, python_words(options.reference_python, "--reference-python")
-    plugins = own.plugins if options.reference == target.runtime else ()
-    settings = Settings(tf32=False, plugins=plugins, threads=own.threads)
-    if options.reference == ORT:
-        settings = replace(settings, opt_level=0, provider=options.reference_provider)
-    if options.reference == TRT:
-        package = own.tensorrt_package if python == target.python else None
-        # Q/DQ nodes do not build without INT8. With no calibration, it changes nothing else.
-        int8 = own.int8 and not own.calibration_cache
-        settings = replace(settings, tensorrt_package=package, int8=int8)
-    return Side(options.reference, settings, python, "reference")
-
-
-def recorder_beside(baseline: Side) -> Side:
-    """ONNX Runtime, since it gives every tensor of a model in less time than one build takes."""
-    if baseline.runtime == ORT:
-        return baseline
-    settings = Settings(opt_level=0, tf32=False, threads=baseline.settings.threads)
-    return Side(ORT, settings, role="reference")

@@ -6,6 +6,8 @@ import os
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from onnxreduce._run.stock import Stock
 from onnxreduce._run.worker import START_SECONDS, Timeout, Worker
 
 _TRIES_OVER_A_LINK = 2
+_Pools = dict[object, list[Worker]]
 
 
 class Workers:
@@ -30,14 +33,14 @@ class Workers:
         """With a `stock`, workers come from there first, and go back there at the end."""
         self.stock = stock
         self._keepable: set[object] = set()
-        self._wants_new = False
+        self._fresh: ContextVar[_Pools | None] = ContextVar("fresh", default=None)
         self.budget = budget
         self.folder = folder
         self._turns = itertools.count()
         self._gpus = gpus
         self.links = Links(budget)
-        self._idle: dict[object, list[Worker]] = {}
-        self._unused: dict[object, list[Worker]] = {}
+        self._idle: _Pools = {}
+        self._unused: _Pools = {}
         self._all: set[Worker] = set()
         self._lock = threading.Lock()
         self._checks, self._check_ended = 0, threading.Condition()
@@ -77,21 +80,26 @@ class Workers:
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
-        """Within this, requests go to processes that have never seen a model, with no deadline."""
-        warm = self._idle
-        self._idle, self._unused, self._wants_new = self._unused, {}, True
+        """Within this, this thread's requests go to processes that have never seen a model.
+
+        They have no deadline.
+        """
+        with self._lock:
+            own, self._unused = self._unused, {}
+        token = self._fresh.set(own)
         try:
             with self.budget.overtime():
                 yield
         finally:
-            for pool, workers in self._idle.items():
-                if warm.get(pool):
-                    self._all.difference_update(workers)
-                    for worker in workers:
-                        worker.close()
-                else:
-                    warm[pool] = workers
-            self._idle, self._wants_new = warm, False
+            self._fresh.reset(token)
+            with self._lock:
+                for pool, workers in own.items():
+                    if self._idle.get(pool):
+                        self._all.difference_update(workers)
+                        for worker in workers:
+                            worker.close()
+                    else:
+                        self._idle.setdefault(pool, []).extend(workers)
 
     def run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         for _ in range(_TRIES_OVER_A_LINK):
@@ -103,7 +111,8 @@ class Workers:
     def _run(self, side: Side, request: Request, timeout: Timeout) -> Run:
         self.budget.enforce_within_a_check()
         with self._lock:
-            idle = self._idle.setdefault(side.pool, [])
+            fresh = self._fresh.get()
+            idle = (self._idle if fresh is None else fresh).setdefault(side.pool, [])
             idle[:] = (each for each in idle if not (each.link and each.link.is_lost))
             idle.sort(key=lambda each: each.engine == request.settings.get("engine"))
             worker = idle.pop() if idle else self._inherit(side) or self._start(side)
@@ -135,7 +144,8 @@ class Workers:
 
     def close_idle(self) -> None:
         with self._lock:
-            for workers in (*self._idle.values(), *self._unused.values()):
+            pools = self._idle, self._unused, self._fresh.get() or {}
+            for workers in (workers for each in pools for workers in each.values()):
                 while workers:
                     self._all.remove(workers[-1])
                     workers.pop().close()
@@ -149,11 +159,13 @@ class Workers:
                 idle = [(pool, e) for pool in self._keepable for e in self._idle.pop(pool, ())]
                 self._all.difference_update(worker for _, worker in idle)
                 self.stock.refill(idle)
-            while self._all:
-                self._all.pop().close()
+            # Each takes a while to give up its GPU.
+            with ThreadPoolExecutor(len(self._all) or 1) as pool:
+                list(pool.map(lambda each: each.close(), self._all))
+            self._all.clear()
 
     def _inherit(self, side: Side) -> Worker | None:
-        if worker := self.stock.take(side) if self.stock and not self._wants_new else None:
+        if worker := self.stock.take(side) if self.stock and self._fresh.get() is None else None:
             self._keepable.add(side.pool)
             self._all.add(worker)
         return worker

@@ -80,7 +80,9 @@ def measure(expected: Any, actual: Any, limits: Any) -> tuple[dict[str, float], 
     unit, sums = max(peak, worst) or 1.0, np.zeros(5)
     for values in errors():
         want, got, error = (each / unit for each in values)  # So that no square overflows.
-        sums += want @ want, got @ got, error @ error, want @ got, error.sum()
+        pairs = (want, want), (got, got), (error, error), (want, got)
+        # Not `@`, whose BLAS threads go on spinning, and slow every build beside them.
+        sums += *(np.einsum("i,i", *each) for each in pairs), error.sum()
     (size, other, distance), count = np.sqrt(sums[:3]), count or 1
     cosine = sums[3] / (size * other) if size * other and distance else not distance
     # Against a reference of zeros, any error is total.

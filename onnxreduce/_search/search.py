@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 from onnxreduce._core.candidate import Candidate
@@ -42,7 +43,9 @@ class ControlGuard(Guard):
     def vetoes(self, search: Search, proposal: Proposal) -> bool:
         # An error's message already says that it is the same one.
         enough = (Match.SAME, Match.UNKNOWN) if search.failure.kind == "error" else (Match.SAME,)
-        matches = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in proposal.controls())
+        controls = proposal.controls()
+        search.run_ahead(filter(None, controls))
+        matches = (search.match(c, c.outputs) if c else Match.UNKNOWN for c in controls)
         return any(each not in enough for each in matches)
 
 
@@ -92,6 +95,8 @@ class Search:
         alike = (each for each in first.failures if sought.grade(each) is Match.SAME)
         self.wrong_outputs = {each.output for each in alike if each.output is not None}
         """Those in which the whole model shows the failure."""
+        self.on_nodes_found: Callable[[Search], None] = lambda search: None
+        """Called when no node can go, before shapes and values are simplified."""
         # Forks share these, so that what one learns, all know.
         self._cursor = cursor
         self._flakiness = Flakiness(cursor, repeats)
@@ -173,11 +178,16 @@ class Search:
             return trial
         return trial.stopping_after(self._stop_after) or trial
 
-    def adopt_first(self, proposals: Iterable[Candidate | Proposal | None]) -> int | None:
-        """Make the first candidate that fails the same way the best, and return its position."""
+    def adopt_first(
+        self, proposals: Iterable[Candidate | Proposal | None], *, likely_first: bool = False
+    ) -> int | None:
+        """Make the first candidate that fails the same way the best, and return its position.
+
+        `likely_first` says that checks of later ones, if made at the same time, would be wasted.
+        """
         cursor = self._cursor
         wanted = 2 if self._patient and self._flakiness.repeats > 1 else 1
-        checked = cursor.observe_each(self._prepared(proposals), wanted)
+        checked = cursor.observe_each(self._prepared(proposals), wanted, likely_first=likely_first)
         for (position, candidate, proposal), trial, observation in checked:
             if (failure := self._failure_in(trial)) is None:
                 self._learn_from(candidate, observation)
@@ -187,6 +197,10 @@ class Search:
                 self._steps.append(step)
                 return position
         return None
+
+    def run_ahead(self, candidates: Iterable[Candidate]) -> None:
+        """For guards: start the checks that `match` is about to ask for, side by side."""
+        self._cursor.run_ahead(filter(None, map(self.trial, candidates)))
 
     def match(self, candidate: Candidate, outputs: Container[str] | None = None) -> Match:
         """For guards: check a candidate without adopting it, repeating the check if need be."""
@@ -247,6 +261,12 @@ class Search:
             yield fork
         finally:
             self._fork = None
+
+    def rehearse(self, work: Callable[[Search], object]) -> None:
+        """Have `work` make its experiments in the background, on the search as it stands now."""
+        frozen = copy.copy(self)
+        frozen._steps, frozen._cursor = self._steps[:], JournalCursor(self._cursor.scheduler)
+        self._cursor.scheduler.rehearse(partial(work, frozen))
 
     def take_over(self, fork: Search) -> None:
         assert fork is self._fork

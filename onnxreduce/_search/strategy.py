@@ -1,10 +1,12 @@
 """The order of the passes."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
 from onnxreduce._core.results import Status
+from onnxreduce._core.topology import Origin
 from onnxreduce._core.trial import Sought
 from onnxreduce._search.data_guard import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
@@ -17,27 +19,35 @@ from onnxreduce._search.passes.slice import (
 from onnxreduce._search.search import Search
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
+_Refused = defaultdict[frozenset[Origin], set[Hashable]]
+"""By the nodes of a candidate, the bypasses that its checks have ruled out."""
 
 # Cheap passes that remove much at once. They run first, and again after inlining.
-_COARSE: _Passes = [
+_WINDOWS: _Passes = [
     ("known faults", probe.probe_patterns),
     ("suspects", probe.probe_suspects),
     ("tiles", probe.probe_tiles),
     ("slice", slice_to_failure),
     ("outputs", drop_outputs_with_their_nodes),
-    # When many small chunks all have to stay, a path is needed, and bypassing shortens it faster.
-    ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12)),
-    ("constants", delete.fold_support),
 ]
-_BETWEEN_LAYERS: _Passes = [*_COARSE[:-1], ("layers", layers.delete_layers)]
+_ENDS: _Passes = [("chunks", delete.trim_ends)]
+# When many small chunks all have to stay, a path is needed, and bypassing shortens it faster.
+_LARGE_CHUNKS: _Passes = [
+    ("chunks", partial(delete.delete_chunks, order=delete.main_nodes, most_chunks=12))
+]
+_BETWEEN_LAYERS: _Passes = [*_WINDOWS, *_LARGE_CHUNKS, ("layers", layers.delete_layers)]
 # Thorough passes, which run until none helps. Each label is a phase that reports show.
+_SINGLES: _Passes = [("single nodes", delete.delete_singles)]
+_PAIRS: _Passes = [("pairs", delete.delete_pairs)]
 _DELETIONS: _Passes = [
     ("chunks", partial(delete.delete_chunks, order=delete.all_nodes)),
-    ("single nodes", delete.delete_singles),
-    ("pairs", delete.delete_pairs),
+    *_SINGLES,
+    *_PAIRS,
 ]
 _FINE: _Passes = [*_DELETIONS, ("outputs", drop_outputs)]
-_LONG_PATH = 16
+_FEW_NODES = 16
+# With this many values to a node, it is they that a check spends its time on.
+_HEAVY_VALUES = 1 << 21
 _MOST_ROLLBACKS = 8
 
 
@@ -55,20 +65,36 @@ def reach_fixed_point(search: Search, keep_values: bool) -> bool:
         with search.guarded(layers.WholeLayers()):
             _run(search, _BETWEEN_LAYERS)
     for _ in range(_MOST_ROLLBACKS):
-        _shrink_nodes(search)
+        refused = _Refused(set)
+        _shrink_nodes(search, refused, may_shrink_shapes=not keep_values)
         # A fluke is better found out before shapes and values are spent on it.
         if not search.confirm(fully=False):
             continue
-        while not keep_values and _shrink_data(search) and _shrink_nodes(search, fine_only=True):
-            pass
-        # Any deletion that passed may have missed the failure by chance.
-        with search.patiently():
-            _until_stuck(search, [("single nodes", delete.delete_singles)])
-            if search.flaky:
-                _shrink_nodes(search)
-            if search.confirm(fully=True):
-                return True
+        search.on_nodes_found(search)
+        has_new_data = False
+        while not keep_values and _shrink_data(search):
+            if has_new_data := not _shrink_nodes_on_new_data(search, refused):
+                break
+        if _confirm_as_minimal(search, had_two_looks=has_new_data):
+            return True
     return False
+
+
+def _confirm_as_minimal(search: Search, *, had_two_looks: bool) -> bool:
+    """Any deletion that passed may have missed the failure by chance, so each has a second look.
+
+    One that was tried on the model's own data and on the simpler data has had that.
+    """
+    with search.patiently():
+        if had_two_looks and not (search.flaky or search.stop_after):
+            if not search.confirm(fully=True):
+                return False
+            if not search.flaky:
+                return True
+        _until_stuck(search, _SINGLES)
+        if search.flaky:
+            _shrink_nodes(search, _Refused(set))
+        return search.confirm(fully=True)
 
 
 def make_values_synthetic(search: Search) -> None:
@@ -101,22 +127,64 @@ def _adopt_tile_beyond_rounding(search: Search, sought: Sought) -> bool:
     return False
 
 
-def _shrink_nodes(search: Search, *, fine_only: bool = False) -> bool:
-    """Delete, inline and bypass nodes until nothing helps, and return whether fewer are left."""
-    start = search.steps[-1].nodes
+def _shrink_nodes(
+    search: Search, refused: _Refused, *, is_coarse: bool = True, may_shrink_shapes: bool = False
+) -> None:
+    """Delete, inline and bypass nodes until nothing helps."""
     while True:
-        if not fine_only:
-            _run(search, _COARSE)
-        if len(search.best.nodes) > _LONG_PATH:
-            _run(search, _rewrites("bypass"))
+        if is_coarse:
+            _delete_coarsely(search, may_shrink_shapes)
+        if is_coarse or len(search.best.nodes) > _FEW_NODES:
+            # Before the thorough passes, which would have to be made again after each bypass.
+            _bypass(search, refused)
         _until_stuck(search, _FINE)
         kinds = ["inline", *([] if search.failure.output else ["inline untaken"])]
-        if _run(search, _rewrites(*kinds)):
-            fine_only = False
-        elif _freeze(search) or _run(search, _rewrites("bypass", "bodies")):
-            fine_only = True
-        else:
-            return search.steps[-1].nodes < start
+        is_coarse = _run(search, _rewrites(*kinds))
+        if is_coarse or _freeze(search):
+            refused.clear()
+        elif not (_bypass(search, refused) | _run(search, _rewrites("bodies"))):
+            return
+
+
+def _delete_coarsely(search: Search, may_shrink_shapes: bool) -> None:
+    _run(search, _WINDOWS)
+    size = search.steps[-1].trial.size
+    if may_shrink_shapes and size.nodes <= _FEW_NODES and size.values >= size.nodes * _HEAVY_VALUES:
+        shrink_data(search, _edit_shapes, partial(_run, passes=_DELETIONS))
+    _run(search, _ENDS)
+    if len(delete.main_nodes(search.best)) > _FEW_NODES:
+        _run(search, _LARGE_CHUNKS)
+    _run(search, [("constants", delete.fold_support)])
+
+
+def _bypass(search: Search, refused: _Refused) -> bool:
+    """A bypass that was refused is tried again only once there are other nodes."""
+    before, ruled_out = search.best.origins, refused[frozenset(search.best.origins)]
+    learnt = set(ruled_out)
+    _run(search, [("bypass", partial(rewrite, kind="bypass", ruled_out=learnt))])
+    if search.best.origins == before:
+        ruled_out |= learnt
+    return search.best.origins != before
+
+
+def _shrink_nodes_on_new_data(search: Search, refused: _Refused) -> bool:
+    """Returns whether fewer are left.
+
+    Only an error's message can show that what new data lets go is not needed on the old either.
+    """
+    start = search.steps[-1].nodes
+    if search.failure.kind == "error":
+        _shrink_nodes(search, _Refused(set), is_coarse=False)
+    elif _deletes_a_node(search) or _bypass(search, refused):
+        _shrink_nodes(search, refused, is_coarse=False)
+    return search.steps[-1].nodes < start
+
+
+def _deletes_a_node(search: Search) -> bool:
+    """If some nodes can go together, then one of them can alone, but for a Q with its DQ."""
+    best = search.best
+    has_support = len(delete.main_nodes(best)) < len(best.nodes)
+    return _run(search, _SINGLES + _PAIRS * has_support)
 
 
 def _freeze(search: Search) -> bool:
@@ -131,13 +199,32 @@ def _deletes_a_main_node(search: Search) -> bool:
 
 
 def _shrink_data(search: Search) -> bool:
-    return shrink_data(search, _edit_data, partial(_run, passes=_DELETIONS))
+    return shrink_data(search, _edit_data, _deletes_all_it_can)
+
+
+def _deletes_all_it_can(search: Search) -> bool:
+    if has_deleted := _deletes_a_node(search):
+        _run(search, _DELETIONS)
+    return has_deleted
 
 
 def _edit_data(search: Search) -> bool:
     with search.guarded(KeepsTheError(search)):
-        changed = _until_stuck(search, _rewrites("shapes"))
-        return _run(search, _rewrites("values")) or changed
+        return _crop(search) | _run(search, _rewrites("values"))
+
+
+def _edit_shapes(search: Search) -> bool:
+    with search.guarded(KeepsTheError(search)):
+        return _crop(search)
+
+
+def _crop(search: Search) -> bool:
+    """A crop that was ruled out is tried again only once an axis starts at another place."""
+    before = len(search.steps)
+    while True:
+        _until_stuck(search, [("shapes", partial(rewrite, kind="shapes", ruled_out=set()))])
+        if not _run(search, [("shapes", partial(rewrite, kind="other halves"))]):
+            return len(search.steps) > before
 
 
 def _rewrites(*kinds: str) -> _Passes:

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import copy
-import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-import onnx
-
-from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
 from onnxreduce._core.options import Options
@@ -26,17 +20,19 @@ from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Source
 from onnxreduce._graph.space import OnnxSpace
+from onnxreduce._hosted import system
 from onnxreduce._inputs.expected import expected_paths
 from onnxreduce._inputs.samples import Inputs, input_paths
+from onnxreduce._judge.users_check import reads_fixed_path
 from onnxreduce._judge.verdict import Job
-from onnxreduce._run.folder import RunFolder, claim
+from onnxreduce._run.folder import RunFolder
 from onnxreduce._run.journal import Journal
-from onnxreduce._run.stock import Stock
 from onnxreduce._run.workers import Workers
 from onnxreduce._session.fingerprint import fingerprint
 from onnxreduce._session.session import Model, Session
 from onnxreduce._session.unsuitable_settings import require_convertible
 
+_MOST_JOBS_TO_SUGGEST = 8
 _Result = TypeVar("_Result", Result, FixResult)
 
 
@@ -44,11 +40,29 @@ class RunSession(Session):
     def __init__(
         self, model: Model, inputs: Inputs, options: Options, folder: RunFolder, workers: Workers
     ) -> None:
+        sources = [model, *input_paths(inputs), options.timing_cache, options.calibration_cache]
+        sources += [options.reference_model, *expected_paths(options)]
+        folder.require_apart(sources, (*REPORTS, *(OF_A_FIX if options.fix else OF_A_REPRO)))
+        folder.expect(anonymous=options.anonymize)
         super().__init__(model, inputs, options, workers, "shrink")
         self.folder = folder
         self.on_progress: Callable[[Progress], None] | None = None
         self.patterns: Sequence[Pattern] = ()
         """Those of a batch's repros so far. A search tries their places in this model first."""
+
+    def resume(self) -> None:
+        """Take up the folder's journal, with the checks of any earlier run of the same job."""
+        if self.options.convert:
+            require_convertible(self.sides, self.cases[0], self.options.convert)
+        self.report_progress("first check")
+        self.folder.adopt(fingerprint(self))
+        self.notes += self.folder.notes
+        self.scheduler.journal = journal = Journal(self.folder.journal)
+        if self.judge.check is None:
+            journal.forget_outdated(case.key for case in self.cases)
+        # The other workers start while the first check runs.
+        for side in self.sides.in_use:
+            self.sides.workers.warm(side, self.scheduler.jobs)
 
     def about(self, case: Case, settings: Mapping[str, Any]) -> RunSession:
         """The same run for a changed model, as its one sample, on a target with these settings."""
@@ -77,7 +91,16 @@ class RunSession(Session):
         if self.on_progress:
             checks, seconds = self.scheduler.journal.checks, self.scheduler.budget.elapsed
             state = Progress(phase, nodes or self.nodes, self.nodes, checks, seconds, failure)
-            self.on_progress(state)
+            self.on_progress(replace(state, hint=self._hint() if failure else ""))
+
+    def _hint(self) -> str:
+        """A check of the user's runs one at a time, since it may not bear a second beside it."""
+        jobs = min(system.cores(), _MOST_JOBS_TO_SUGGEST)
+        if self.options.check is None or self.options.jobs or jobs == 1:
+            return ""
+        if reads_fixed_path(self.options):
+            return f"faster with {{model}} in --check and --jobs {jobs}"
+        return f"faster with --jobs {jobs}, if your checks can run side by side"
 
     def result_fields(self) -> dict[str, Any]:
         """What the results of `reduce` and `fix` both say of the run so far."""
@@ -107,41 +130,3 @@ class RunSession(Session):
         """Move the drafted files into the result's directory. Adds any note on the folder."""
         self.folder.publish(draft, result.directory, self.scheduler.budget.spent)
         return replace(result, notes=tuple(dict.fromkeys((*result.notes, *self.folder.notes))))
-
-
-@contextmanager
-def open_run(
-    model: Model,
-    inputs: Inputs,
-    options: Options,
-    output_dir: str | os.PathLike[str] | None,
-    progress: Callable[[Progress], None] | None,
-    budget: Budget,
-    stock: Stock | None = None,
-) -> Iterator[RunSession]:
-    stem = "model" if isinstance(model, onnx.ModelProto) else Path(str(model)).stem
-    usual = f"{stem}-{'fixed' if options.fix else 'repro'}"
-    sources = [model, *input_paths(inputs), options.timing_cache, options.calibration_cache]
-    sources += [options.reference_model, *expected_paths(options)]
-    with (
-        plain_errors(),
-        claim(Path(usual if output_dir is None else output_dir)) as folder,
-        closing(Workers(folder.scratch, budget, options.gpus, stock)) as workers,
-    ):
-        folder.require_apart(sources, (*REPORTS, *(OF_A_FIX if options.fix else OF_A_REPRO)))
-        folder.expect(anonymous=options.anonymize)
-        session = RunSession(model, inputs, options, folder, workers)
-        session.on_progress = progress
-        if options.convert:
-            require_convertible(session.sides, session.cases[0], options.convert)
-        session.report_progress("first check")
-        folder.adopt(fingerprint(session))
-        session.notes += folder.notes
-        session.scheduler.journal = journal = Journal(folder.journal)
-        if session.judge.check is None:
-            journal.forget_outdated(case.key for case in session.cases)
-        # The other workers start while the first check runs.
-        for side in session.sides.in_use:
-            workers.warm(side, session.scheduler.jobs)
-        with session.scheduler:
-            yield session

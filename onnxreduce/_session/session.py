@@ -1,9 +1,6 @@
 """The loaded model and its samples, with the judge that checks them."""
 
 import os
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
@@ -12,8 +9,7 @@ import onnx
 import psutil
 
 import onnxreduce
-from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import BadModel, InputError, plain_errors
+from onnxreduce._core.errors import BadModel, InputError
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Conversion
 from onnxreduce._core.thresholds import DEFAULT_MIN_SCORE
@@ -40,7 +36,7 @@ from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._run.journal import Journal
 from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
-from onnxreduce._run.workers import Workers, temporary_workers
+from onnxreduce._run.workers import Workers
 from onnxreduce._session.check_probe import CheckProbe
 from onnxreduce._session.further_inputs import FurtherInputs
 from onnxreduce._session.implied_settings import implied_settings
@@ -50,7 +46,6 @@ from onnxreduce._session.unsuitable_settings import require_frozen_inputs, requi
 Model = str | os.PathLike[str] | onnx.ModelProto
 Purpose = Literal["check", "replay", "diagnose", "shrink"]
 
-_MOST_THREADS = 8
 _MOST_JOBS_PER_GPU = 8
 _WORKER_BYTES = 1 << 30
 
@@ -63,11 +58,7 @@ class Session:
     ) -> None:
         self.purpose, scratch = purpose, workers.folder
         self.name = "model" if isinstance(model, onnx.ModelProto) else os.path.basename(str(model))
-        sides = Sides.of(options, workers, Scratch(scratch), min(system.cores(), _MOST_THREADS))
-        # The workers start while the model loads.
-        for side in (*sides.in_use, sides.recorder):
-            workers.warm(side)
-
+        sides = Sides.of(options, workers, Scratch(scratch))
         try:
             proto, self.weights_digest, self.exported_from = load(model, scratch)
         except InputError as error:
@@ -152,22 +143,6 @@ class Session:
             float_model.on_inputs_of(first)
             return float_model
         return Reference(metric)
-
-
-@contextmanager
-def open_session(
-    model: Model,
-    inputs: Inputs,
-    options: Options,
-    stop: threading.Event | None = None,
-    purpose: Purpose = "check",
-) -> Iterator[Session]:
-    """A session for a command that has no run folder."""
-    budget = Budget(options.max_time, stop)
-    with plain_errors(), temporary_workers(budget, options.gpus) as workers:
-        session = Session(model, inputs, options, workers, purpose)
-        with session.scheduler:
-            yield session
 
 
 def _task(options: Options, model: onnx.ModelProto) -> Task | None:

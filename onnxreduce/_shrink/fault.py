@@ -1,6 +1,6 @@
 """One fault on its way to a repro, and the `Result` that describes it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,13 @@ from typing import Any
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
-from onnxreduce._explain.lab import Lab, Setting
+from onnxreduce._explain.causes import explain
+from onnxreduce._explain.lab import Lab, Setting, Workarounds
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.provenance import position_of
 from onnxreduce._graph.space import case_of, source_of
-from onnxreduce._judge.verdict import Verdict
+from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._search.search import Search
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink import identity
@@ -29,6 +30,7 @@ class Fault:
         self.session, self.start, self.directory = session, start, directory
         self.failure = first.seen.failures[0]
         """As the whole model shows it."""
+        self.build_seconds = first.seen.seconds
         self.source = source_of(start)
         self.draft = session.folder.new_draft()
         space, repeats = session.space(self.source), session.judge.repeats
@@ -69,6 +71,21 @@ class Fault:
         is_flaky = result.failed_builds < result.builds
         seen = verified.evidence, verified.failure
         return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
+
+    def diagnosis_ahead(
+        self, search: Search, workarounds: Workarounds | None
+    ) -> Callable[[], None]:
+        """A diagnosis of the best as it stands. Other data seldom changes what cures the model."""
+        session, sought, is_flaky = self.session, search.sought, search.flaky
+        repro, original = (source_of(search.space.rebase(e)) for e in (search.best, self.start))
+
+        def diagnose() -> None:
+            evidence = session.judge.examine(Job(repro.case, {"verbose": True}))
+            if failure := sought.find(evidence.observation):
+                lab = Lab(session, repro, original, evidence, failure, True, is_flaky)
+                explain(lab, None, workarounds)
+
+        return diagnose
 
     def note_sample(self, case: Case) -> None:
         if (sample := self.session.sample_label(case)) and self.result.verified:

@@ -7,7 +7,7 @@ baseline run of the rest. That takes one build, and one more if it explains only
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
@@ -73,7 +73,7 @@ class InPlace:
                     raise NoEvidence("the original gave no wrong output")
                 if sought and sought.failure.kind == "unwritten":
                     return Observation(reading=asdict(_of_an_unwritten_output(source, sites, seen)))
-                test = _Test(Taps(self.judge.metric, source), seen, sought, tries)
+                test = _Test(Taps(self.judge, source), seen, sought, tries)
                 return Observation(reading=asdict(test.assess(sites)))
             except (NoEvidence, Uncarvable, MemoryError) as error:
                 return Observation(unresolved=f"lost: {error}")
@@ -127,9 +127,11 @@ class _Test:
             return _REACHES_NOTHING
         lean = self._taps.without_inner_outputs(own)
         # More outputs can hide the fault or set off another. Then fewer are tried, and last none.
-        for sites in dict.fromkeys([(own, *others), (own,), (lean,)]):
+        choices = dict.fromkeys([(own, *others), (own,), (lean,)])
+        first_runs = {sites: self._taps.ahead(self._taps.run, sites) for sites in choices}
+        for sites, first_run in first_runs.items():
             with suppress(NoEvidence):
-                seen = self._run_with_the_same_error(sites)
+                seen = self._run_with_the_same_error(sites, first_run)
                 first, *rest = (self._taps.in_place(site, seen) for site in sites)
                 if self._is_further:
                     return self._as_further(first, rest)
@@ -142,9 +144,11 @@ class _Test:
                     return self._from_a_cut(alone)
         return self._from_a_cut(self._taps.alone(lean))
 
-    def _run_with_the_same_error(self, sites: Sequence[Candidate]) -> Tensors:
-        for _ in range(self._tries):
-            seen = self._taps.run(sites)
+    def _run_with_the_same_error(
+        self, sites: Sequence[Candidate], first_run: Callable[[], Tensors]
+    ) -> Tensors:
+        for attempt in range(self._tries):
+            seen = self._taps.run(sites) if attempt else first_run()
             drifts = (error.drift(seen) for error in self._errors)
             if all(each is not None and size(each) <= CLOSE_MOVE for each in drifts):
                 return seen
@@ -188,13 +192,16 @@ class _Test:
         self, own: Local, error: RealError, sites: Sequence[Candidate]
     ) -> bool:
         """For like sites that could not be seen in the original, and so are run by themselves."""
-        for site in sites[:_MOST_PAIRED_SITES]:
+
+        def cancels(site: Candidate) -> bool:
             with suppress(NoEvidence):
                 if site.outputs and (other := self._taps.alone(site)).failure:
                     move = error.move(self._taps.rest_with_errors_of([own, other]))
-                    if move is not None and size(move) < NEGLIGIBLE_MOVE:
-                        return True
-        return False
+                    return move is not None and size(move) < NEGLIGIBLE_MOVE
+            return False
+
+        answers = [self._taps.ahead(cancels, site) for site in sites[:_MOST_PAIRED_SITES]]
+        return any(answer() for answer in answers)
 
     def _objection(self, own: Local, error: RealError, move: np.ndarray) -> Assessment | None:
         """A move that explains part of the error must also be missed when the target lacks it.

@@ -1,13 +1,15 @@
 """`reduce`: the first fault, and with `--all` every other."""
 
 from dataclasses import replace
+from functools import partial
 
 from onnxreduce._core.errors import OnnxReduceError, Stopped
 from onnxreduce._core.results import Result
+from onnxreduce._core.threads import both
 from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph.source import Source, Uncarvable
-from onnxreduce._report import write
+from onnxreduce._report import rendering, write
 from onnxreduce._search.scout import scout
 from onnxreduce._session.first_check import FirstCheck, admit_checks, first_check
 from onnxreduce._session.run import RunSession
@@ -46,7 +48,8 @@ def reduce_checked(
         result, draft = session.result(session.folder.path), session.folder.new_draft()
         write.summary(draft, result)
         return session.publish(draft, result)
-    fault = shrink(session, first.verdict, source.whole, session.folder.path)
+    search = partial(shrink, session, first.verdict, source.whole, session.folder.path, workarounds)
+    fault, _ = both(search, rendering.prepare)
     fault.note_sample(source.case)
     wants_all = session.options.all_faults and fault.result.verified
     return publish(fault, workarounds, _further(fault, workarounds) if wants_all else ())

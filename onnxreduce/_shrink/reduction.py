@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from onnxreduce._core.errors import Stopped
 from onnxreduce._core.results import AttributionEvidence, OtherSite, Result, Status
 from onnxreduce._core.side import EVALUATOR
 from onnxreduce._explain.appearance import appearance_in
+from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph.space import case_of
 from onnxreduce._judge.verdict import Verdict
 from onnxreduce._report import write
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.passes.delete import unchecked_removals
+from onnxreduce._search.search import Search
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.fault import Fault, use_own_timings, with_attribution
 from onnxreduce._shrink.in_place import InPlace
@@ -23,23 +26,36 @@ from onnxreduce._shrink.needless import needless_settings
 from onnxreduce._shrink.verification import verified
 
 _NEARLY_DONE = 16
+_CHECKPOINT_SECONDS = 1
+# From this on, diagnosing the repro twice takes less time than one build of the whole model.
+_SLOW_BUILD_SECONDS = 2
 
 
-def shrink(session: RunSession, first: Verdict, start: Candidate, directory: Path) -> Fault:
-    """Shrink `start`, which failed in the check `first`. A stop ends it with the best so far."""
+def shrink(
+    session: RunSession,
+    first: Verdict,
+    start: Candidate,
+    directory: Path,
+    workarounds: Workarounds | None = None,
+) -> Fault:
+    """Shrink `start`, which failed in the check `first`. A stop ends it with the best so far.
+
+    Give `workarounds` if they are going to be looked for, so that their builds can start early.
+    """
     fault = Fault(session, first, start, directory)
     use_own_timings(session, fault.search)
     fault.report_progress()
-    reduction = _Reduction(fault)
+    reduction = _Reduction(fault, workarounds)
     with session.cursor.announcing(reduction.checkpoint):
         reduction.search()
-        session.scheduler.abandon()
+        if not reduction.has_builds_ahead:
+            session.scheduler.abandon()
         reduction.verify()
     return fault
 
 
 class _Reduction:
-    def __init__(self, fault: Fault) -> None:
+    def __init__(self, fault: Fault, workarounds: Workarounds | None) -> None:
         self._fault, self._session, self._search = fault, fault.session, fault.search
         judge, whole = fault.session.judge, fault.source.whole
         in_place = None if judge.check else InPlace(judge)
@@ -51,6 +67,28 @@ class _Reduction:
         self._unfinished = ["search", "anonymize"] if options.anonymize else ["search"]
         self._notes: list[str] = []
         self._checkpoint: int | None = None
+        self._checkpoint_due = 0.0
+        self._workarounds = workarounds
+        self._has_rehearsed = False
+        self._search.on_nodes_found = self._look_ahead
+
+    @property
+    def has_builds_ahead(self) -> bool:
+        """Whether checks that are under way will be of use."""
+        return self._has_rehearsed and not self._unfinished
+
+    def _look_ahead(self, search: Search) -> None:
+        """Start the builds of the whole model that come after the search, to run beside it."""
+        session, workarounds = self._session, self._workarounds
+        # Builds side by side change each other's tactics.
+        if session.scheduler.jobs == 1 or session.sides.times_tactics:
+            return
+        self._hunt.rehearse(search)
+        is_diagnosed = workarounds and session.options.diagnose and not session.judge.check
+        if is_diagnosed and self._fault.build_seconds >= _SLOW_BUILD_SECONDS:
+            if not self._has_rehearsed:
+                session.scheduler.rehearse(self._fault.diagnosis_ahead(search, workarounds))
+            self._has_rehearsed = True
 
     def search(self) -> None:
         search = self._search
@@ -107,12 +145,14 @@ class _Reduction:
                 session.sides.workers.reserve(side)
             if session.options.diagnose and self._search.failure.output is not None:
                 session.sides.workers.warm(EVALUATOR)
-        if step.checks != self._checkpoint and fault.directory == session.folder.path:
+        is_due = step.checks != self._checkpoint and time.monotonic() >= self._checkpoint_due
+        if is_due and fault.directory == session.folder.path:
             case, draft = case_of(step.candidate), session.folder.new_draft()
             write.repro(draft, case, session.folder.scratch, linked=write.is_large(case))
             write.json_report(draft, fault.describe("running"))
             session.folder.checkpoint(draft)
             self._checkpoint = step.checks
+            self._checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _conclude(self, verdict: Verdict, timing_note: str) -> None:
         fault, attribution, is_reduced = self._fault, self._attribution, self._status == "reduced"

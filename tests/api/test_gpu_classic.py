@@ -9,7 +9,7 @@ from benchmarks.cases import with_bad_clip
 from benchmarks.exports import quantized
 from benchmarks.networks import Network, fixture
 from onnxreduce._core.options import Options
-from onnxreduce._session.session import open_session
+from onnxreduce._session.opening import open_session
 from onnxreduce._setup.demo import convolutions
 from tests.helpers import classic_faults, parsed, weak_typing
 from tests.report.reports import run_polygraphy, run_script, unzip

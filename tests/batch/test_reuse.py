@@ -17,7 +17,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.side import Side
 from onnxreduce._run.sides import Sides
 from onnxreduce._run.stock import Stock
-from onnxreduce._session.run import open_run
+from onnxreduce._session.opening import open_run
 from onnxreduce._shrink.reduce import check_first
 from tests.batch.test_batch import ORT, posix, run
 from tests.helpers import cli, ort_faults, parsed, report

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxreduce._core.thresholds import FP32_BITS, TF32_BITS
-from onnxreduce._graph.rounding import Noise, Precision, with_noise
+from onnxreduce._graph.rounding import Noise, Precision, with_mirrored_noise, with_noise
 from tests.helpers import parsed
 
 TF32 = Precision(FP32_BITS, TF32_BITS)
@@ -17,13 +17,18 @@ def rounded_output(source_of, net, noise=Noise(coarser=0)):  # noqa: B008
     return run.outputs["y"]
 
 
+def mirrored_outputs(source_of, net, noise=Noise()):  # noqa: B008
+    source = source_of(net)
+    return [source.record(e).outputs["y"] for e in with_mirrored_noise(source.case, TF32, noise)]
+
+
 @pytest.mark.parametrize(("kind", "opset"), [("float", 17), ("float", 23), ("float16", 17)])
 def test_a_product_gets_the_noise_of_eleven_bits_and_its_mirror_image(source_of, kind, opset):
     text = f"g ({kind}[16,16] a, {kind}[16,16] b) => (float[16,16] y)"
     net = parsed(text + "{ p = MatMul(a, b) y = Cast<to=1>(p) }", opset)
     a, b = (each.astype(float) for each in net.inputs.values())
     right = a @ b
-    one, other = (rounded_output(source_of, net, Noise(0, e, 0)) - right for e in (False, True))
+    one, other = (each - right for each in mirrored_outputs(source_of, net, Noise(coarser=0)))
     assert 2.0**-12 < np.linalg.norm(one) / np.linalg.norm(right) < 2.0**-10
     assert np.linalg.norm(one + other) < np.linalg.norm(one) / 2
 
@@ -75,7 +80,7 @@ def test_constants_get_noise_unless_they_become_a_size(source_of):
         w = Expand(c, n) e = Exp(w) best = ArgMax(e) index = Cast<to=1>(best)
         y = Concat<axis=0>(head, index) }"""
     )
-    outputs = [rounded_output(source_of, net, Noise(0, each)) for each in (False, True)]
+    outputs = mirrored_outputs(source_of, net)
     assert [len(each) for each in outputs] == [4, 4] and outputs[0][3] != outputs[1][3]
 
 
@@ -85,5 +90,5 @@ def test_a_constant_whose_shape_becomes_a_size_is_still_data(source_of):
         w = Expand(c, n) e = Exp(w) best = ArgMax(e) index = Cast<to=1>(best)
         size = Shape(e) y = Expand(index, size) }"""
     )
-    one, other = (rounded_output(source_of, net, Noise(0, each)) for each in (False, True))
+    one, other = mirrored_outputs(source_of, net)
     assert one[0] != other[0]

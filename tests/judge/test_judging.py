@@ -20,7 +20,7 @@ from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.metric import Metric
 from onnxreduce._judge.parts import parts
 from onnxreduce._run.journal import Journal
-from onnxreduce._session.session import open_session
+from onnxreduce._session.opening import open_session
 from tests.helpers import ort_faults, parsed
 from tests.report.reports import run_script
 

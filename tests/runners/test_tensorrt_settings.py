@@ -10,7 +10,7 @@ from onnxreduce._core.options import Options
 from onnxreduce._core.patterns import spelled_out
 from onnxreduce._fix.plan import Build
 from onnxreduce._fix.trtexec_flags import trtexec_flags
-from onnxreduce._session.session import open_session
+from onnxreduce._session.opening import open_session
 from tests.helpers import parsed
 from tests.report.reports import printed, read, run_script, unzip
 from tests.runners.test_tensorrt import QUICK, chain, reduce

@@ -12,7 +12,7 @@ from onnxreduce._explain.lab import Answer, Lab, OtherCause
 from onnxreduce._graph import ops
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.editor import Editor
-from onnxreduce._graph.rounding import Noise, with_noise
+from onnxreduce._graph.rounding import Noise, with_mirrored_noise
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.criterion import Criterion, compare
 from onnxreduce._judge.rounding import Suspect, probe
@@ -88,10 +88,8 @@ def _amplifier(lab: Lab, seed: int) -> tuple[str, dict[str, str]] | None:
     """Follow a probe back from the output, to the node at which its move grows by far."""
     source, topology = lab.source, lab.source.topology
     own_error = lab.failure.difference.rel_max if lab.failure.difference else 0
-    for is_mirrored in (False, True):
-        noisy = source.derived(
-            with_noise(source.case, lab.sides.precision, Noise(seed, is_mirrored))
-        )
+    twins = with_mirrored_noise(source.case, lab.sides.precision, Noise(seed))
+    for noisy in map(source.derived, twins):
         name = lab.failure.output or ""
         after = _move(source, noisy, name)
         while after > min(own_error, 1) / AMPLIFICATION and name in topology.producer:

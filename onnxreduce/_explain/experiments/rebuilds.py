@@ -47,7 +47,7 @@ def run(lab: Lab) -> Answer | None:
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
     inspected = (*failing, *(each.seen.reading for each in verdicts))
     engines = [_ordered(each["layers"], order) for each in inspected if each["layers"] is not None]
-    rate = f"{len(failing)} of {len(verdicts)} builds, one at a time, failed"
+    rate = f"{len(failing)} of {len(verdicts)} builds failed"
     if not engines:
         return QUESTION.answer("untested", f"{rate}, and none got far enough to be inspected.")
 

@@ -18,6 +18,7 @@ REWRITES: dict[str, Callable[[Source], Edits]] = {
     "bypass": bypass.edits,
     "freeze": freeze.edits,
     "shapes": shapes.edits,
+    "other halves": shapes.other_halves,
     "values": values.edits,
     "synthetic": synthetic.edits,
 }
@@ -31,5 +32,6 @@ CONTROLS: dict[str, Callable[..., Case | None]] = {
 # gap: some data between the old and the new does not fail. Those that are not valid are skipped.
 STEPS_BETWEEN: dict[str, Callable[..., Iterable[Edit]]] = {
     "shapes": shapes.between,
+    "other halves": shapes.between,
     "values": values.between,
 }

@@ -44,10 +44,14 @@ class _Resizer:
         self._names = protos.all_names(self.model)
 
     def crop(self, name: str, axis: int, size: int) -> None:
-        shape = self._new(name)
-        if name in self._unread and -len(shape) <= axis < len(shape) and 0 < size < shape[axis]:
-            start = shape[axis] - size if self._from_end else 0
-            self._set(name, self._array(name).take(range(start, start + size), axis))
+        """Give an axis this size, even if it was cropped further before, up to its old one."""
+        old, new = self._old(name), list(self._new(name))
+        if name not in self._unread or not -len(old) <= axis < len(old):
+            return
+        if 0 < size <= old[axis] and size != new[axis]:
+            new[axis] = size
+            parts = (slice(-n, None) if self._from_end else slice(n) for n in new)
+            self._set(name, self._source.value(name)[tuple(parts)].copy())
 
     def fit(self, node: NodeProto) -> None:
         operands = protos.reads(node)
@@ -109,7 +113,7 @@ class _Resizer:
         left_axis = -2 if protos.attribute(node, "transA") else -1
         is_last = protos.attribute(node, "transB") or len(self._new(right)) == 1
         right_axis = -1 if is_last else -2
-        inner = min(self._new(left)[left_axis], self._new(right)[right_axis])
+        inner = self._agreed((left, left_axis), (right, right_axis))
         self.crop(left, left_axis, inner)
         self.crop(right, right_axis, inner)
         self._align([left, right], skip=2)
@@ -128,10 +132,15 @@ class _Resizer:
         """Axes that agreed, counted from the right as in broadcasting, agree again."""
         for name in names:
             for other in names:
-                old, new, theirs = self._old(name), self._new(name), self._old(other)
+                old, theirs = self._old(name), self._old(other)
                 for axis in range(-1 - skip, -1 - min(len(old), len(theirs)), -1):
                     if old[axis] == theirs[axis]:
-                        self.crop(other, axis, new[axis])
+                        self.crop(other, axis, self._agreed((name, axis), (other, axis)))
+
+    def _agreed(self, *axes: Axis) -> int:
+        """The size for axes that have to match: that of one which can no longer be cropped."""
+        settled = [(name, axis) for name, axis in axes if name not in self._unread]
+        return min(self._new(name)[axis] for name, axis in settled or axes)
 
     def _fit_reshape(self, node: NodeProto) -> None:
         data = node.input[0]

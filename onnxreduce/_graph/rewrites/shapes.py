@@ -11,24 +11,34 @@ from onnxreduce._graph.source import Source
 
 # With this few values a repro fits on a screen, and more checks would buy nothing.
 _READABLE = 24
+_TINY = (1, 2, 4)
 _FACTORS_BETWEEN = (2, 8, 32)
 
 
 def edits(source: Source) -> Edits:
     """A label is the axes, their new size, and whether their end is kept. No axes means all."""
-    shapes = _leaves(source)
-    if sum(map(math.prod, shapes.values())) <= _READABLE:
-        return
-    groups = list(_axes(source, shapes))
+    groups = _groups_to_shrink(source)
     # Most faults care for no size at all, and then one check does the work of many.
-    for smaller in (1, 2, 4):
-        if any(size > smaller for _, size in groups):
-            yield ((), smaller, False), partial(_cropped, source, (), smaller, False)
-    for axes, size in groups:
-        # The values that matter may all lie in the other half.
-        ends = [*((smaller, False) for smaller in _smaller(size)), ((size + 1) // 2, True)]
-        for end in ends:
-            yield (axes, *end), partial(_cropped, source, axes, *end)
+    crops: list[tuple[Sequence[Axis], int]] = [
+        ((), smaller) for smaller in _TINY if any(size > smaller for _, size in groups)
+    ]
+    # The tiny sizes of every axis come first, as each leaves a model that costs far less to check.
+    crops += [(axes, smaller) for axes, size in groups for smaller in _TINY if smaller < size]
+    crops += [(axes, smaller) for axes, size in groups for smaller in _fractions(size)]
+    for axes, smaller in crops:
+        yield (axes, smaller, False), partial(_cropped, source, axes, smaller, False)
+
+
+def other_halves(source: Source) -> Edits:
+    """The same for the ends of the axes, where all the values that matter may lie."""
+    for axes, size in _groups_to_shrink(source):
+        half = (size + 1) // 2
+        yield (axes, half, True), partial(_cropped, source, axes, half, True)
+
+
+def _groups_to_shrink(source: Source) -> list[tuple[tuple[Axis, ...], int]]:
+    shapes = _leaves(source)
+    return list(_axes(source, shapes)) if sum(map(math.prod, shapes.values())) > _READABLE else []
 
 
 def between(source: Source, axes: Sequence[Axis], smaller: int, from_end: bool) -> Iterator[Edit]:
@@ -76,7 +86,7 @@ def _axes(
                 yield axes, size
 
 
-def _smaller(size: int) -> list[int]:
+def _fractions(size: int) -> list[int]:
     least_factor = next((each for each in range(2, 12) if size % each == 0), 2)
-    sizes = {1, 2, 4, size // 8, size // least_factor, (size + 1) // 2}
-    return sorted(each for each in sizes if 0 < each < size)
+    sizes = {size // 8, size // least_factor, (size + 1) // 2}
+    return sorted(each for each in sizes if 0 < each < size and each not in _TINY)

@@ -80,6 +80,11 @@ class Hunt:
             return "no-local-culprit", None
         return status, attribution
 
+    def rehearse(self, search: Search) -> None:
+        """Start to attribute the best's nodes now. Their shapes and values make no difference."""
+        if self._uncut is None:
+            search.rehearse(partial(self._attribute_in, number=0))
+
     def is_confirmed(self, search: Search) -> bool:
         """Whether the search's best, as it stands, is the cause of the model's own failure."""
         return self._attribute(search).assessment.standing == "confirmed"

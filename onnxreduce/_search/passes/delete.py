@@ -20,6 +20,20 @@ def all_nodes(best: Candidate) -> list[int]:
     return best.topology.in_order(best.nodes)[::-1]
 
 
+def trim_ends(search: Search) -> None:
+    """Drop ever smaller chunks from both ends. Most faults lie in nodes that follow one another."""
+    size = len(main_nodes(search.best))
+    while size > 1:
+        size = (size + 1) // 2
+        ends = [slice(size), slice(-size, None)]
+        while ends and size < len(nodes := main_nodes(best := search.best)):
+            adopted = search.adopt_first(best.without(nodes[end]) for end in ends)
+            if adopted is None:
+                break
+            slice_to_failure(search)
+            ends = ends[adopted + 1 :]
+
+
 def delete_chunks(search: Search, order: _Order, most_chunks: int | None = None) -> None:
     """Delete ever smaller chunks, from the middle too, so what stays need not be connected."""
     size = len(order(search.best))

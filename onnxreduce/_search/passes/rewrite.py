@@ -5,18 +5,24 @@ from collections.abc import Hashable, Iterator
 from onnxreduce._search.search import Proposal, Search
 
 
-def rewrite(search: Search, kind: str) -> None:
-    refused: set[Hashable] = set()
-    offered: list[Hashable] = []
+def rewrite(search: Search, kind: str, ruled_out: set[Hashable] | None = None) -> None:
+    """`ruled_out` has the labels not to try, and gains those that were built and refused."""
+    ruled_out = set() if ruled_out is None else ruled_out
+    refused = set(ruled_out)
+    offered: list[tuple[Hashable, bool]] = []
     # Whatever the shapes and values, an error's message tells it from any other.
-    is_told_apart = search.failure.kind == "error" and kind in ("shapes", "values")
+    is_told_apart = search.failure.kind == "error" and kind in ("shapes", "other halves", "values")
 
     def proposals() -> Iterator[Proposal]:
         offered.clear()
         for label, build, controls in search.space.rewrites(search.best, kind):
             if label not in refused:
-                offered.append(label)
-                yield Proposal(build(), tuple if is_told_apart else controls)
+                offered.append((label, (candidate := build()) is not None))
+                yield Proposal(candidate, tuple if is_told_apart else controls)
 
-    while (adopted := search.adopt_first(proposals())) is not None:
-        refused.update(offered[:adopted])
+    while True:
+        adopted = search.adopt_first(proposals(), likely_first=True)
+        refused.update(label for label, _ in offered[:adopted])
+        ruled_out.update(label for label, is_built in offered[:adopted] if is_built)
+        if adopted is None:
+            return
