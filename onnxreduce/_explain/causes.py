@@ -42,7 +42,9 @@ def diagnose_session(
     if not (evidence := judge.failing_evidence(job, sought, 1)):
         is_flaky, evidence = True, judge.failing_evidence(job, sought, 4 * judge.repeats - 1)
     if not (evidence and (failure := sought.find(evidence.observation))):
-        return Diagnosis(verdict="unknown", summary="It failed once, and then never again.")
+        return Diagnosis(
+            verdict="unknown", summary="The model failed once, and not again when it was rerun."
+        )
     if directory is not None:
         directory.mkdir(parents=True, exist_ok=True)
     source = session.sides.source(case)
@@ -80,7 +82,7 @@ def _attempt(name: str, lab: Lab) -> Answer | None:
         return run(lab)
     except (OnnxReduceError, Uncarvable) as error:
         reason = lab.session.scheduler.budget.spent or type(error).__name__
-        answer = question.answer("untested", f"It could not finish ({reason}).")
+        answer = question.answer("untested", f"The experiment could not finish ({reason}).")
         return replace(answer, is_finished=False)
 
 
@@ -97,14 +99,14 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
         findings = [e.finding or e.experiment.evidence for e in causes if e.cause == verdict]
         summary = " ".join(findings[:2])
         if verdict == "runtime-bug" and (doubt := _not_ruled_out(lab, answers)):
-            return "unknown", f"{summary} But {doubt}, so it may be no bug."
+            return "unknown", f"{summary} But {doubt}, so this may not be a bug."
         if verdict == "runtime-bug":
             summary = " ".join([summary, *_of_the_switches(answers, summary)])
         return verdict, summary
     if lab.failure.rounding:
-        return "precision-loss", "Rounding in the precisions in use explains an error of this size."
+        return "precision-loss", "Rounding at the precisions in use explains an error of this size."
     if lab.is_mismatch and not lab.failure.rounding_untested:
-        summary = "The error is beyond what rounding explains, but no experiment found its cause."
+        summary = "The error is larger than rounding explains, but no experiment found its cause."
         return "unknown", summary
     return "unknown", "No experiment found the cause."
 

@@ -19,7 +19,7 @@ from onnxreduce._session.first_check import RANDOM_INPUTS
 def diagnosis_of_a_conversion(loss: Loss, inputs_generated: bool) -> Diagnosis:
     comparison = loss.comparison
     if not comparison.ranking:
-        summary = "No place between matched tensors explains the loss, so none can be named."
+        summary = "The accuracy loss could not be traced to any one part of the model."
         return Diagnosis(verdict="unknown", summary=summary)
     damage, effect = comparison.ranking[0]
     nodes = comparison.case.model.graph.node
@@ -34,7 +34,11 @@ def diagnosis_of_a_conversion(loss: Loss, inputs_generated: bool) -> Diagnosis:
     if inputs_generated:
         return Diagnosis(verdict="unknown", summary=" ".join([*sentences, RANDOM_INPUTS]))
     is_quantised = any(each.op_type in ops.QDQ for each in protos.walk(own))
-    advice = "Calibrate it anew, or leave it in float." if is_quantised else "Keep it in FP32."
+    advice = (
+        "Recalibrate that part, or leave it in float."
+        if is_quantised
+        else "Keep that part in FP32."
+    )
     is_broken = is_quantised and damage.error > BROKEN_PLACE
     summary = " ".join([*sentences, advice])
     return Diagnosis(verdict="model-problem" if is_broken else "precision-loss", summary=summary)
@@ -52,7 +56,10 @@ def _what_happens(twins: Twins, damage: Damage, nodes: list[NodeProto]) -> Itera
     else:
         yield f"{meant}, and it comes out with NaN or Inf."
     if any(each.op_type.startswith(("QLinear", "QGemm")) for each in nodes):
-        yield "Integer tensors have no match, so it cannot be narrowed further; Q/DQ form could be."
+        yield (
+            "Integer tensors have no counterpart in the float model, so this cannot be narrowed "
+            "further. A model in Q/DQ form could be."
+        )
         return
     for node in (each for each in nodes if each.op_type == "DequantizeLinear"):
         scale = twins.converted.value(node.input[1])

@@ -70,7 +70,7 @@ class Metric:
         compares = options.convert or not options.build_only
         random = random_tensors(self.sides.source(case)) if compares else set()
         if skipped := sorted(random.intersection(options.outputs or outputs)):
-            return [f"Not compared, as random operators feed them: {quoted(skipped)}."]
+            return [f"Not compared, because random operators feed them: {quoted(skipped)}."]
         return []
 
     def criteria(self, case: Case, expected: Tensors) -> dict[str, Criterion]:

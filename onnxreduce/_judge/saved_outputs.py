@@ -78,10 +78,10 @@ class SavedOutputs(Reference):
             f"{difference.output!r}: {difference.message}."
         )
         if on_target.passed:
-            return f"{fact} The target agrees with them, so choose another --reference."
+            return f"{fact} The target agrees with --expected, so choose another --reference."
         return (
-            f"{fact} So the export is at fault, unless they were saved for other inputs. "
-            f"{self._first_to_differ(case)}"
+            f"{fact} So the export is at fault, unless the expected outputs were saved for other "
+            f"inputs. {self._first_to_differ(case)}"
         )
 
     def _first_to_differ(self, case: Case) -> str:

@@ -116,7 +116,11 @@ class Verdict:
         if self.passes:
             return "the failure is gone" if self.sought else "it passes"
         if self.fails:
-            return "it fails too" if self.sought else "it fails"
+            return "the model still fails" if self.sought else "it fails"
         if self.seen.unresolved:
-            return f"it could not be checked ({self.seen.unresolved.partition(':')[0]})"
-        return "it fails in another way" if self.seen.failures else "the reference cannot run it"
+            return f"the model could not be checked ({self.seen.unresolved.partition(':')[0]})"
+        return (
+            "the model fails in another way"
+            if self.seen.failures
+            else "the reference cannot run it"
+        )

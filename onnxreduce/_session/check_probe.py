@@ -44,9 +44,10 @@ class CheckProbe:
         self._needs_this_model = True
         if failures and self._passing_cut(self._judge.sides.source(whole)) is None:
             raise SetupError(
-                "The check fails on a trivial one-node model too, and on single nodes of yours, so "
-                f"it cannot tell what matters. It said: {seen.failures[0].message}\n"
-                "Fix the check, or narrow it with --fail-regex or --fail-code."
+                "Your check fails on a trivial one-node model too, and on single nodes of yours, "
+                "so it cannot show which nodes matter. The check said: "
+                f"{seen.failures[0].message}\nFix the check, or narrow it with --fail-regex or "
+                "--fail-code."
             )
 
     def bears_rewrites(self, source: Source) -> bool:
@@ -55,8 +56,9 @@ class CheckProbe:
             self._bears_rewrites = not (self._needs_this_model or self._holds_saved_values(source))
         if not self._bears_rewrites:
             self._note(
-                "The check fails on any model that computes something else, as one with saved "
-                "values does. So nodes were only cut away, and shapes and values stay."
+                "Your check fails on any model that computes different values, as a check "
+                "against saved outputs does. So nodes were only removed, and shapes and values "
+                "were left unchanged."
             )
         return self._bears_rewrites
 

@@ -25,7 +25,7 @@ from onnxreduce._session.unsuitable_settings import require_suitable_settings
 
 RANDOM_INPUTS = (
     "The inputs were random, and may lie outside the range that the model was converted for. Try "
-    "real ones with --inputs before you change it."
+    "real ones with --inputs before you change the model."
 )
 
 
@@ -140,26 +140,27 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
         if not (on_tensorrt and (is_unsupported(rejection) or options.reference == TRT)):
             raise session.samples.refusal(
                 f"The reference, {name}, cannot run this model on these inputs: "
-                f"{rejection.strip()}\n"
-                "Fix the model or the inputs, or choose another --reference: tensorrt takes "
-                "plugins. --build-only and --check need none.",
+                f"{rejection.strip()}\nFix the model or the inputs, or choose another --reference "
+                "(tensorrt can load plugins). --build-only and --check need no reference.",
                 InputError if is_unsupported(rejection) else BadModel,
             )
         refusal = f"The reference, {name}, cannot run this model"
-        session.note(f"{refusal}, so cuts rest on inferred shapes.")
+        session.note(f"{refusal}, so the reduction relies on inferred shapes.")
     # A repro's right output may well be all NaN, or empty.
     if seen.void and isinstance(case, Derived) and case in session.cases:
         size = session.further.description(case)
-        session.note(f"The result at {size} does not count, as {seen.void}.")
+        session.note(f"The result at {size} does not count, because {seen.void}.")
     elif seen.void and case in session.cases and session.purpose != "replay":
         session.void_cases.add(case)
         if len(session.void_cases) == len(session.samples_only):
             raise session.samples.refusal(
-                f"Nothing can be compared, as {seen.void}. Give other inputs, make an output of a "
-                "tensor that has values, or use --build-only to see only whether it builds.",
+                f"Nothing can be compared, because {seen.void}. Give other inputs, mark a tensor "
+                "that has values as an output, or use --build-only to see only whether it builds.",
                 BadModel,
             )
-        session.note(f"Sample {session.cases.index(case) + 1} compares nothing, as {seen.void}.")
+        session.note(
+            f"Sample {session.cases.index(case) + 1} was not compared, because {seen.void}."
+        )
     if seen.stand_in:
         session.note(
             f"ONNX Runtime lacks a kernel for this model, so the reference is {seen.stand_in}."
@@ -173,8 +174,8 @@ def require_verdict(session: Session, verdict: Verdict) -> None:
     if seen.forgiven:
         session.note(
             f"The error of {quoted(seen.forgiven)} is over the default limit, but it is below "
-            f"{HARMLESS_ROUNDING:.0%} and rounding can explain it. "
-            "--atol and --rtol set a firm limit."
+            f"{HARMLESS_ROUNDING:.0%} and rounding can explain it. To enforce a limit, use --atol "
+            "and --rtol."
         )
     if seen.failures and case in session.cases:
         require_suitable_settings(session.judge, case, seen.failures[0])
@@ -211,10 +212,13 @@ def _notes_on(loss: Loss, inputs_generated: bool) -> Iterator[str]:
     yield wording.conversion(loss.figures)
     outputs = protos.names(comparison.case.model.graph.output)
     if unmatched := [name for name in outputs if name not in comparison.expected]:
-        yield f"Not compared, as the float model has no such output: {quoted(unmatched)}."
+        yield f"Not compared, because the float model has no such output: {quoted(unmatched)}."
     if not loss.failures:
         if names := [node.name for node in comparison.near_ties]:
-            yield f"Ordinary noise flips a near tie at {quoted(names)}. What that moves is excused."
+            yield (
+                f"Ordinary noise flips a near tie at {quoted(names)}. Differences that this "
+                "causes do not count as failures."
+            )
         return
     if inputs_generated:
         yield RANDOM_INPUTS

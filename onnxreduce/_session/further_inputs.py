@@ -70,17 +70,21 @@ class FurtherInputs:
 
     def tried(self, verdict: Verdict, judged: Callable[[Case], Verdict]) -> list[str]:
         """Notes on the sizes that were tried, and if the verdict is a failure, on each's own."""
-        notes = [f"It was not tried at {at}, where {why}." for at, why in self.left_out.items()]
+        notes = [
+            f"The model was not tested at {at}, where {why}." for at, why in self.left_out.items()
+        ]
         failing, failure = verdict.sample, verdict.failure
         if not self.sizes or (failure and failing.profile and failure.stage in BUILD_STAGES):
             return notes  # That engine is the same for all.
         if failure is None:
-            return [*notes, f"It was tried at {self._labels([self._first, *self.sizes])}."]
+            return [*notes, f"The model was tested at {self._labels([self._first, *self.sizes])}."]
         words = {False: "fails", True: "passes", None: "could not be checked"}
         by_answer: dict[bool | None, list[Case]] = {answer: [] for answer in words}
         for case in (self._first if failing in self.sizes else failing, *self.sizes):
             by_answer[(verdict if case is failing else judged(case)).answer].append(case)
-        sentences = (f"It {words[e]} at {self._labels(at)}." for e, at in by_answer.items() if at)
+        sentences = (
+            f"The model {words[e]} at {self._labels(at)}." for e, at in by_answer.items() if at
+        )
         return [*notes, " ".join(sentences)]
 
     def _at(self, shapes: Shapes) -> _Attempts:

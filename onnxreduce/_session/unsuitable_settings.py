@@ -41,7 +41,7 @@ def require_two_sides(sides: Sides, case: Case) -> list[str]:
             "another release with --reference-python."
         )
     fact = f"The reference is the same {own['runtime']} in FP32"
-    return [f"{fact}, so a fault that FP32 has too is not seen."]
+    return [f"{fact}, so a fault that also occurs in FP32 will be missed."]
 
 
 def require_frozen_inputs(names: Sequence[str], samples: Samples) -> None:
@@ -79,9 +79,9 @@ def require_suitable_settings(judge: Judge, case: Case, failure: Failure) -> Non
         corner = {name: getattr(each, bound) for name, each in case.profile.items()}
         shapes = " ".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in corner.items())
         raise InputError(
-            f"The profile contradicts the model, so this is no bug of TensorRT. ONNX Runtime too "
-            f"refuses --{bound}-shapes {shapes}: {reason}\n"
-            "Narrow the profile, or export the model with that dimension dynamic throughout."
+            "The profile contradicts the model, so this is not a TensorRT bug. ONNX Runtime also "
+            f"refuses --{bound}-shapes {shapes}: {reason}\nNarrow the profile, or export the "
+            "model with that dimension dynamic throughout."
         )
     if flags := _missing_flags(judge, case, failure):
         spelled = " ".join(f"--{each}" for each in flags)

@@ -44,9 +44,11 @@ def why_not_to_share(result: Result) -> str:
     if "anonymize" in result.unfinished:
         return f"Anonymising did not finish, {withheld}"
     if result.status != "reduced" and len(result.nodes) >= result.original_nodes:
-        return f"The model stays whole, {withheld}"
+        return f"The model was not reduced, {withheld}"
     if result.needs_timing_cache:
-        return f"The repro needs a timing cache, which tells of your whole model, {withheld}"
+        return (
+            f"The repro needs a timing cache, which reveals details of your whole model, {withheld}"
+        )
     return ""
 
 

@@ -55,8 +55,8 @@ def publish_conversion(session: RunSession, loss: Loss) -> Result:
     """Write the worst place if the target shows its damage, or else the whole model."""
     if session.options.anonymize:
         raise InputError(
-            "The conversion is at fault, so there is nothing to post, and its damage lies in your "
-            "own values. Leave --anonymize out to see where."
+            "The conversion is at fault, so there is nothing to post. The accuracy loss depends "
+            "on your real values: run without --anonymize to see where it happens."
         )
     assert session.float_model is not None
     sides, whole, draft = session.sides, loss.comparison.case, session.folder.new_draft()
@@ -119,9 +119,14 @@ def _verified(judge: Judge, pair: _Pair, draft: Path) -> Evidence | None:
 
 def _attributed(result: Result, loss: Loss, damage: Damage, effect: float) -> Result:
     whole, rest = loss.figures.conversion_error, loss.comparison.error_without(damage)
-    summary = f"Put into the float model, its error alone gives the output {wording.error(effect)}."
+    summary = (
+        "Fed into the float model, these nodes' error alone gives the output "
+        f"{wording.error(effect)}."
+    )
     if rest is not None and whole:
-        summary += f" Taken out of the converted one, it leaves {rest:.2g} of {whole:.2g}."
+        summary += (
+            f" Removing that error from the converted model leaves {rest:.2g} of {whole:.2g}."
+        )
     # Independent errors add up in their squares.
     share = None if not whole else 1.0 if effect >= whole else round((effect / whole) ** 2, 3)
     is_missed = rest is not None and bool(whole) and rest <= (1 - TELLING_SHARE) * (whole or 0)

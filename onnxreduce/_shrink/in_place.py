@@ -38,13 +38,20 @@ from onnxreduce._shrink.taps import Local, NoEvidence, Taps
 _MOST_TAPPED_SITES = 32
 _MOST_PAIRED_SITES = 8
 
-_IS_RIGHT = Assessment("refuted", "In the original, its nodes give the right values.")
-_REACHES_NOTHING = Assessment("refuted", "In the original, its wrong values reach no wrong output.")
-_IS_CANCELLED = Assessment("refuted", "In the original, a like error cancels its own.")
-_IS_NOT_MISSED = Assessment("refuted", "The original has the same error when its values are right.")
+_IS_RIGHT = Assessment("refuted", "In the original model, these nodes give the right values.")
+_REACHES_NOTHING = Assessment(
+    "refuted", "In the original model, these nodes' wrong values do not reach a wrong output."
+)
+_IS_CANCELLED = Assessment(
+    "refuted", "In the original model, a similar error cancels these nodes' error."
+)
+_IS_NOT_MISSED = Assessment(
+    "refuted", "The original model has the same error even when these nodes' values are corrected."
+)
 _CANNOT_BE_PUT_RIGHT = Assessment(
     "inconclusive",
-    "Its nodes explain part of the error, but the original did not run with their right values.",
+    "These nodes explain part of the error, but the original model did not run with their values "
+    "corrected.",
 )
 
 
@@ -103,8 +110,12 @@ def _of_an_unwritten_output(
     """It takes no look inside, for which more outputs would change which ones are written."""
     lost = (each.output or "" for each in original.observation.failures if each.kind == "unwritten")
     if sites[0].isdisjoint(map(source.topology.producer.get, lost)):
-        return Assessment("refuted", "The original writes all that these nodes give it.")
-    return Assessment("confirmed", "The original never writes the output of these nodes either.")
+        return Assessment(
+            "refuted", "The original model writes every output that these nodes produce."
+        )
+    return Assessment(
+        "confirmed", "The original model never writes the output of these nodes either."
+    )
 
 
 class _Test:
@@ -122,7 +133,7 @@ class _Test:
     def assess(self, places: Sequence[frozenset[int]]) -> Assessment:
         own, *others = map(self._taps.site, places[:_MOST_TAPPED_SITES])
         if not own.outputs:
-            return Assessment("refuted", "Its nodes feed no output.")
+            return Assessment("refuted", "These nodes feed no output.")
         if not self._errors:
             return _REACHES_NOTHING
         lean = self._taps.without_inner_outputs(own)
@@ -155,13 +166,19 @@ class _Test:
     ) -> Assessment:
         error, move = self._most_moved(*map(self._taps.rest, (own.actual, own.expected)))
         if own.failure is None:
-            faint = Assessment("doubtful", "In the original, these nodes only round otherwise.")
+            faint = Assessment(
+                "doubtful", "In the original model, these nodes differ only by rounding."
+            )
             return _IS_RIGHT if size(move) < CLOSE_MOVE else faint
         if size(move) < NEGLIGIBLE_MOVE:
             return _REACHES_NOTHING
         drift, own_move = error.drift(seen), move
         if drift is not None and size(drift - move) <= CLOSE_MOVE * size(move):
-            return Assessment("refuted", "In the original, it shows only with extra outputs.")
+            return Assessment(
+                "refuted",
+                "In the original model, this fault appears only when extra tensors are marked as "
+                "outputs.",
+            )
         if size(error.vector - move) > NEGLIGIBLE_MOVE:
             moves = [error.move(outputs) for outputs in self._with_like_errors(own, others)]
             if any(each is not None and size(each) < NEGLIGIBLE_MOVE for each in moves):
@@ -172,15 +189,22 @@ class _Test:
         if drift is not None and _may_account_for(drift, own_move, move):
             if others:
                 raise NoEvidence("extra outputs may have set off several sites")
-            return Assessment("doubtful", "In the original, extra outputs may have set it off.")
+            return Assessment(
+                "doubtful",
+                "In the original model, the extra outputs marked for this test may have "
+                "triggered the fault.",
+            )
         finding, share = _wrong_in_place(own.failure, others), _share(error, move)
         tested = [bool(each.failure) for each in others]
         if not _holds(error.vector, move, *HELD_IN_PLACE):
-            reach = "But in the reference, those wrong values move the output in another way."
+            reach = (
+                "But when those wrong values are fed into the reference, its output changes in a "
+                "different way."
+            )
             return Assessment("doubtful", f"{finding} {reach}", share, tested)
         # Other sites count for this one only if the extra outputs set none of them off.
         credited = move if error.recurs_in(seen) else own_move
-        reach = f"That causes {share:.0%} of the original's error."
+        reach = f"That causes {share:.0%} of the original model's error."
         confirmed = Assessment("confirmed", f"{finding} {reach}", share, tested)
         return self._objection(own, error, credited) or confirmed
 
@@ -228,13 +252,16 @@ class _Test:
         together = self._with_like_errors(own, others)
         if not all(spoils(whole, self._original.expected, each) for each in together):
             return _IS_CANCELLED
-        reach = "In the reference, those wrong values alone make an output wrong."
+        reach = "Fed into the reference, those wrong values alone make an output wrong."
         evidence = f"{_wrong_in_place(own.failure, others)} {reach}"
         return Assessment("confirmed", evidence, None, [bool(each.failure) for each in others])
 
     def _from_a_cut(self, own: Local) -> Assessment:
         """With no look inside the original, the nodes must predict its error by themselves."""
-        changed = "Extra outputs change the original's error, so the nodes were run by themselves."
+        changed = (
+            "Marking extra outputs changes the original model's error, so these nodes were run "
+            "by themselves."
+        )
         if own.failure is None:
             return Assessment("doubtful", f"{changed} On their real inputs they did not fail.")
         error, move = self._most_moved(self._taps.rest(own.actual), self._original.expected)
@@ -242,8 +269,10 @@ class _Test:
             return _REACHES_NOTHING
         # A cut may have set this fault off, so the error must hold all of its move, and no more.
         share, is_it = _share(error, move), _holds(error.vector, move, *HELD_FROM_A_CUT)
-        reach = f"cause {share:.0%} of the output's error" if is_it else "do not give that error"
-        evidence = f"{changed} In the reference, their wrong values {reach}."
+        reach = (
+            f"cause {share:.0%} of the output's error" if is_it else "do not reproduce that error"
+        )
+        evidence = f"{changed} Fed into the reference, their wrong values {reach}."
         if not is_it:
             return Assessment("doubtful", evidence)
         return self._objection(own, error, move) or Assessment("confirmed", evidence, share)
@@ -297,4 +326,4 @@ def _wrong_in_place(failure: Failure, others: Sequence[Local]) -> str:
     if failure.kind == "values" and failure.difference:
         amount = f"relative L2 error {failure.difference.rel_l2:.2g}"
     more = f", and so is the same pattern in {count(wrong, 'other place')}" if wrong else ""
-    return f"Inside the original, the result of these nodes is wrong too ({amount}){more}."
+    return f"Inside the original model, the result of these nodes is also wrong ({amount}){more}."

@@ -97,4 +97,4 @@ def _cut_out(faults: Faults, fault: Fault) -> None:
 
 def _note_repeat(session: RunSession, names: list[str]) -> None:
     where = "elsewhere" if session.options.anonymize else f"at: {quoted(names)}"
-    session.note(f"A fault that already has a repro shows again {where}.")
+    session.note(f"A fault that already has a repro also occurs {where}.")

@@ -58,9 +58,12 @@ class _Reduction:
             self._status, self._attribution = self._hunt.run(search)
             self._unfinished.remove("search")
             if self._hunt.is_stuck:
-                self._notes = ["No smaller model was found that shows the original's own failure."]
+                self._notes = ["No smaller model was found that has the original model's failure."]
             elif self._status == "partial":
-                self._notes = ["Checks were too erratic to finish. A higher --repeats may help."]
+                self._notes = [
+                    "The failure was too intermittent to finish reducing. A higher --repeats may "
+                    "help."
+                ]
             if self._unfinished and self._status != "no-local-culprit":
                 # In a fork, since a check that does not hold up would undo the search's steps too.
                 with search.fork() as fork:
@@ -89,11 +92,13 @@ class _Reduction:
             elif len(search.steps) > 1:
                 search.rewind(len(search.steps) - 1)
                 self._status = "partial"
-                self._notes = ["A smaller model failed, but not again in a fresh process."]
+                self._notes = [
+                    "A smaller model failed during the search, but not when rerun in a new process."
+                ]
             else:
                 rate = f"{verdict.failed_builds} of {verdict.builds} builds"
                 result = self._session.result(fault.directory)
-                note = f"The model failed in {rate}: too rarely to reduce."
+                note = f"The model failed in {rate}, which is too rare to reduce."
                 fault.result = replace(result, notes=(*result.notes, note))
                 return None
 
@@ -120,7 +125,9 @@ class _Reduction:
         notes = [*result.notes, *self._hunt.notes, *self._notes]
         if unchecked := unchecked_removals(self._search) if is_reduced else 0:
             nodes = f"{unchecked} of its nodes"
-            notes.append(f"It could not be checked without {nodes}, which may be needless.")
+            notes.append(
+                f"The repro could not be checked without {nodes}, which may not be needed."
+            )
         if attribution:
             result = self._attributed(result, attribution)
             is_refuted = self._hunt.is_stuck or attribution.assessment.standing == "refuted"
@@ -148,7 +155,9 @@ class _Reduction:
         if has_as_many and attribution.site == attribution.host.nodes:
             if self._status == "reduced":
                 return result  # The model is its own repro, so there is nothing to attribute.
-            evidence = AttributionEvidence("No node could be removed, so none is known to blame.")
+            evidence = AttributionEvidence(
+                "No node could be removed, so the failure has not been narrowed down."
+            )
             return with_attribution(result, evidence, is_confirmed=False)
         tested = itertools.zip_longest(attribution.others, assessment.wrong_sites)
         sites = (OtherSite(tuple(nodes[i].name for i in sorted(e)), wrong) for e, wrong in tested)

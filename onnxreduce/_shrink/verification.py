@@ -63,8 +63,8 @@ def verified(fault: Fault, judge: Judge, case: Case, status: Status) -> tuple[Ve
         may_pin = not is_renamed and (is_last_resort or not fault.session.options.anonymize)
         if failed < builds and may_pin and (pinned := _pinned(judge, job, search.sought, cache)):
             return counted(pinned), (
-                f"It depends on the tactics. With no timing cache it failed in {failed} of "
-                f"{builds} builds, and with {TIMING_CACHE} in {_PINNED_BUILDS} of "
+                "The failure depends on the tactics. With no timing cache the repro failed in "
+                f"{failed} of {builds} builds, and with {TIMING_CACHE} in {_PINNED_BUILDS} of "
                 f"{_PINNED_BUILDS}. That file works only on this GPU model and release, and holds "
                 "timings and kernels for the original's layers too."
             )

@@ -51,7 +51,7 @@ def test_a_partial_explanation_that_cannot_be_tested_is_inconclusive(tmp_path, m
     monkeypatch.setattr(Taps, "rest_on_target", lambda *_: {})
     result = reduced(generate(3372).network, tmp_path)
     assert result.attribution == "inconclusive"
-    assert "did not run with their right values" in result.attribution_evidence.summary
+    assert "did not run with their values corrected" in result.attribution_evidence.summary
 
 
 THREE_SITES = parsed(

@@ -190,4 +190,4 @@ def test_what_the_float_model_lacks_is_named(tmp_path):
     text = "g (float[N,4] x) => (float[N,4] y, float[N,4] more) { y = Neg(x) more = Abs(x) }"
     found = against(original, Network(parsed(text).model, None), tmp_path, onnxreduce.check)
     assert not found.fails and "no such output: 'more'" in found.notes[-1]
-    assert any("not tried at 'x' [2, 4]" in each for each in found.notes)
+    assert any("not tested at 'x' [2, 4]" in each for each in found.notes)

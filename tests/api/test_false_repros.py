@@ -33,7 +33,7 @@ def test_a_fault_that_a_cut_sets_off_is_set_aside(tmp_path, outputs, rest):
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, target="onnxruntime")
     assert operators(tmp_path) == ["Transpose", "MatMul"]
     assert result.minimal and all(each.verified for each in result.diagnosis.workarounds)
-    assert any("does not meet" in note for note in result.notes)
+    assert any("is not what makes the original" in note for note in result.notes)
     assert [each.nodes for each in result.other_failures] == [2]
 
 
@@ -82,7 +82,7 @@ def test_a_stop_before_the_search_ends_sets_it_aside_too(tmp_path):
     result = onnxreduce.reduce(net.model, net.inputs, progress=progress, stop=stop, **options)
     assert result.status == "partial" and result.verified
     assert {"Transpose", "MatMul"} <= set(operators(tmp_path))
-    assert any("does not meet" in note for note in result.notes)
+    assert any("is not what makes the original" in note for note in result.notes)
     onnxreduce.reduce(net.model, net.inputs, **options)
     assert operators(tmp_path) == ["Transpose", "MatMul"]
 
@@ -163,7 +163,7 @@ def test_bodies_that_use_the_same_names_are_told_apart(tmp_path):
     options = {"check": real_in_a_body_or_fused, "output_dir": tmp_path}
     result = onnxreduce.reduce(net.model, net.inputs, **options)
     assert operators(tmp_path) == ["Sin", "Exp"]
-    assert not any("does not meet" in note for note in result.notes)
+    assert not any("is not what makes the original" in note for note in result.notes)
 
 
 @ort_faults

@@ -134,7 +134,7 @@ def test_awkward_bindings_agree_with_the_reference(text, inputs):
 @rtx_faults
 def test_a_fault_that_needs_a_batch_of_2_is_found_with_no_shape_given():
     notes = onnxreduce.check(fixture("segformer_block").model).notes
-    assert "It fails at 'x' [2, 3, 64, 64]. It passes at 'x' [1, 3, 64, 64]." in notes
+    assert "The model fails at 'x' [2, 3, 64, 64]. The model passes at 'x' [1, 3, 64, 64]." in notes
 
 
 @rtx_faults

@@ -16,7 +16,10 @@ def test_a_fault_at_a_batch_of_2_is_found_and_the_report_says_so(classic, tmp_pa
     options = {"repeats": 1, "keep_values": True, "diagnose": False}
     onnxreduce.reduce(WRONG_AT_2, output_dir=tmp_path / "out", **options)
     assert operators(tmp_path / "out") == ["Abs"]
-    assert "It fails at 'x' [2, 4]. It passes at 'x' [1, 4]." in report(tmp_path / "out")["notes"]
+    assert (
+        "The model fails at 'x' [2, 4]. The model passes at 'x' [1, 4]."
+        in report(tmp_path / "out")["notes"]
+    )
     assert not onnxreduce.check(WRONG_AT_2, repeats=1, input_shapes={"x": [1, 4]}).fails
 
 
@@ -24,11 +27,14 @@ def test_the_corners_of_a_profile_share_one_engine(classic):
     builds = classic("10")
     profile = {f"{bound}_shapes": {"x": [n, 4]} for bound, n in zip(BOUNDS, (1, 3, 5), strict=True)}
     found = onnxreduce.check(WRONG_AT_2, **profile)
-    assert "It fails at 'x' [3, 4] and at 'x' [5, 4]. It passes at 'x' [1, 4]." in found.notes
+    assert (
+        "The model fails at 'x' [3, 4] and at 'x' [5, 4]. The model passes at 'x' [1, 4]."
+        in found.notes
+    )
     assert sum("Abs" in each["nodes"] for each in builds()) == 1
 
 
 def test_a_size_that_the_model_cannot_take_is_left_out_with_a_note():
     text = "g (float[N,4] x) => (float[4] y) <int64[1] s = {4}> { y = Reshape(x, s) }"
     found = onnxreduce.check(parsed(text).model, target="onnxruntime")
-    assert not found.fails and "It was not tried at 'x' [2, 4]" in found.notes[-1]
+    assert not found.fails and "The model was not tested at 'x' [2, 4]" in found.notes[-1]

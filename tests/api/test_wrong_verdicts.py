@@ -94,7 +94,9 @@ def test_nan_that_the_model_makes_is_its_own_problem(tmp_path):
         x=[[0.5, 2, -0.5, 0.1]] * 4,
     )
     found = reduce(net, tmp_path, **ON_THE_EVALUATOR).diagnosis
-    assert found.verdict == "model-problem" and "With numbers in their place" in found.summary
+    assert (
+        found.verdict == "model-problem" and "With finite numbers in their place" in found.summary
+    )
 
 
 def test_a_reference_that_is_the_less_exact_side_is_no_bug(tmp_path):

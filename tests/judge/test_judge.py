@@ -26,9 +26,9 @@ def saved(metric):
         (stops("error"), None, False, "it fails"),
         (stops("crash", "SIGSEGV"), None, False, "it fails"),
         (stops("hang"), None, False, "it fails"),
-        (stops("memory"), None, None, "it could not be checked (memory)"),
-        (stops("lost"), None, None, "it could not be checked (lost)"),
-        (WRONG, stops("memory"), None, "it could not be checked (memory)"),
+        (stops("memory"), None, None, "the model could not be checked (memory)"),
+        (stops("lost"), None, None, "the model could not be checked (lost)"),
+        (WRONG, stops("memory"), None, "the model could not be checked (memory)"),
         (gives(RIGHT), stops("error"), None, "the reference cannot run it"),
     ],
 )

@@ -28,7 +28,7 @@ def test_on_rtx_a_switch_that_needs_the_missing_gpu_is_not_ruled_out(monkeypatch
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     found, tried = diagnosis(fixture("qdq_deconv1d"), **BUILD_ONLY)
     assert len(tried.data["tried"]) == 11 and "not be checked with '-quantize_ppg" in tried.evidence
-    assert tried.outcome == "untested" and "No switch" not in found.summary
+    assert tried.outcome == "untested" and "No compiler switch" not in found.summary
 
 
 @rtx_faults
@@ -52,7 +52,7 @@ def test_the_report_opens_with_the_pass_and_other_operators_are_the_same_fault(c
     assert title.endswith("(compiler pass reshape_ppg)") and "-reshape_ppg=off" in opening
     assert not any("build_route" in each for each in builds())
     assert experiment(result, "inside").data["nodes"] == ["n2"]
-    assert "1 give or feed a tensor" in experiment(result, "inside").evidence
+    assert "1 produce or feed a tensor" in experiment(result, "inside").evidence
     assert run_script(result.directory).returncode == 1
 
     task = SimpleNamespace(job=SimpleNamespace(name="a"), batch=tmp_path)
@@ -75,7 +75,7 @@ def test_on_11_the_builders_own_list_is_searched_past_a_switch_that_breaks_the_b
 @pytest.mark.parametrize(
     ("release", "variables", "outcome", "says"),
     [
-        ("10", {}, "ruled-out", "with the 5 that were tried. The compiler ignored 7."),
+        ("10", {}, "ruled-out", "were tried (5). The compiler ignored 7 of the"),
         ("10", {"DEAF": "1"}, "untested", "reads none from __LUNOWUD"),
     ],
 )
@@ -83,7 +83,9 @@ def test_only_a_switch_that_was_taken_is_evidence(classic, release, variables, o
     classic(release, **variables)
     found, tried = diagnosis(chain("Abs"))
     assert tried.outcome == outcome and says in tried.evidence
-    assert ("No switch of the compiler cures it" in found.summary) == (outcome == "ruled-out")
+    assert ("No compiler switch makes the failure go away" in found.summary) == (
+        outcome == "ruled-out"
+    )
 
 
 def test_the_users_own_variable_stays_on_and_goes_into_the_repro(classic, tmp_path, monkeypatch):

@@ -33,9 +33,10 @@ def test_a_switch_cures_a_builders_error(tmp_path):
 @rtx_faults
 def test_a_fault_that_no_switch_cures_says_so(tmp_path):
     result = reduce(fixture("gridsample_linear"), tmp_path)
-    assert "No switch of the compiler cures it. It still fails with the 12" in read(
-        result.directory
-    )
+    assert (
+        "No compiler switch makes the failure go away. "
+        "The model still fails with the switches that were tried (12)"
+    ) in read(result.directory)
 
 
 @weak_typing

@@ -182,7 +182,7 @@ def test_a_wrong_tactic_is_pinned_by_a_cache_that_the_bundle_loads(classic, tmp_
     builds = classic("10", ODDS=str(odds))
     result = reduce(chain("Exp", "Sin", "Neg"), tmp_path, keep_values=True)
     assert [node.op_type for node in result.nodes] == ["Sin"] and result.needs_timing_cache
-    assert result.attribution == "confirmed" and "It depends on the tactics" in read(
+    assert result.attribution == "confirmed" and "failure depends on the tactics" in read(
         result.directory
     )
     assert experiment(result, "rebuilds").outcome == "confirmed"

@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxreduce._explain.lab import Answer, Lab, OtherCause, Setting
 
-QUESTION = OtherCause("calibration", "Does it come from the INT8 calibration?")
+QUESTION = OtherCause("calibration", "Does the error come from the INT8 calibration?")
 _NO_INT8 = Setting("Build without INT8.", {"calibration_cache": None})
 _LARGEST_STEP = 127
 
@@ -16,8 +16,9 @@ def run(lab: Lab) -> Answer | None:
     verdict = lab.ask(**_NO_INT8.settings)
     if verdict.fails and lab.failure.rounding:
         evidence = (
-            "The cache's scales could explain an error of this size, but it fails without INT8 "
-            "too. They may hide a fault: run it again without --int8 and the cache."
+            "The cache's scales could explain an error of this size, but the model also fails "
+            "without INT8. The scales may hide a fault, so run again without --int8 and the "
+            "cache."
         )
         return QUESTION.answer("untested", evidence, "unknown")
     if not verdict.passes:

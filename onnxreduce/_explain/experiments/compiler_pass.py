@@ -11,7 +11,7 @@ from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Answer, Lab, Question, Setting
 from onnxreduce._judge.verdict import Evidence, Job, Verdict
 
-QUESTION = Question(routes.EXPERIMENT, "Does a switch of TensorRT's compiler cure it?")
+QUESTION = Question(routes.EXPERIMENT, "Does a TensorRT compiler switch make the failure go away?")
 _MOST_GROUPS = 24
 # Only a compiler that reads the variable objects to this value.
 _PROBE = "-reshape_ppg=probe"
@@ -30,7 +30,7 @@ def run(lab: Lab) -> Answer | None:
     # With tactics timed anew, it may pass with no switch at all.
     may_vary = lab.sides.times_tactics or lab.is_flaky
     if not (switches := minimise(group, trials.cures, may_be_empty=may_vary).items):
-        return QUESTION.answer("untested", "A new build passes with no switch too.")
+        return QUESTION.answer("untested", "A new build passes even without a switch.")
     route = " ".join(switches)
     verb = "are" if switches[1:] else "is"
     evidence = (
@@ -111,12 +111,12 @@ def _no_cure(trials: _Trials) -> Answer:
     useless, ignored, unknown = trials.useless, trials.ignored, trials.unknown
     is_ruled_out = bool(useless) and not unknown
     sentences = {
-        "No switch of the compiler cures it.": is_ruled_out,
-        f"It still fails with the {len(useless)} that were tried.": useless,
-        f"The compiler ignored {len(ignored)}.": ignored,
-        f"It could not be checked with {quoted(unknown)}.": unknown,
+        "No compiler switch makes the failure go away.": is_ruled_out,
+        f"The model still fails with the switches that were tried ({len(useless)}).": useless,
+        f"The compiler ignored {len(ignored)} of the switches.": ignored,
+        f"The model could not be checked with {quoted(unknown)}.": unknown,
     }
     evidence = " ".join(text for text, holds in sentences.items() if holds)
-    evidence = evidence or "Your own route sets every switch."
+    evidence = evidence or "Your build route already sets every switch."
     outcome: Outcome = "ruled-out" if is_ruled_out else "untested"
     return QUESTION.answer(outcome, evidence, tried=useless, ignored=ignored)

@@ -11,11 +11,11 @@ from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.scope import Scope
 from onnxreduce._graph.source import Source
 
-QUESTION = Question("core", "Which operators does it need?")
+QUESTION = Question("core", "Which operators does the failure need?")
 _MOST_NODES = 16
-_CORE = "No other operator was seen to do in place of {}."
-_INTERCHANGEABLE = "It fails with another operator in place of {} too."
-_PLAIN = "Values pass through {} as they are."
+_CORE = "The failure seems to need {}: no substitute was found that also fails."
+_INTERCHANGEABLE = "The repro still fails with another operator in place of {}."
+_PLAIN = "Values pass through {} unchanged."
 
 
 def run(lab: Lab) -> Answer | None:

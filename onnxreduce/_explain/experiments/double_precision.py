@@ -16,8 +16,10 @@ def run(lab: Lab) -> Answer | None:
     name = lab.failure.output or ""
     in_fp32 = lab.sides.run_baseline(widen(lab.case, {TensorProto.DOUBLE}, TensorProto.FLOAT))
     if in_fp32.problem:
-        return QUESTION.answer("untested", "The reference cannot run it in FP32.")
+        return QUESTION.answer("untested", "The reference cannot run the model in FP32.")
     if compare(name, in_fp32.outputs[name], lab.evidence.actual.get(name), lab.criterion):
         return QUESTION.answer("ruled-out", "In FP32, the reference still gives another result.")
-    evidence = f"{lab.target_name} computes FP64 in FP32. Doing so, the reference gives the same."
+    evidence = (
+        f"{lab.target_name} computes FP64 in FP32. In FP32, the reference gives the same result."
+    )
     return QUESTION.answer("confirmed", evidence, "precision-loss")

@@ -37,7 +37,10 @@ def run(lab: Lab) -> Answer | None:
             "error is not the same, so its growth could not be followed."
         )
         return QUESTION.answer("untested", evidence)
-    text = "Rounding alone moves the reference as far, so there is no local culprit."
+    text = (
+        "Rounding alone changes the reference's output as much, so no small part of the model is "
+        "to blame."
+    )
     if len(growth) > 1 and growth[0][2] >= growth[-1][2] / 2:
         text += f" The relative error is {growth[0][2]:.2g} as early as {growth[0][0]!r}."
     elif len(growth) > 1:

@@ -31,13 +31,16 @@ def run(lab: Lab) -> Answer | None:
     if failure.kind not in ("values", "nonfinite", "shape") or failure.rounding_untested:
         return None
     if not failure.rounding and not (lab.is_minimal and _is_rounding_after_all(lab)):
-        evidence = "With noise wherever the target rounds, the reference does not give this result."
+        evidence = (
+            f"Simulating {lab.target_name}'s rounding in the reference does not reproduce this "
+            "result."
+        )
         return QUESTION.answer("ruled-out", evidence)
     found = next(filter(None, (_amplifier(lab, seed) for seed in range(_SEEDS_TO_FOLLOW))), None)
     if found is None and failure.rounding:
         return None  # The error adds up, which is another experiment's to show.
     evidence, data = found or (
-        "The nodes amplify their own rounding, and none is wrong by itself.",
+        "The nodes amplify their own rounding error. No node is wrong by itself.",
         {},
     )
     answer = QUESTION.answer("confirmed", evidence, "precision-loss", (), **data)

@@ -19,7 +19,7 @@ def run(lab: Lab) -> Answer | None:
         return None
     inner = source.inner_tensors()
     if not inner:
-        return QUESTION.answer("ruled-out", "No tensor lies between two nodes.")
+        return QUESTION.answer("ruled-out", "No node feeds another, so there is nothing to fuse.")
     # Outputs inside Q/DQ groups change what is quantised and often break the build.
     nodes = source.case.model.graph.node
     quantizing = (node for node in nodes if node.op_type in ops.QDQ)
@@ -32,7 +32,10 @@ def run(lab: Lab) -> Answer | None:
             return _narrow(lab, names)
     change = "With every tensor marked as a network output,"
     if verdicts[0].fails and not verdicts[-1].fails:
-        change = f"It still fails with all fusions broken except inside Q/DQ groups. {change}"
+        change = (
+            "The model still fails with all fusions prevented, except those inside Q/DQ groups. "
+            f"{change}"
+        )
     return QUESTION.tested(change, verdicts[-1])
 
 

@@ -4,7 +4,7 @@ from onnxreduce._core.settings import WITHOUT_FP16
 from onnxreduce._explain.lab import Answer, Lab, Question, Setting
 from onnxreduce._graph.widen import widen
 
-QUESTION = Question("half-precision", "Does it happen only in FP16 or BF16?")
+QUESTION = Question("half-precision", "Does the failure happen only in FP16 or BF16?")
 
 
 def run(lab: Lab) -> Answer | None:
@@ -15,6 +15,9 @@ def run(lab: Lab) -> Answer | None:
     remedy = Setting("Build without the FP16 and BF16 flags.", {**WITHOUT_FP16, "bf16": False})
     verdict, remedies = lab.ask(widen(lab.case), **remedy.settings), [] if in_model else [remedy]
     if verdict.passes and lab.failure.rounding:
-        evidence = "Without FP16 and BF16 the failure is gone. Rounding to them explains its size."
+        evidence = (
+            "Without FP16 and BF16 the failure is gone. Their rounding explains the size of the "
+            "error."
+        )
         return QUESTION.answer("confirmed", evidence, "precision-loss", remedies)
     return QUESTION.tested("Without FP16 and BF16", verdict, None, remedies)

@@ -32,18 +32,22 @@ def run(lab: Lab) -> Answer | None:
 
     verdict, found = lab.observe(read, inspect=True, debug_tensors=True)
     if not verdict.fails:
-        return QUESTION.answer("untested", f"With its unfused tensors marked, {verdict.why}.")
+        return QUESTION.answer(
+            "untested", f"With the engine's unfused tensors marked for debugging, {verdict.why}."
+        )
     if not found:
-        return QUESTION.answer("untested", "No tensor of the engine could be matched.")
+        return QUESTION.answer(
+            "untested", "No tensor of the engine could be matched to the reference's."
+        )
     nodes = f", for {quoted(found['nodes'])}" if found["nodes"] else ""
     suspect = f"the kernel {found['tactic'] or '(unnamed)'}{nodes}"
     if found["layers"] == 1:
         evidence = f"The engine has one layer that leads to the wrong output: {suspect}."
     else:
         evidence = (
-            f"Of {count(found['layers'], 'layer')} that lead to the wrong output, {found['right']} "
-            "give or feed a tensor with the reference's values, in some order of its axes. The "
-            f"first of the others is {suspect}."
+            f"Of {count(found['layers'], 'layer')} that lead to the wrong output, "
+            f"{found['right']} produce or feed a tensor that matches the reference, in some axis "
+            f"order. The first layer that does not is {suspect}."
         )
     return QUESTION.answer("confirmed", evidence, **found)
 

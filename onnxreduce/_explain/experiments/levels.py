@@ -5,7 +5,7 @@ import itertools
 from onnxreduce._core.settings import ORT_LEVELS
 from onnxreduce._explain.lab import Answer, Lab, Question, Setting
 
-QUESTION = Question("optimization-level", "Does it depend on the optimisation level?")
+QUESTION = Question("optimization-level", "Does the failure depend on the optimisation level?")
 _DEFAULT_LEVEL = 3
 _IN_JSON = {True: "gone", False: "same", None: "other"}
 _LEVELS = {
@@ -26,11 +26,11 @@ def run(lab: Lab) -> Answer | None:
     data = {str(level): _IN_JSON[answer] for level, answer in zip(levels, answers, strict=True)}
     passing = list(itertools.compress(levels, answers))
     if not passing and None in answers:
-        evidence = "No level passes; some fail otherwise, or could not be checked."
+        evidence = "No level passes. Some levels fail differently, or could not be checked."
         return QUESTION.answer("untested", evidence, levels=data)
     if not passing:
-        return QUESTION.answer("ruled-out", "It fails at every level.", levels=data)
+        return QUESTION.answer("ruled-out", "The model fails at every level.", levels=data)
     others = ", ".join(map(str, passing))
-    evidence = f"It fails at optimisation level {current} and passes at {others}."
+    evidence = f"The model fails at optimisation level {current} and passes at {others}."
     remedy = Setting(f"Set {settings[passing[-1]]}.", {"opt_level": passing[-1]})
     return QUESTION.answer("confirmed", evidence, "runtime-bug", [remedy], levels=data)

@@ -12,7 +12,9 @@ from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Evidence
 
-QUESTION = Question("quantization", "Is it only one-step rounding at a Quantize?")
+QUESTION = Question(
+    "quantization", "Is the error only a one-step rounding difference at a Quantize?"
+)
 _MOST_PAIRS = 64
 
 
@@ -46,7 +48,7 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("confirmed", evidence, cause, (), **data)
     evidence = f"{fact} by up to {steps} steps: a structural error, not rounding."
     if steps == 1:
-        evidence = f"{fact} by one step only, though that is more of them than ties explain."
+        evidence = f"{fact} by one step only, but rounding ties do not explain that many."
     return QUESTION.answer("ruled-out", evidence, "runtime-bug", (), **data)
 
 

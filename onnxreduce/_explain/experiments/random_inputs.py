@@ -2,7 +2,7 @@
 
 from onnxreduce._explain.lab import Answer, Lab, Question
 
-QUESTION = Question("random-inputs", "Does it happen only on random inputs?")
+QUESTION = Question("random-inputs", "Does the failure happen only on random inputs?")
 
 
 def run(lab: Lab) -> Answer | None:

@@ -14,7 +14,7 @@ from onnxreduce._explain.tactic_log import tactics_in
 from onnxreduce._graph import protos
 from onnxreduce._judge.verdict import Evidence, Verdict
 
-QUESTION = Question("rebuilds", "Does it depend on the tactics that a build picks?")
+QUESTION = Question("rebuilds", "Does the failure depend on the tactics that a build picks?")
 
 # The ONNX nodes that a layer covers, and the tactic that runs it.
 Layer = tuple[tuple[str, ...], str]
@@ -47,7 +47,7 @@ def run(lab: Lab) -> Answer | None:
     order = {node.name: i for i, node in enumerate(protos.all_nodes(lab.case.model))}
     inspected = (*failing, *(each.seen.reading for each in verdicts))
     engines = [_ordered(each["layers"], order) for each in inspected if each["layers"] is not None]
-    rate = f"{len(failing)} of {len(verdicts)} builds, one at a time, failed"
+    rate = f"{len(failing)} of {len(verdicts)} builds failed when run one at a time"
     if not engines:
         return QUESTION.answer("untested", f"{rate}, and none got far enough to be inspected.")
 
@@ -68,8 +68,11 @@ def run(lab: Lab) -> Answer | None:
         again = lab.session.judge.runs([job], len(verdicts), lab.sought)
         pinned = sum(each.fails for each in again)
         pins = pinned == len(verdicts)
-        verb = "pins" if pins else "does not pin"
-        text += f" With a failing build's timing cache, {pinned} failed: it {verb} the failure."
+        verb = "reproduces" if pins else "does not reliably reproduce"
+        text += (
+            f" With a failing build's timing cache, {pinned} failed, so the cache {verb} the "
+            "failure."
+        )
     answer = QUESTION.answer(
         "confirmed" if is_flaky else "ruled-out",
         text,

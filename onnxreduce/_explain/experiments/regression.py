@@ -5,7 +5,7 @@ from dataclasses import replace
 from onnxreduce._core.errors import SetupError
 from onnxreduce._explain.lab import Answer, Lab, Question
 
-QUESTION = Question("regression", "Does the reference's release get it right, built the same way?")
+QUESTION = Question("regression", "Does the reference's release pass with the same build settings?")
 
 
 def run(lab: Lab) -> Answer | None:

@@ -33,18 +33,25 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", "No node makes NaN or Inf out of finite values.")
     evidence = _description(source, index)
     if source is lab.source and _is_wrong_before(lab, index):
-        return QUESTION.answer("ruled-out", f"{evidence} But its input is wrong already.")
+        return QUESTION.answer("ruled-out", f"{evidence} But that node's input is already wrong.")
     expected = lab.evidence.expected.get(output or "")
     if not hazards.all_finite(expected) or any(hazards.undefined(lab.source, upstream)):
-        evidence += " The reference's result is no measure of the target until that is fixed."
+        evidence += (
+            " Until that is fixed, comparing with the reference says nothing about "
+            f"{lab.target_name}."
+        )
         cause: Cause = "model-problem" if lab.is_minimal else "unknown"
         return QUESTION.answer("confirmed", evidence, cause)
     # In a repro that makes the NaN itself, that node may be a part of a faulty fusion.
     if source is lab.source and lab.is_minimal:
-        evidence += " Runtimes treat such values differently, so see whether it fails without them."
+        evidence += (
+            " Runtimes treat such values differently, so see whether the model fails without them."
+        )
         return QUESTION.answer("confirmed", evidence, "unknown")
     verdict = lab.ask(_with_numbers(lab.source, index if source is lab.source else None))
-    change = f"{evidence} Runtimes treat such values differently. With numbers in their place,"
+    change = (
+        f"{evidence} Runtimes treat such values differently. With finite numbers in their place,"
+    )
     answer = QUESTION.tested(change, verdict, "model-problem")
     return replace(answer, cause="unknown") if verdict.answer is None else answer
 

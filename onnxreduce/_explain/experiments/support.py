@@ -28,7 +28,7 @@ def run(lab: Lab) -> Answer | None:
         if failure.kind == "error" and failure.stage == "parse":
             evidence = (
                 f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and "
-                "none is loaded that it accepts. Name its library with --plugins."
+                "no matching plugin is loaded. Pass the plugin's library with --plugins."
             )
             return QUESTION.answer("confirmed", evidence, "unsupported")
         evidence = f"ONNX does not define {quoted(unknown)}, so the fault may be its plugin's."
@@ -40,13 +40,13 @@ def run(lab: Lab) -> Answer | None:
     ranged = sorted({*(own.min_values or ()), *(own.max_values or ())})
     if ranged and lab.ask(min_values=None, max_values=None).passes:
         evidence = (
-            f"{target} takes the model for one value of {quoted(ranged)}, but not for a range. "
+            f"{target} accepts the model for one value of {quoted(ranged)}, but not for a range. "
             "Make that a constant, or build an engine for each value."
         )
         return QUESTION.answer("confirmed", evidence, "unsupported")
     has_formats = own.input_formats or own.output_formats or own.direct_io
     if has_formats and failure.kind == "error" and lab.ask(**_PLAIN_IO).passes:
-        evidence = f"{target} takes the model, but not with these I/O formats. Choose others."
+        evidence = f"{target} accepts the model, but not with these I/O formats. Choose others."
         return QUESTION.answer("confirmed", evidence, "unsupported")
     valid = "The model passes ONNX's checker"
     # The branches of an If and the steps of a Loop are refused in the same words.
@@ -61,21 +61,25 @@ def run(lab: Lab) -> Answer | None:
         evidence = f"The reference refuses the model too ({_plain(reason, lab)})."
         return QUESTION.answer("ruled-out", evidence, "model-problem")
     if failure.kind == "error" and is_refusal:
-        evidence = f"{valid}, and {target} declines it at the {failure.stage} stage."
+        evidence = f"{valid}, and {target} rejects it as unsupported at the {failure.stage} stage."
         return QUESTION.answer("confirmed", evidence, "unsupported")
     if reason := reason or (refused_corner(lab.sides, lab.case) or ("", ""))[1]:
         evidence = f"The reference refuses the repro too, at some size ({_plain(reason, lab)})."
         return QUESTION.answer("untested", evidence, "unknown")
     if failure.kind != "error":
-        evidence = f"{valid}, and a {failure.kind} is no refusal."
+        evidence = (
+            f"{valid}, and a {failure.kind} is not how a runtime rejects an unsupported model."
+        )
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     if failure.stage == "parse" and reasons.has_a_wrong_shape(failure.message):
-        evidence = f"{valid}, and the reference runs it, so the parser has a shape wrong."
+        evidence = f"{valid}, and the reference runs it, so the parser got a shape wrong."
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     if reasons.is_internal(failure.message):
-        evidence = f"{valid}, and what {target} reports is an error of its own, not a refusal."
+        evidence = f"{valid}, and {target} reports an internal error, not an unsupported feature."
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
-    return QUESTION.answer("untested", f"{valid}. The message does not say whose fault it is.")
+    return QUESTION.answer(
+        "untested", f"{valid}. The message does not show whether the model or {target} is at fault."
+    )
 
 
 def _plain(message: str, lab: Lab) -> str:

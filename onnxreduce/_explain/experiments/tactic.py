@@ -27,7 +27,9 @@ def run(lab: Lab) -> Answer | None:
     cache = rebuilds.cache_file(lab, next(caches, lab.evidence.details.get("timings", b"")))
     pinned, chosen = lab.observe(_chosen, timing_cache=cache, retime=True, inspect=True)
     if not (pinned.fails and (keys := [key for key in tables if key in chosen])):
-        return QUESTION.answer("untested", "A failing build's cache does not pin the failure.")
+        return QUESTION.answer(
+            "untested", "A failing build's cache does not reproduce the failure."
+        )
     others = {key: [e for e in tables[key]["kernels"] if e != chosen[key]] for key in keys}
 
     def other(key: str, rank: int) -> str:
@@ -46,8 +48,10 @@ def run(lab: Lab) -> Answer | None:
             evidence = f"A tactic is at fault: the failure is gone with {_in_words(swaps)}."
             return QUESTION.answer("confirmed", evidence, "runtime-bug", tactics=swaps)
     if None in answers:
-        return QUESTION.answer("untested", "With other tactics it fails in another way.")
-    return QUESTION.answer("ruled-out", "It fails too with the next fastest tactics throughout.")
+        return QUESTION.answer("untested", "With other tactics the model fails in another way.")
+    return QUESTION.answer(
+        "ruled-out", "The model still fails with the next fastest tactics in every layer."
+    )
 
 
 def _chosen(evidence: Evidence) -> dict[str, str]:

@@ -40,23 +40,29 @@ def run(lab: Lab) -> Answer | None:
         outcome = "not one bit changed, which proves nothing" if unchanged else verdict.why
         steps.append(f"With {label}, {outcome}.")
         if verdict.passes and is_rounding:
-            finding = f"TF32's rounding causes it, which is no bug. {remedy.description}"
+            finding = f"TF32's rounding causes the error. This is not a bug. {remedy.description}"
             return QUESTION.found(finding, steps, "precision-loss", [remedy])
         if verdict.passes:
-            finding = "A TF32 kernel is at fault: the error is beyond TF32's rounding."
+            finding = (
+                "A TF32 kernel is at fault: the error is larger than TF32's rounding explains."
+            )
             return QUESTION.found(finding, steps, "runtime-bug", [remedy])
         if is_rounding and left is not None and left < (lab.error_of(lab.evidence.actual) or 0) / 2:
-            finding = f"TF32's rounding makes most of the error, but {left:.2g} is left without it."
+            finding = (
+                f"TF32's rounding causes most of the error, but {left:.2g} remains with TF32 off."
+            )
             return QUESTION.found(finding, steps, "precision-loss")
         if verdict.fails and not unchanged:
             return QUESTION.answer("ruled-out", " ".join(steps))
     if lab.failure.rounding_untested:
-        return QUESTION.answer("untested", " ".join([*steps, "It could not be emulated."]))
+        return QUESTION.answer(
+            "untested", " ".join([*steps, "TF32's rounding could not be emulated."])
+        )
     if not is_rounding:
         steps.append("TF32's rounding, emulated in the reference, does not explain the error.")
         return QUESTION.answer("ruled-out", " ".join(steps))
     if lab.is_rounding(replace(lab.sides.precision, tensor_core_bits=FP32_BITS)):
         steps.append("FP32's own rounding is enough to explain the error.")
         return QUESTION.answer("ruled-out", " ".join(steps))
-    finding = "TF32's rounding, emulated in the reference, explains it. This is no bug."
+    finding = "TF32's rounding, emulated in the reference, explains the error. This is not a bug."
     return QUESTION.found(finding, steps, "precision-loss")

@@ -13,23 +13,23 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.widen import widen, widen_nodes
 from onnxreduce._judge.criterion import Criterion, compare
 
-QUESTION = Question("third-opinion", "Is it the target that is wrong, and not the reference?")
+QUESTION = Question("third-opinion", "Is the runtime under test wrong, rather than the reference?")
 # The evaluator is plain NumPy, and far too slow for some whole models.
 _SECONDS = 60
 # These targets share a name with the reference or the evaluator.
-_ALIASES = {"onnxruntime": "the optimised one", "onnx-reference": "the target"}
+_ALIASES = {"onnxruntime": "optimised ONNX Runtime", "onnx-reference": "the target"}
 
 
 def run(lab: Lab) -> Answer | None:
     if not lab.is_mismatch or lab.failure.kind == "unwritten":
         return None
     if lab.evidence.observation.stand_in == ON_THE_EVALUATOR:
-        evidence = "Only onnx.reference can run it, so there is no third opinion."
+        evidence = "Only onnx.reference can run the model, so there is no third opinion."
         return QUESTION.answer("untested", evidence)
     name, case = lab.failure.output or "", lab.case
     who, run = _opinion(lab)
     if run.problem:
-        return QUESTION.answer("untested", f"{who} cannot run it ({run.problem}).")
+        return QUESTION.answer("untested", f"{who} cannot run the model ({run.problem}).")
     usual = Criterion(lab.criterion.rel_l2, lab.criterion.rel_max)
 
     def agree(first: Tensors, second: Tensors) -> bool:
@@ -61,12 +61,12 @@ def run(lab: Lab) -> Answer | None:
         if lab.sides.baseline.runtime != ORT or lab.sides.baseline.python:
             evidence = (
                 f"{who} agrees with {target}, and not with the reference that you chose. To find "
-                "what is wrong with that, make it the target."
+                "what is wrong with that reference, run it as the --target."
             )
             return replace(QUESTION.answer("ruled-out", evidence, "unknown"), is_decisive=True)
         evidence = (
-            f"{who} agrees with {target}. It is the reference, unoptimised ONNX Runtime, that is "
-            "wrong, so report this to ONNX Runtime."
+            f"{who} agrees with {target}. The reference (unoptimised ONNX Runtime) is wrong, so "
+            "report this to ONNX Runtime."
         )
         return replace(QUESTION.answer("ruled-out", evidence, "reference-bug"), is_decisive=True)
     sides = "within the default tolerance of both" if with_reference else "different from both"

@@ -15,8 +15,8 @@ def run(lab: Lab) -> Answer | None:
     name, expected = lab.failure.output or "", lab.evidence.expected
     what = "the output" if np.ma.getmaskarray(lab.evidence.actual[name]).all() else "a part of"
     evidence = (
-        f"{lab.target_name} never writes {what} {name!r}: in two runs, it kept the two different "
-        "patterns that its buffer was filled with."
+        f"{lab.target_name} never writes {what} {name!r}. Its buffer was filled with a different "
+        "pattern before each of two runs, and kept that pattern both times."
     )
     own = np.ravel(expected[name])
     twins = (e for e in expected if e != name and np.array_equal(np.ravel(expected[e]), own))

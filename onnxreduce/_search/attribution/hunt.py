@@ -28,9 +28,10 @@ _MOST_REFUTED = 12
 _MOST_DOUBTED = 2
 _MOST_SINGLES = 9
 _NOTES = {
-    "refuted": "A smaller model showed a fault that the model itself does not meet, or not as this "
-    "failure. It was set aside, and the search went on. {}",
-    "doubtful": "A repro that could not be confirmed was set aside for this one. {}",
+    "refuted": "A smaller model failed, but its fault is not what makes the original model "
+    "fail. That smaller model was discarded, and the search continued. {}",
+    "doubtful": "An earlier repro was discarded, because it could not be confirmed as the original "
+    "model's failure. {}",
 }
 
 
@@ -135,7 +136,9 @@ class Hunt:
             return "partial", None
         self.is_stuck = False
         standing: Standing = "confirmed" if self._uncut is None else "inconclusive"
-        evidence = "The repro has the original's wrong output, and gives the same wrong values."
+        evidence = (
+            "The repro gives the same wrong values as the original model, in the same output."
+        )
         site = site_in(first.candidate, search.best)
         return status, Attribution(Assessment(standing, evidence), 0, first.candidate, site)
 
@@ -214,7 +217,10 @@ class Hunt:
             site = site_in(host, search.best)
             return Attribution(Assessment("refuted", reason), sound, host, site)
         if _rank(attribution) == 0 and any(step.phase == "bodies" for step in search.steps):
-            reason = " That is known of the If, Loop or Scan as a whole, not of what is left in it."
+            reason = (
+                " That was tested for the whole If, Loop or Scan, not for the nodes that are "
+                "left in it."
+            )
             unsure = Assessment("inconclusive", attribution.assessment.evidence + reason)
             return replace(attribution, assessment=unsure)
         return attribution
@@ -233,7 +239,10 @@ class Hunt:
         attribution = self._attribute_in(search, 0)
         if _rank(attribution) or search.failure.kind == "error":
             return attribution
-        reason = "It could be tested only with the earlier faults' nodes cut out, and holds there."
+        reason = (
+            "These nodes cause the failure once the earlier faults' nodes are removed. They "
+            "could not be tested in the whole model."
+        )
         return replace(attribution, assessment=Assessment("inconclusive", reason))
 
     def _attribute_in(self, search: Search, number: int) -> Attribution:
@@ -253,7 +262,7 @@ class Hunt:
         trial = self._in_place(host, [site, *others], step.sought, search.tries)
         seen = search.experiment(trial, lambda _: True)
         if seen.unresolved:
-            reason = "A run that the test in the original needs did not finish."
+            reason = "The test inside the original model did not finish."
             return Assessment("inconclusive", reason)
         return Assessment(**seen.reading)
 

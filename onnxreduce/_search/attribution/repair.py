@@ -18,7 +18,9 @@ from onnxreduce._search.sites import Site, recurrences, site_in, without
 def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) -> Assessment:
     host, failure = step.candidate, step.failure
     if failure.kind == "error" and (named := named_in(failure.message, host)) and named[0] in site:
-        return Assessment("confirmed", "The original's own error names a node of the repro.")
+        return Assessment(
+            "confirmed", "The original model's error message names a node of the repro."
+        )
 
     def fails(candidate: Candidate | None) -> bool | None:
         """None if the check says nothing either way."""
@@ -39,7 +41,9 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
     if site <= live.nodes:
         host = live
     elif live.nodes and fails(live):
-        return Assessment("refuted", "They feed no output, and the original fails without them.")
+        return Assessment(
+            "refuted", "These nodes feed no output, and the original model fails without them."
+        )
 
     def fails_without(nodes: Site) -> bool | None:
         if (answer := fails(cut := without(host, nodes))) is not False or cut is None:
@@ -53,26 +57,34 @@ def by_repair(search: Search, step: Step, site: Site, others: Sequence[Site]) ->
 
     still_fails = fails_without(site)
     if still_fails is None:
-        return Assessment("inconclusive", "The original could not be checked without these nodes.")
+        return Assessment(
+            "inconclusive", "The original model could not be checked without these nodes."
+        )
     if not still_fails:
-        evidence = "With these nodes cut out of the original, its failure is gone."
+        evidence = "With these nodes removed from the original model, its failure is gone."
         return Assessment("confirmed", evidence)
     rest = frozenset[int]().union(*others)
     if not others or fails_without(site | rest) is not False:
         return Assessment(
             "doubtful",
-            "The original still fails with these nodes cut out, so it has another cause, and "
-            "they may be none.",
+            "The original model still fails without these nodes. So its failure has another "
+            "cause, and these nodes may play no part.",
         )
     if (suffices := fails_without(rest)) is None:
-        evidence = "The original could not be checked with these nodes only."
+        evidence = (
+            "The original model could not be checked with only the other copies of this pattern "
+            "removed."
+        )
         return Assessment("inconclusive", evidence)
     if not suffices:
-        return Assessment("refuted", "The original fails only through the same pattern elsewhere.")
+        return Assessment(
+            "refuted", "The original model fails only because of the same pattern elsewhere."
+        )
     return Assessment(
         "confirmed",
-        f"The original's failure stays with {count(len(others), 'other place')} of this pattern "
-        "cut out, and is gone once these nodes are too.",
+        "The original model still fails with this pattern removed from "
+        f"{count(len(others), 'other place')}. The failure is gone once these nodes are removed "
+        "too.",
     )
 
 

@@ -13,7 +13,7 @@ from onnxreduce._core.topology import BodyReaders
 from onnxreduce._search.search import Guard, Search
 from onnxreduce._search.sites import site_in
 
-EVIDENCE = "It shows only once a cut has taken away a tensor's other reader."
+EVIDENCE = "That fault appears only after the reduction removes another consumer of a tensor."
 
 
 def step_before_a_guilty_cut(search: Search, *, bodies_only: bool) -> int | None:
