@@ -37,9 +37,10 @@ _BY_VERDICT = {
     "runtime-bug": "File the repro, and try a newer release.",
     "unsupported": "Export the model without this, write a plugin, or try a newer release.",
     "reference-bug": "The reference is wrong here, not the target. Choose another --reference.",
-    "model-problem": "The mistake is the model's own, and no bug. Correct it, or its exporter.",
-    "precision-loss": "This is rounding, and no bug. Loosen the tolerance, or judge by your task "
-    "with --metric. If the model is in FP16, --convert its FP32 form.",
+    "model-problem": "This is a mistake in the model, not a runtime bug. Correct the model or "
+    "its exporter.",
+    "precision-loss": "This is rounding, not a bug. Loosen the tolerance, or measure task "
+    "accuracy with --metric. If the model is in FP16, use --convert on its FP32 version.",
 }
 
 
@@ -125,7 +126,7 @@ def unfinished(failure: Failure, repro: Case, result: Result) -> Blocker:
         reason=reason(failure),
         count=1,
         nodes=(nodes[-1].name,),
-        hint="It was stopped before it found a remedy. Run the same command again.",
+        hint="The run stopped before it found a fix. Run the same command to resume.",
         repro=result.directory,
     )
 
@@ -156,8 +157,8 @@ def of_the_interface(failure: Failure, model: ModelProto) -> Blocker:
         reason=reason(failure),
         count=len(types),
         nodes=tuple(types),
-        hint=f"TensorRT cannot take the type {kinds} there, and fix keeps the interface. Export "
-        "the model with tensors of another type.",
+        hint=f"TensorRT cannot take the type {kinds} there, and fix does not change a model's "
+        "inputs or outputs. Export the model with tensors of another type.",
     )
 
 

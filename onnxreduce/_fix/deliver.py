@@ -139,7 +139,10 @@ def _verified(
                 if own.seen.forgiven:
                     require_verdict(session, own)
             return plan, verdict
-    session.note("A changed model passed, but not again in a fresh process, on every input.")
+    session.note(
+        "A changed model passed during the search, but not on every input when rerun in a new "
+        "process."
+    )
     loop.is_complete = False
     if verdict.fails:
         repairs.give_up(verdict)
@@ -153,8 +156,9 @@ def _note_amplified_rounding(session: Session, changed: Case) -> None:
             is False
         ):
             session.note(
-                "On the reference, each changed node gives the original's values, but the outputs "
-                "differ: this model makes much of a last bit. Judge it by your task, with --metric."
+                "On the reference, each changed node gives the original's values, but the "
+                "outputs differ, because this model amplifies tiny rounding differences. Measure "
+                "task accuracy with --metric."
             )
 
 

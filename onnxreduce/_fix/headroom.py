@@ -97,7 +97,7 @@ class Headroom:
     def _why(self, tensors: list[str]) -> str:
         name = max(tensors, key=self._peaks.__getitem__)
         return (
-            f"Values there pass FP16's {FP16_MAX:,.0f}, or would on inputs {HEADROOM} times as "
+            f"Values there exceed FP16's {FP16_MAX:,.0f}, or would on inputs {HEADROOM} times as "
             f"large. {name!r} reaches {self._peaks[name]:.3g}."
         )
 

@@ -18,7 +18,9 @@ from onnxreduce._session.session import Session
 
 # For each value of its result, against a node that only reads and writes memory.
 _PRODUCT_COST = 16
-_ROUNDING = "With these in the lower precision, rounding takes the error too near the tolerance."
+_ROUNDING = (
+    "With these nodes in the lower precision, rounding brings the error too close to the tolerance."
+)
 _SHARES_IN_FLOAT = (0, 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1)
 
 
@@ -36,7 +38,10 @@ class HigherPrecision:
         case = builder.unconverted(plan, sample)
         if float_model and ops.has_qdq(case.model):
             remedy = left_in_float(_weights_of(float_model, case))
-            why = "With these quantised, too much is lost against the float model."
+            why = (
+                "With these nodes quantised, too much accuracy is lost compared with the float "
+                "model."
+            )
             for places in self._to_leave_in_float(float_model.comparison(case, sample)):
                 yield builder.extended(plan, remedy, places, why=why)
         if builder.has_low_precision:

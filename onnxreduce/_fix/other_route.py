@@ -19,5 +19,5 @@ def route_in_place_of(plan: Plan, repairs: Repairs, inputs: Sequence[Case]) -> s
     session.report_progress("build route")
     verdict = repairs.ask((Change(setting("", {"build_route": route}), WHOLE),), inputs)
     if verdict.fails:
-        session.note(f"{' '.join(switches)} cures a repro, but not the whole original.")
+        session.note(f"{' '.join(switches)} fixes a repro, but not the whole original model.")
     return route if verdict.passes else ""

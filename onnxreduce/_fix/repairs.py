@@ -44,11 +44,14 @@ from onnxreduce._shrink.faults import Faults
 _FEWEST_FINALISTS, _MOST_FINALISTS = 3, 6
 _SUMS = "That makes the error smaller, and costs little or no time."
 _QUANTISERS = (
-    "The error is over the default limit, because this model's quantisers make much of a last bit: "
-    "rounding moves the reference as far. From each quantiser to the next, the values are right. "
-    "For a firm limit, judge it by your task with --metric."
+    "The error is over the default limit, because this model's quantisers amplify tiny rounding "
+    "differences. Rounding changes the reference's output as much. From each quantiser to the "
+    "next, the values are right. To enforce a limit, measure task accuracy with --metric."
 )
-_PRECAUTION = "This looks like the place of a fault, and no sample would show if it were wrong too."
+_PRECAUTION = (
+    "As a precaution: these nodes resemble a faulty place, and no sample would show if they were "
+    "also wrong."
+)
 
 
 class Repairs:
@@ -235,7 +238,7 @@ class Repairs:
         lab, first = fault.lab(), self.faults.distinct[fault.likeness]
         diagnosis, why = first.result.diagnosis, blockers.reason(fault.failure)
         if diagnosis and diagnosis.verdict != "unknown" and lab.is_mismatch:
-            why = f"Its repro fails ({lab.failure.signature}). {diagnosis.summary}"
+            why = f"A repro of these nodes fails ({lab.failure.signature}). {diagnosis.summary}"
 
         def finalists(cured: Iterable[cures.Cure]) -> list[Plan]:
             """One for each remedy comes before a second for any."""

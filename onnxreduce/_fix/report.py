@@ -57,8 +57,8 @@ def _markdown(result: FixResult) -> str:
         for each in result.faults
     )
     sections = {
-        "What is left": table and markdown.paragraphs(table, completeness(result)),
-        "Further inputs": markdown.bullets(further_inputs(result)),
+        "What still fails": table and markdown.paragraphs(table, completeness(result)),
+        "Tests on other inputs": markdown.bullets(further_inputs(result)),
         "Changes": "\n".join(changes),
         "Repros": "\n".join(repros),
         "Notes": markdown.bullets(result.notes),
@@ -94,44 +94,53 @@ def summary(result: FixResult) -> list[str]:
     samples = "the sample" if result.samples == 1 else f"all {result.samples:,} samples"
     if result.status == "passes":
         return [f"The model {'builds' if 'build_only' in options else 'passes'} with {target}."]
-    again = ["It was cut short. The same command goes on from here."] if result.is_cut_short else []
+    again = (
+        ["The run stopped early. Run the same command to resume."] if result.is_cut_short else []
+    )
     if result.file is None or result.status == "not-fixed":
         best = f"{result.file.name} has the changes so far, and still fails." if result.file else ""
-        return [best or f"No change was found that gets the model past {target}.", *again]
+        return [best or f"No change was found that makes the model work with {target}.", *again]
     name, reference = result.file.name, wording.reference(result)
     if "build_only" in options and "convert" in options:
         sentences = [
-            f"{name} builds with {target}, and was not run there. It passes on {samples} on "
-            f"{reference}, with each node's result rounded."
+            f"{name} builds with {target}, but was not run on it. The model passes on {samples} "
+            f"on {reference}, with each node's result rounded."
         ]
     elif "build_only" in options or "check" in options:
-        builds = f"builds with {target}, and was not run there"
+        builds = f"builds with {target}, but was not run on it"
         does = "passes your check" if "check" in options else builds
         sentences = [
-            f"{name} {does}. Its values were held against the original's only on {reference}, "
-            "where that runs the original."
+            f"{name} {does}. Its outputs were compared with the original model's only on "
+            f"{reference}, and only if that can run the original."
         ]
     else:
         against = "the float model" if "reference_model" in options else "the original"
-        sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
+        sentences = [
+            f"{name} passes with {target} on {samples}, compared with {against} on {reference}."
+        ]
     if metric := options.get("metric"):
-        sentences.append(f"It was judged by --metric {metric}, and not by a tolerance.")
+        sentences.append(f"Accuracy was judged by --metric {metric}, not by a tolerance.")
     if compared := options.get("outputs"):
         names = ", ".join(map(repr, compared))
         sentences.append(f"Only {names} was compared: any other output may be wrong.")
     if result.status == "extra-outputs":
-        sentences.append("It has more outputs than the original: your application has to change.")
+        sentences.append(
+            "This model has more outputs than the original, so your application must change."
+        )
     else:
-        sentences.append("Its inputs and outputs are the original's.")
+        sentences.append("Its inputs and outputs are the same as the original's.")
     if "layer_precisions" in result.settings:
         sentences.append(
-            f"Its build needs layer precisions: report.json has them by node, and {TRTEXEC_FLAGS} "
-            "by layer."
+            "You must set layer precisions when you build it. report.json lists them by node, "
+            f"and {TRTEXEC_FLAGS} by layer."
         )
     if not (result.minimal or result.is_cut_short):
-        sentences.append("Some of the changes may be needless.")
+        sentences.append("Some of the changes may not be needed.")
     if offer := result.build_route:
-        sentences += ["The original passes too, with a switch of the compiler.", offer.description]
+        sentences += [
+            "The unchanged model also passes if you set a compiler switch.",
+            offer.description,
+        ]
     return [*sentences, *again]
 
 
@@ -154,11 +163,17 @@ def further_inputs(result: FixResult) -> list[str]:
     inputs = result.further_inputs
     passing = "; ".join(e.description for e in inputs if e.outcome in ("passes", "mended"))
     mended = "; ".join(each.description for each in inputs if each.outcome == "mended")
-    sentences = [f"It also passes on derived inputs: {passing}."] if passing else []
-    sentences += [f"These failed at first, and were mended: {mended}."] if mended else []
-    leads = {"set-aside": "No evidence from", "not-tried": "Not tried on"}
+    sentences = (
+        [f"The model also passes on inputs derived from the first sample: {passing}."]
+        if passing
+        else []
+    )
+    sentences += (
+        [f"These inputs failed at first, and pass after more changes: {mended}."] if mended else []
+    )
+    leads = {"set-aside": "Inconclusive on", "not-tried": "Not tried on"}
     others = (each for each in inputs if each.outcome in leads)
-    return sentences + [f"{leads[e.outcome]} {e.description}, as {e.reason}." for e in others]
+    return sentences + [f"{leads[e.outcome]} {e.description}, because {e.reason}." for e in others]
 
 
 def figures(result: FixResult) -> wording.Rows:
@@ -174,11 +189,16 @@ def figures(result: FixResult) -> wording.Rows:
     scores = {"Score before": result.score_before, "Score after": result.score_after}
     rows += [(label, f"{score:.5g}") for label, score in scores.items() if score is not None]
     if held and held.error is not None:
-        label = f"On {count(len(held.samples), 'sample')} that the search never saw"
+        label = f"On {count(len(held.samples), 'sample')} not used to find the fix"
         score = "" if held.score is None else f", and a score of {held.score:.5g}"
         rows.append((label, f"{held.error:.2g}{score}"))
     if held and held.failed:
-        rows.append(("Held-back samples that failed, and joined the search", str(len(held.failed))))
+        rows.append(
+            (
+                "Held-back samples that failed, and were then used to find the fix",
+                str(len(held.failed)),
+            )
+        )
     if result.fixed_ms is not None:
         original = result.original_ms
         rows.append(("Latency before", f"{original:.3g} ms" if original else "it does not run"))
@@ -203,7 +223,7 @@ def blocker_rows(result: FixResult) -> list[list[str]]:
 
 def _blocker_row(blocker: Blocker) -> list[str]:
     examples = ", ".join(blocker.nodes[:_EXAMPLES]) + (", ..." if blocker.count > _EXAMPLES else "")
-    advice = blocker.hint + "".join(f" Not mended by {reason}." for reason in blocker.declined)
+    advice = blocker.hint + "".join(f" Not fixed by {reason}." for reason in blocker.declined)
     advice += f" Repro: faults/{blocker.repro.name}." if blocker.repro else ""
     operator = blocker.operator or "(none found)"
     return [operator, f"{blocker.count:,}", blocker.reason, examples, advice]
@@ -211,6 +231,6 @@ def _blocker_row(blocker: Blocker) -> list[str]:
 
 def completeness(result: FixResult) -> str:
     if not result.complete:
-        return "The list may not be complete: the rest of the model was not seen to pass."
+        return "The list may not be complete: the rest of the model has not been shown to pass."
     rest = "builds" if "build_only" in result.options else "passes"
-    return f"The list is complete: with these nodes cut out, the rest {rest}."
+    return f"The list is complete: without these nodes, the rest of the model {rest}."

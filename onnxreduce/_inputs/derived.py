@@ -85,7 +85,7 @@ class Derivation:
             return [partial(self._each, rule, self._free) for rule in rules]
 
         yield Proposal("other values", "other values", by(_varied, _scaled_a_little))
-        yield Proposal("shuffled", "the values in another order", by(_shuffled))
+        yield Proposal("shuffled", "the same values in another order", by(_shuffled))
         yield Proposal("mirrored", "the values with their signs flipped", by(_mirrored))
         larger = by(partial(_times, HEADROOM), partial(_times, 2))
         yield Proposal("larger", f"values up to {HEADROOM} times as large", larger)

@@ -70,7 +70,7 @@ def test_a_held_back_sample_that_fails_joins_the_search_and_is_said_to(tmp_path)
     result = fix(net, tmp_path, given, convert="fp16", **TRUE_FP16)
     assert error_in_true_fp16(shipped(result, net), net, given[1]) < 5e-3
     assert (result.held_back.samples, result.held_back.failed) == ((), (2,))
-    assert "never saw" not in (tmp_path / "out" / "report.md").read_text()
+    assert "not used to find the fix" not in (tmp_path / "out" / "report.md").read_text()
 
 
 def test_only_the_nodes_whose_rounding_matters_stay_in_fp32(tmp_path):

@@ -51,7 +51,7 @@ def stand_in(monkeypatch, fault=lambda scope, node: None):
 
 
 def is_forgiven(result):
-    return any("quantisers make much" in each for each in result.notes)
+    return any("quantisers amplify" in each for each in result.notes)
 
 
 def test_it_passes_if_it_is_right_from_each_quantiser_to_the_next(tmp_path, monkeypatch):

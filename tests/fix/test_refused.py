@@ -98,7 +98,7 @@ def test_a_model_that_makes_much_of_a_last_bit_is_checked_change_by_change(tmp_p
     net.model.opset_import.add(domain="com.microsoft", version=1)
     result = fix(net, tmp_path, **BUILD_ONLY)
     assert worst_error(shipped(result, net), net) > 0.1
-    assert any("a last bit" in each for each in result.notes)
+    assert any("tiny rounding differences" in each for each in result.notes)
 
 
 def test_an_operator_that_is_too_new_is_written_by_its_definition(tmp_path):

@@ -72,7 +72,7 @@ def _scanned(scope: Scope, name: str, result: str) -> str | None:
 
 
 def _barrier(name: str, nodes: str, barrier: _Barrier) -> Remedy:
-    action = f"Put {nodes} after {{}}, so that no fusion crosses there."
+    action = f"Put {nodes} after {{}}, to prevent fusion at that point."
     return at_nodes(name, action, partial(_after, barrier, _is_inner), acts_on="result")
 
 

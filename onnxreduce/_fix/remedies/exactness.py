@@ -15,12 +15,15 @@ from onnxreduce._graph.case import Case
 from onnxreduce._graph.scope import Scope
 from onnxreduce._inputs.derived import is_binary, is_whole
 
-WHOLE_NUMBERS = "They work on ids, indices or counts, which the lower precision would round."
-CONSTANT = "They work with a constant that the lower precision cannot hold."
-GROWING = "They sum along a dynamic axis, or use that sum, which grows with the size."
-SQUARES = "They hold squares or powers inside, whose overflow no tensor would show."
-RANDOM = "They lead only to random outputs, so nothing could check them."
-UNTOUCHED = "Their values are sizes or positions, or come straight from an input."
+WHOLE_NUMBERS = "These nodes work on ids, indices or counts, which the lower precision would round."
+CONSTANT = "These nodes work with a constant that the lower precision cannot hold."
+GROWING = "These nodes sum along a dynamic axis, or use that sum, which grows with the size."
+SQUARES = (
+    "These nodes compute squares or powers internally, which could overflow without showing in "
+    "any tensor."
+)
+RANDOM = "These nodes feed only random outputs, so they could not be checked."
+UNTOUCHED = "These nodes' values are sizes or positions, or come straight from an input."
 
 
 _MOVING = ops.named(
