@@ -21,7 +21,7 @@ from onnxreduce._core.child import Parent
 from onnxreduce._core.errors import BadModel, OnnxReduceError, OutOfMemory, Stopped
 from onnxreduce._core.options import script_and_function
 from onnxreduce._core.results import Progress
-from onnxreduce._core.words import count
+from onnxreduce._core.words import activity, count
 from onnxreduce._fix.fix import fix_session
 from onnxreduce._fix.workarounds import workarounds
 from onnxreduce._graph import load, weights
@@ -150,7 +150,9 @@ class _Attempt:
         self._note(original_nodes=state.original_nodes, failure=failure)
         if self._task.check_only and failure:
             raise _FailureSeen
-        progress = f"{state.phase}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}"
+        progress = (
+            f"{activity(state.phase)}: {count(state.nodes, 'node')}, {count(state.checks, 'check')}"
+        )
         with contextlib.suppress(OSError):
             self._task.progress_file.write_text(progress, encoding="utf-8")
 

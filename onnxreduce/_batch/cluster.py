@@ -65,8 +65,8 @@ class Cluster:
     def require_alive(self) -> None:
         if self._client.status != "running":
             raise SetupError(
-                f"The Dask scheduler at {self._address} is gone. Start one again: the same "
-                "command goes on from where it stopped."
+                f"The Dask scheduler at {self._address} is gone. Restart it, then run the same "
+                "command to resume."
             )
 
     def close(self) -> None:
@@ -84,7 +84,7 @@ def _outcome(future: Any, task: Task) -> Turn | Exception:
         if future.status == "error":
             return Turn(task.failed(f"Dask gave up on the job: {future.exception()}"))
         if future.status == "cancelled":
-            return SetupError("Dask cancelled the jobs. The same command goes on from here.")
+            return SetupError("Dask cancelled the jobs. Run the same command to resume.")
         return cast(Turn, future.result())
     except Exception as error:
         return error

@@ -28,7 +28,7 @@ _LOCK_SECONDS = 2
 def claim(path: Path) -> Iterator[Path]:
     """Lock the folder, and yield a fresh one inside it for this night's temporary files."""
     require_ours(path)
-    busy = f"Another batch is using {path}. onnxreduce status shows how far it is."
+    busy = f"Another batch is using {path}. onnxreduce status shows its progress."
     lock, work = run_folder.locked(path, _LOCK_SECONDS, busy), path / _WORK / uuid.uuid4().hex
     try:
         with disk_errors():

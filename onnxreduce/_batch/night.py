@@ -112,8 +112,8 @@ class Night:
                 self._take_turns()
             except OSError as error:
                 raise SetupError(
-                    f"The batch in {self.path} cannot go on: {error.strerror or error}. Once that "
-                    "is fixed, the same command goes on from where it stopped."
+                    f"The batch in {self.path} cannot continue: {error.strerror or error}. Fix "
+                    "that, then run the same command to resume."
                 ) from error
             return self.summary
 

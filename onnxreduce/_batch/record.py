@@ -8,7 +8,7 @@ from typing import Any
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.reasons import reason
-from onnxreduce._core.words import duration
+from onnxreduce._core.words import crash, duration
 from onnxreduce._run.folder import has_all_results
 
 # Options that describe one model or the time for it, and not how it is built and judged.
@@ -140,6 +140,8 @@ class Record:
 
 def title(failure: Failure) -> str:
     """One line for a failure. An error gets its message, since its signature lacks the names."""
+    if failure.kind == "crash":
+        return f"crash in {failure.stage}: {crash(failure.message)}"
     if failure.kind != "error":
         return failure.signature
     return f"error in {failure.stage}: {reason(failure.message)}"

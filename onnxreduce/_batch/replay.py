@@ -84,7 +84,10 @@ def _outcome(
     if not result.fails:
         run = path / repro.directory
         if unpack.read_report(run, run).get("needs_timing_cache"):
-            return "error", "It depended on a timing cache, so it may be hidden, and not fixed."
+            return (
+                "error",
+                "The failure depended on a timing cache, so it may be hidden rather than fixed.",
+            )
         return "fixed", f"was: {title(repro.failure)}"
     if any(each.repeats(repro.failure) for each in result.failures):
         return "still-fails", title(repro.failure)

@@ -116,7 +116,7 @@ def _pattern(directory: Path, repro: Repro) -> Pattern:
 
 def _report(repro: Repro, where: str) -> str:
     return markdown.paragraphs(
-        "# A fault that has a repro already",
+        "# This fault already has a repro",
         markdown.text(f"The fault's id is {repro.fault}. {where}".strip()),
         markdown.block(title(repro.failure)),
         f"Its report is `{_COPY}/report.md`. For a repro of this model, run `onnxreduce reduce`.\n",

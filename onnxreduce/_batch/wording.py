@@ -27,11 +27,13 @@ def totals(summary: Summary) -> str:
 def advice(summary: Summary) -> str:
     left = {
         "running": f"The batch is still running.{_time_left(summary)}",
-        "unfinished": "Work is left. The same command goes on from here.",
+        "unfinished": "The batch is not finished. Run the same command to resume.",
     }.get(summary.state, "")
     passing = (each for each in summary.records.values() if each.state in ("passes", "fixed"))
     built = sum(bool(each.options.get("build_only")) for each in passing)
-    unchecked = f"With --build-only, {count(built, 'job')} may still give wrong values."
+    unchecked = (
+        f"--build-only does not check values, so {count(built, 'job')} may still give wrong ones."
+    )
     return f"{left} {unchecked}".strip() if built else left
 
 
@@ -40,7 +42,7 @@ def environment(summary: Summary) -> list[str]:
     if not (summary.baseline and summary.environment):
         return []
     if not summary.baseline.environment:
-        return ["the runtimes may have changed: it has no record of them"]
+        return ["the runtimes may have changed: the baseline did not record them"]
     changes = [
         "{what} has changed from {before} to {now}".format(**e) for e in summary.environment_changes
     ]
@@ -52,12 +54,12 @@ def past_of(summary: Summary, record: Record) -> str:
     assert summary.baseline
     before = summary.baseline.before(record)
     if before.state == "unchecked":
-        return "The baseline has no result for it."
+        return "The baseline has no result for this job."
     if before.state == "passes":
-        return "It passed in the baseline."
+        return "This job passed in the baseline."
     if before.is_worse_in(record):
-        return "More of its outputs are wrong than in the baseline. --all looks for each fault."
-    return "It failed in another way in the baseline."
+        return "More outputs are wrong than in the baseline. Use --all to look for each fault."
+    return "This job failed differently in the baseline."
 
 
 def remarks(summary: Summary) -> list[str]:
@@ -68,8 +70,8 @@ def remarks(summary: Summary) -> list[str]:
     added = [each.name for each in known if baseline.before(each).state == "unchecked"]
     sentences = {
         f"Known faults also hit jobs that the baseline has no result for: {quoted(added)}.": added,
-        "A fixed fault's models pass. Whether the runtime is mended too, onnxreduce verify on the "
-        "baseline shows.": summary.fixed_faults,
+        "A fault counts as fixed when its models pass. To see whether the runtime itself is "
+        "fixed, run onnxreduce verify on the baseline.": summary.fixed_faults,
     }
     return [text for text, holds in sentences.items() if holds]
 

@@ -58,7 +58,7 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
     if report.get("needs_timing_cache") and not (result.fails or options.get("timing_cache")):
         notes.append(_without_timing_cache(result, runtime, source))
     if not report.get("verified"):
-        notes.append("The run had not finished, so it never verified this repro itself.")
+        notes.append("The run that wrote this repro did not finish, and never verified it.")
     return replace(result, notes=tuple(notes))
 
 
@@ -151,11 +151,11 @@ def _without_timing_cache(result: CheckResult, recorded_runtime: str, source: Pa
     if wording.runtime_and_gpu(result.environment["target"]) == recorded_runtime:
         raise InputError(
             f"This repro needs its {TIMING_CACHE}, and passed without it. Such a file can hold "
-            f"compiled kernels, so it is not loaded unasked: pass --timing-cache {where}"
+            f"compiled kernels, so it is loaded only on request. Pass --timing-cache {where}"
         )
     return (
-        f"It depended on the tactics in its {TIMING_CACHE}, which is of no use on another GPU or "
-        "release. So it may be hidden here, and not fixed."
+        f"The failure depended on the tactics in the repro's {TIMING_CACHE}, which does not work "
+        "on another GPU or release. So the failure may be hidden here rather than fixed."
     )
 
 
@@ -178,10 +178,10 @@ def _comparison(result: CheckResult, recorded: Failure, runtime: str) -> str:
     about = f"recorded with {runtime} ({recorded.signature})"
     if not result.fails:
         current = wording.runtime_and_gpu(result.environment["target"])
-        return f"The failure {about} does not show with {current}."
+        return f"The failure {about} does not occur with {current}."
     match = min(match_in_any_release(each, recorded) for each in result.failures)
     if match is Match.SAME:
         return f"This is the same failure as {about}."
     if match < Match.DIFFERENT:
-        return f"This is not the failure {about}: the error is far smaller, or mere rounding."
+        return f"This is not the failure {about}: the error is far smaller, or is only rounding."
     return f"This is not the failure {about}, but a different one."

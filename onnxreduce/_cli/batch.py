@@ -26,10 +26,12 @@ _SPELLINGS = {"max_time": duration, "timeout": duration, "workspace": mebibytes}
 
 def register(app: typer.Typer) -> None:
     app.command(short_help="Check and reduce many models, with one summary.")(batch)
-    app.command(short_help="Show how far a batch is.")(status)
+    app.command(short_help="Show a batch's progress.")(status)
     app.command(short_help="Put a note on a batch's fault, for later nights too.")(note)
     app.command(short_help="Replay a repro, a bundle or a batch: is it fixed?")(verify)
-    app.command(short_help="Find the releases in which a repro began and ceased to fail.")(bisect)
+    app.command(short_help="Find the releases in which a repro started and stopped failing.")(
+        bisect
+    )
 
 
 @with_fixing_options
@@ -188,7 +190,8 @@ def bisect(
             reports = table.add_to(path, tried)
         show.say(f"The reports in {reports} have this table.")
         show.say(
-            "It is of the repro. To see which releases your model passes on, bisect the model."
+            "These results are for the repro. To see which releases your model passes on, bisect "
+            "the model."
         )
     content = table.data(tried, with_details=True)
     show.emit(show.document("bisection", runtime=tried.runtime, **content, reports=reports))

@@ -79,7 +79,10 @@ def summary(batch: Summary, path: Path) -> None:
     for each in batch.fixed_faults:
         show.say(f"Fixed: {each.fault}: {each.operators}: {each.title}")
     if unseen := batch.unseen_faults:
-        show.say(f"Not seen, nor seen to be fixed: {count(len(unseen), 'fault')} of the baseline.")
+        show.say(
+            f"Not seen this time, but not known to be fixed: {count(len(unseen), 'fault')} of the "
+            "baseline."
+        )
     for remark in wording.remarks(batch):
         show.say(remark)
     for line in wording.environment(batch):

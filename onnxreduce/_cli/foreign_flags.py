@@ -70,7 +70,7 @@ WITH_VALUES = {
 
 _NOT_BUILT = "To reduce with such a build, run your own command with --check."
 _REFUSED = {
-    "Name the ONNX model: an engine, or a model in another format, cannot be cut.": """
+    "Name the ONNX model: an engine, or a model in another format, cannot be reduced.": """
         --loadEngine --getPlanVersionOnly --refitFromOnnx --deploy --model --uff --uffInput
         --uffNHWC --batch --maxBatch
 

@@ -32,7 +32,7 @@ def stop_on_signal() -> Iterator[threading.Event]:
         if stop.is_set():
             os._exit(128 + number)
         stop.set()
-        os.write(2, b"\nFinishing with the best so far. Press Ctrl-C again to quit at once.\n")
+        os.write(2, b"\nStopping with the best result so far. Press Ctrl-C again to quit now.\n")
 
     previous = {each: signal.signal(each, handle) for each in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -97,4 +97,4 @@ def _plain_lines() -> Callable[[Progress], None]:
 
 def _line(state: Progress) -> str:
     nodes = f"{state.nodes:,} of {count(state.original_nodes, 'node')}"
-    return f"{nodes}, {count(state.checks, 'check')}: {state.phase}"
+    return f"{nodes}, {count(state.checks, 'check')}: {show.doing(state.phase)}"

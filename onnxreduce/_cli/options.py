@@ -47,7 +47,9 @@ _TARGET = f"{TARGETS[0]} (default), {', '.join(TARGETS[1:-1])} or {TARGETS[-1]}.
 _PYTHON = "The Python that has the target: old/bin/python, 'ssh orin python3'."
 _REFERENCE = "onnxruntime (default, unoptimised), tensorrt (in FP32) or onnx-reference."
 _ATOL = "Absolute tolerance. Default: by precision and scale."
-_METRIC = "Judge by your task: top1, top5, tokens, cosine, or FILE.py with score(expected, actual)."
+_METRIC = (
+    "Compare by task accuracy: top1, top5, tokens, cosine, or FILE.py with score(expected, actual)."
+)
 _STAT = "elemwise, max, mean, median or quantile."
 _CHECK = (
     "Run this in place of the target; non-zero fails. Unquoted, it takes the rest of the line. "
@@ -60,13 +62,18 @@ _SHARED = {
         _Flag("atol", "[NAME:]A...", _ATOL, numbers_by_name),
         _Flag("rtol", "[NAME:]R...", "Relative tolerance.", numbers_by_name),
         _Flag("jobs", "N", "Checks to run at once.", kind=int, spelled="--jobs -j"),
-        _Flag("max_time", "T", "Stop with the best so far after 90s, 20m, 1h30m.", duration),
+        _Flag("max_time", "T", "Stop with the best result so far after 90s, 20m, 1h30m.", duration),
     ],
     "Inputs": [
         _Flag("input_shapes", "NAME:SHAPE...", _SHAPES, shapes),
         _Flag("seed", "N", "Seed of the random inputs.", kind=int),
         _Flag("val_range", "[NAME:][LO,HI]...", "Range of the random inputs.", ranges_by_name),
-        _Flag("iterations", "N", "Random samples to try, or given ones at most.", kind=int),
+        _Flag(
+            "iterations",
+            "N",
+            "How many random samples to try, or the most given samples to use.",
+            kind=int,
+        ),
         _Flag("data_loader_script", "FILE[:FUNC]", "Python whose load_data() yields samples."),
         _Flag(
             "fill_inputs", "", "Give random values to the inputs that a sample lacks.", kind=bool
@@ -90,7 +97,9 @@ _SHARED = {
     ],
     "What to compare with": [
         _Flag("reference", "RUNTIME", _REFERENCE, choices=TARGETS),
-        _Flag("reference_python", "CMD", "The same for the reference: another release, say."),
+        _Flag(
+            "reference_python", "CMD", "The Python that has the reference, such as another release."
+        ),
         _Flag("reference_provider", "P", "cpu (default), or cuda with TF32 off."),
         _Flag("reference_model", "FLOAT.onnx", "The model before it was made FP16 or INT8."),
         _Flag(
@@ -109,7 +118,9 @@ _SHARED = {
     ],
     "Effort": [
         _Flag("timeout", "T", "A check that takes longer is a hang.", duration),
-        _Flag("repeats", "N", "Builds to spend on flakiness. Default: 4.", kind=int),
+        _Flag(
+            "repeats", "N", "Builds to try when a failure is intermittent. Default: 4.", kind=int
+        ),
     ],
 }
 _DIAGNOSE = "--diagnose/--no-diagnose"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from onnxreduce._core.words import count, strict_json
+from onnxreduce._core.words import activity, count, crash, strict_json
 
 if TYPE_CHECKING:
     from onnxreduce import CheckResult, Diagnosis, Failure, FixResult, Result
@@ -60,13 +60,18 @@ def error(kind: str, message: str) -> None:
     emit(document("error", error=kind, message=message))
 
 
+def doing(phase: str) -> str:
+    return activity(phase)
+
+
 def failure_line(failure: Failure) -> str:
     if failure.output is not None:
-        explained = " (rounding explains it)" if failure.rounding else ""
+        explained = " (rounding explains the error)" if failure.rounding else ""
         return f"{failure.signature} in {failure.output!r}: {failure.message}{explained}"
     stage = f" in {failure.stage}" if failure.stage else ""
     kind = "the check fails" if failure.kind == "check" else failure.kind
-    return f"{kind}{stage}: {failure.message.strip()}"
+    message = failure.message.strip()
+    return f"{kind}{stage}: {crash(message) if failure.kind == 'crash' else message}"
 
 
 def check_result(result: CheckResult) -> None:
@@ -89,7 +94,7 @@ def check_result(result: CheckResult) -> None:
             f"{each.rel_l2:.3g}, cosine {each.cosine:.6f}, wrong {each.wrong_share:.1%}"
         )
     if rest := len(worst) - len(shown):
-        say(f"  And {rest} more, with no larger error; --verbose lists them.")
+        say(f"  {rest} more outputs have no larger error. --verbose lists them.")
     _footer(result.notes, result.environment)
 
 
@@ -117,7 +122,10 @@ def fix_result(result: FixResult) -> None:
     for change in result.changes:
         say("\n  ".join([f"Change: {change.description}", *fix.remarks(change)]))
     for operator, number, reason, examples, hint in fix.blocker_rows(result):
-        say(f"Left: {number} {operator}" + (f", at {examples}" if examples else ""), bold=True)
+        say(
+            f"Still failing: {number} {operator}" + (f", at {examples}" if examples else ""),
+            bold=True,
+        )
         say(textwrap.indent(f"{reason}\n{hint}", "  "))
     if result.blockers:
         say(fix.completeness(result))
@@ -152,18 +160,21 @@ def _reduction(result: Result) -> None:
             say(f"  {result.appearance}")
         _nodes(result)
         rate = f"{result.failed_builds} of {count(result.builds, 'build')}"
-        say(f"  It failed in {rate}, last from the written files in a fresh process.")
+        say(f"  The repro failed in {rate}. The last used the saved files in a new process.")
     if result.attribution:
         say(f"  {wording.attribution(result)}")
         if sites := wording.other_sites(result):
-            say(f"  The same pattern is in {count(len(sites), 'other place')}: see the report.")
+            say(
+                f"  The same pattern is in {count(len(sites), 'other place')} of the model. See "
+                "the report."
+            )
     if result.diagnosis is not None:
         diagnosis(result.diagnosis, brief=not style.verbose)
     for number, (effect, own, tensor, _) in enumerate(wording.places(result), 1):
-        say(f"  {number}. {effect} at the output, from an error of {own} in {tensor!r}")
+        say(f"  {number}. An error of {own} in {tensor!r} causes {effect} at the output")
     _footer(result.notes, result.environment)
     if "anonymize" in result.options and result.verified and result.anonymization is None:
-        say(f"Warning: {result.directory} is not anonymised. Post nothing from it.", err=True)
+        say(f"Warning: {result.directory} is not anonymised. Do not post its files.", err=True)
     elif result.repro is not None:
         say(f"Repro and reports: {result.directory}")
         _say_what_the_bundle_holds(result)
@@ -202,15 +213,15 @@ def _next_step(result: Result) -> str:
     verdict = result.diagnosis.verdict if result.diagnosis else None
     is_no_bug = result.blames_conversion or result.status == "no-local-culprit"
     if verdict in ("precision-loss", "model-problem") or is_no_bug:
-        return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
+        return "Next: open report.html. This is not a runtime bug, so there is nothing to file."
     if verdict == "reference-bug":
-        return "Open report.html there. The target is right: report this to ONNX Runtime instead."
+        return "Next: open report.html. The reference is wrong, so report this to ONNX Runtime."
     post = "post report.md and attach bundle.zip"
     if verdict == "unsupported":
-        return f"Open report.html there. This is no bug; to ask for the feature, {post}."
+        return f"Next: open report.html. This is not a bug. To request the feature, {post}."
     if verdict != "runtime-bug":
-        return f"Open report.html there. It is not known to be a bug; to ask about it, {post}."
-    return f"Open report.html there. To file it, {post}."
+        return f"Next: open report.html. This is not known to be a bug. To ask about it, {post}."
+    return f"Next: open report.html. To file it, {post}."
 
 
 def _say_what_the_bundle_holds(result: Result) -> None:
@@ -218,7 +229,7 @@ def _say_what_the_bundle_holds(result: Result) -> None:
         is_whole = len(result.nodes) >= result.original_nodes
         parts = "names, weights and values from your model"
         what = "your whole model and its inputs" if is_whole else parts
-        say(f"bundle.zip holds {what}. --anonymize keeps them out.")
+        say(f"bundle.zip contains {what}. To leave them out, use --anonymize.")
     elif warning := result.anonymization["warning"]:
         say(f"Warning: {warning}", err=True)
 
@@ -231,11 +242,15 @@ def _headline(result: Result) -> str:
     effort = _effort(result)
     sizes = f"{count(result.original_nodes, 'node')} to {len(result.nodes):,}"
     if result.status == "reduced":
-        minimal = ", 1-minimal" if result.minimal else ""
-        return f"Reduced {sizes}{minimal}, {result.repro_bytes:,} bytes ({effort})."
+        minimal = " No single node can be removed." if result.minimal else ""
+        return f"Reduced {sizes}, {result.repro_bytes:,} bytes ({effort}).{minimal}"
     if result.status == "partial":
-        return f"Partial: reduced {sizes}, not yet minimal ({effort})."
+        return f"Partly reduced: {sizes}. A smaller repro may exist ({effort})."
     if result.status == "no-local-culprit":
-        why = "no place fails alone" if result.blames_conversion else "rounding explains it"
-        return f"No local culprit: {why}, so the model stays whole ({effort})."
+        why = (
+            "no part of the model fails by itself"
+            if result.blames_conversion
+            else "rounding explains the error"
+        )
+        return f"Not reduced: {why}, so the repro is the whole model ({effort})."
     return f"The model does not fail, so there is no repro ({effort})."

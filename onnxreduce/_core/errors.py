@@ -41,8 +41,8 @@ def disk_errors() -> Iterator[None]:
     except OSError as error:
         where = f" ({error.filename})" if error.filename else ""
         raise SetupError(
-            f"A file could not be written or read{where}: {error.strerror or error}. Once that is "
-            "fixed, the same command goes on from where it stopped."
+            f"A file could not be written or read{where}: {error.strerror or error}. Fix that, "
+            "then run the same command to resume."
         ) from error
 
 

@@ -230,15 +230,15 @@ class Options(BuilderSettings):
                 yield f"--check and --build-only compare nothing. Leave {flag_of(name)} out."
         for name in ("build_only", "target_python"):
             if has_check and getattr(self, name):
-                yield f"--check replaces the target, so it cannot go with {flag_of(name)}."
+                yield f"--check replaces the target, so it cannot be used with {flag_of(name)}."
         if self.provider != "cpu" and self.target != ORT:
             yield "--provider needs --target onnxruntime."
         if (self.convert or self.freeze) and not self.fix:
             yield "--convert and --freeze go with onnxreduce fix, or batch --fix."
         if self.convert and (has_check or self.reference_model):
             yield (
-                "--convert holds the outputs against the model's own in FP32, so it cannot go "
-                "with --check or --reference-model."
+                "--convert compares the outputs with the FP32 model's, so it cannot be used with "
+                "--check or --reference-model."
             )
         if self.reference_provider != "cpu" and self.reference != ORT:
             yield "--reference-provider needs --reference onnxruntime."

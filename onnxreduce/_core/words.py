@@ -5,6 +5,62 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+# Phases keep their short names in report.json and in `Progress`.
+_ACTIVITIES = {
+    "first check": "checking the whole model",
+    "known faults": "looking for known faults",
+    "suspects": "trying the nodes that the error names",
+    "tiles": "testing parts of the model",
+    "slice": "narrowing down to the failing part",
+    "outputs": "removing outputs",
+    "chunks": "removing groups of nodes",
+    "constants": "folding constants",
+    "layers": "removing fused layers",
+    "single nodes": "removing single nodes",
+    "pairs": "removing pairs of nodes",
+    "bypass": "bypassing nodes",
+    "inline": "inlining functions and subgraphs",
+    "inline untaken": "inlining branches that are not taken",
+    "bodies": "shrinking subgraphs",
+    "freeze": "making shapes and weights constant",
+    "shapes": "shrinking shapes",
+    "values": "simplifying values",
+    "synthetic": "anonymising values",
+    "confirm": "confirming the failure",
+    "attribute": "testing the repro in the original model",
+    "surroundings": "testing the repro with its neighbours",
+    "leave out": "searching again without the discarded nodes",
+    "settings": "dropping unneeded build settings",
+    "rank": "finding where the conversion loses accuracy",
+    "verify": "verifying the saved files",
+    "diagnose": "looking for the cause",
+    "remedies": "trying fixes",
+    "lowerings": "replacing unsupported operators",
+    "ranges": "measuring value ranges",
+    "precision": "choosing precisions",
+    "take back": "undoing unneeded changes",
+    "further inputs": "testing on other inputs",
+    "held-back samples": "testing on held-back samples",
+    "build route": "trying compiler switches",
+    "latency": "measuring latency",
+}
+_SIGNALS = {
+    "SIGABRT": "aborted",
+    "SIGSEGV": "had a segmentation fault",
+    "SIGBUS": "had a bus error",
+    "SIGFPE": "had an arithmetic error",
+    "SIGILL": "ran an illegal instruction",
+}
+
+
+def activity(phase: str) -> str:
+    return _ACTIVITIES.get(phase, phase)
+
+
+def crash(cause: str) -> str:
+    """A clause for a crash's message, which is only a signal's name or an exit code."""
+    return f"the process {_SIGNALS.get(cause, 'died')} ({cause})"
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

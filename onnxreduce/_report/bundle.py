@@ -29,7 +29,7 @@ _FROM_FOLDER = {
     "actual.npz": "the target's outputs",
     TWIN: "the same part of the float model",
     f"{TWIN}.data": "its weights",
-    "passing.onnx": "a nearby model that passes",
+    "passing.onnx": "a similar model that passes",
     "passing.npz": "the inputs of that model",
     TIMING_CACHE: "the timing cache of a build that failed, which the script loads",
     CALIBRATION_CACHE: "the INT8 scales of its tensors",

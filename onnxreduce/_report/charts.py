@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from onnxreduce._core.results import Result
-from onnxreduce._core.words import count
+from onnxreduce._core.words import activity, count
 from onnxreduce._report.wording import line
 
 WIDTH, HEIGHT = 440, 230
@@ -87,11 +87,11 @@ def _histogram(error: np.ndarray, size: int) -> Chart:
 
 def _scatter(want: np.ndarray, got: np.ndarray, error: np.ndarray) -> Chart:
     shown = np.arange(error.size)
-    caption = "Right values lie on the line."
+    caption = "Correct values lie on the line."
     if error.size > _MOST_DOTS:
         worst = np.argpartition(error, -_MOST_DOTS // 8)[-_MOST_DOTS // 8 :]
         shown = np.union1d(worst, np.random.default_rng(0).choice(error.size, _MOST_DOTS))
-        caption += " Drawn are the worst, and a sample of the rest."
+        caption += " The chart shows the worst values and a sample of the rest."
     low, high = float(min(want.min(), got.min())), float(max(want.max(), got.max()))
     x, y = _across("expected", [low, high]), _up("actual", [low, high])
     dots = [(x.at(want[i]), y.at(got[i]), f"{got[i]:g} for {want[i]:g}") for i in shown]
@@ -109,16 +109,16 @@ def course(result: Result) -> list[Chart]:
     is_wide = max(sizes) > 30 * min(sizes)
     y = _up("nodes", [int(is_wide), *sizes], log=is_wide)
     dots = [
-        (x.at(step.checks), y.at(size), f"{step.phase}: {count(step.nodes, 'node')}")
+        (x.at(step.checks), y.at(size), f"{activity(step.phase)}: {count(step.nodes, 'node')}")
         for step, size in zip(steps, sizes, strict=True)
     ]
     moves = (f"H{a} V{b}" for a, b, _ in dots)
     path = " ".join([f"M{LEFT},{dots[0][1]}", *moves, f"H{x.at(last)}"])
     caption = (
-        f"{count(result.checks, 'check')} in {result.seconds:,.1f} s, which built as many nodes "
-        f"as {result.work:.1f} whole models."
+        f"{count(result.checks, 'check')} in {result.seconds:,.1f} s. Together they built as many "
+        f"nodes as {result.work:.1f} whole models."
     )
-    return [Chart("Course of the reduction", caption, x, y, dots=dots[-_MOST_DOTS:], line=path)]
+    return [Chart("Progress of the reduction", caption, x, y, dots=dots[-_MOST_DOTS:], line=path)]
 
 
 def drift(result: Result) -> list[Chart]:
@@ -132,5 +132,5 @@ def drift(result: Result) -> list[Chart]:
     points = points[:: math.ceil(len(points) / _MOST_DOTS)]
     dots = [(x.at(at), y.at(error), f"{line(name)}: {error:.3g}") for at, error, name in points]
     path = "M" + " L".join(f"{a},{b}" for a, b, _ in dots)
-    caption = "A jump points at one node; a slope is rounding that adds up."
+    caption = "A jump points to one node. A steady slope is rounding error that adds up."
     return [Chart("Growth of the error", caption, x, y, dots=dots, line=path)]

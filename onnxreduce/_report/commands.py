@@ -30,15 +30,17 @@ def commands(finding: Finding) -> list[ReproCommand]:
         try:
             steps.append(make(tool, finding, side))
         except Inexpressible as reason:
-            steps.append(ReproCommand(tool, "", f"No command is given, as {reason}."))
+            steps.append(ReproCommand(tool, "", f"There is no command, because {reason}."))
     return steps
 
 
 def _script(finding: Finding) -> ReproCommand:
-    remark = "It exits with 1 while the failure shows, 0 once it is fixed, 2 if it cannot run."
+    remark = (
+        "The script exits with 1 if the failure occurs, 0 if it is fixed, and 2 if it cannot run."
+    )
     if finding.side is not None:
         return ReproCommand("repro.py", "python repro.py", remark)
     is_function = finding.result.options["check"] == "<function>"
     check = "check.py:fails" if is_function else "python check.py {model} {inputs}"
-    remark = f"Name your own check: none is bundled. {remark}"
+    remark = f"The bundle does not include your check command, so pass it yourself. {remark}"
     return ReproCommand("repro.py", f"python repro.py {check}", remark)

@@ -34,7 +34,9 @@ def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str])
 
 def summary(result: Result) -> str:
     """For a result with no repro."""
-    checked = f"It was checked with {wording.runtime(result)}, so there is nothing to report."
+    checked = (
+        f"The model was checked with {wording.runtime(result)}, so there is nothing to report."
+    )
     parts = [
         _verdict(result),
         text(checked) if result.failure is None else block(result.failure.message),
@@ -192,13 +194,13 @@ def _description(finding: Finding, command: ReproCommand) -> str:
         text(" ".join(filter(None, opening))),
         "" if finding.is_mismatch else block(finding.failure.message.strip()),
         block(listing(finding.case, finding.legend, _GRAPH), _GRAPH + 500),
-        "To see it, unzip `bundle.zip` and run:",
+        "To reproduce, unzip `bundle.zip` and run:",
         f"```sh\n{command.text}\n```",
         _verdict(result),
         table(values.titles(finding), values.rows(finding)),
         table([label for label, _ in figures], [[value for _, value in figures]]),
         table(wording.PLACE_TITLES, wording.places(result)),
-        folded("The model's own names", legend and block(legend, _LEGEND)),
+        folded("Names in the original model", legend and block(legend, _LEGEND)),
     )
 
 
@@ -241,7 +243,7 @@ def _steps(commands: list[ReproCommand]) -> str:
     for command in tools:
         parts.append(f"With `{command.tool}`. {command.remark}")
         if len(command.text) > _COMMAND:
-            parts[-1] += " The command is long, and stands in `commands.txt`."
+            parts[-1] += " The command is long, so it is in `commands.txt`."
         elif command.text:
             parts.append(f"```sh\n{command.text}\n```")
     label = f"The same with {' or '.join(each.tool for each in tools)}"

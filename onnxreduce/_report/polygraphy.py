@@ -40,7 +40,9 @@ def polygraphy_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
     variables = {"POLYGRAPHY_USE_TENSORRT_RTX": "1"} if finding.is_rtx else {}
     variables |= variables_for(finding, side)
     flags = list(_tensorrt_flags(finding, side) if is_tensorrt else _ort_flags(side))
-    remark = "It should fail with the same " + ("mismatch." if finding.is_mismatch else "symptom.")
+    remark = "This command should fail with the same " + (
+        "mismatch." if finding.is_mismatch else "symptom."
+    )
     if is_tensorrt and not finding.needs_a_run:
         words = ["convert", "repro.onnx", "--convert-to", "trt", "-o", "repro.engine", *flags]
         return ReproCommand(tool, command_line(variables, ["polygraphy", *words]), remark)
@@ -59,11 +61,11 @@ def polygraphy_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
             reads.append(EXPECTED_JSON)
         flags += _comparison(finding, finding.limits)
         if finding.failure.kind == "unwritten":
-            remark = "It shows whatever the buffer held, which may happen to be right."
+            remark = "Polygraphy shows whatever the buffer held, which may happen to be right."
         elif finding.limits.padding:
-            remark += " It compares padded positions too, so test a fix with repro.py."
+            remark += " Polygraphy compares padded positions too, so test a fix with repro.py."
         elif any(np.isnan(each).any() for each in finding.evidence.expected.values()):
-            remark += " It rejects even an expected NaN, so test a fix with repro.py."
+            remark += " Polygraphy rejects even an expected NaN, so test a fix with repro.py."
     return ReproCommand(tool, command_line(variables, words + flags), remark, tuple(reads))
 
 

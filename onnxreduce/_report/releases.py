@@ -22,7 +22,9 @@ def summary(releases: Releases) -> str:
     if releases.first_bad is None:
         if all(each.fails is None for each in releases.rows):
             return "No release could be tried."
-        return "It fails on no release that was tried, so that shows no fix."
+        return (
+            "The failure did not occur on any release that was tried, so no fix can be identified."
+        )
     start = f"{releases.runtime} {releases.first_bad} is the first bad release"
     start += f", and {releases.last_good} passes." if releases.last_good else " of those tried."
     if releases.first_fixed:

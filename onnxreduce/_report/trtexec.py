@@ -63,14 +63,17 @@ def trtexec_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
     files = {name: file for name, file in files.items() if name not in shape_inputs_of(case, side)}
     words += [f"--loadInputs={_for_trtexec(files)}"] if files else []
     words += [] if finding.needs_a_run else ["--skipInference"]
-    reads, remark = list(files.values()), "It should fail with the same symptom."
+    reads, remark = list(files.values()), "This command should fail with the same symptom."
     if comparison := files and _trtexec_comparison(finding):
         words += comparison
         reads.append(EXPECTED_BIN)
-        remark = "It should fail its accuracy check."
+        remark = "This command should fail its accuracy check."
     elif finding.is_mismatch:
         words.append("--dumpOutput")
-        remark = "It compares nothing: hold the output that it prints against expected.npz."
+        remark = (
+            "trtexec does not check the values. Compare the output that it prints with "
+            "expected.npz."
+        )
     if finding.target["tf32"]:
         remark += " TF32 is on by default."
     if finding.target["version"].startswith("8.5."):

@@ -29,11 +29,11 @@ OUTCOMES = {
     "untested": "Could not be tested here",
 }
 WORKAROUND_STATES = {
-    True: "Verified on the original",
-    False: "Not enough for the original",
-    None: "Not tried on the original",
+    True: "Verified on the original model",
+    False: "Not enough for the original model",
+    None: "Not tried on the original model",
 }
-PLACE_TITLES = ["Error at the output", "Own error", "Float tensor", "Nodes"]
+PLACE_TITLES = ["Error at the output", "Error at these nodes", "Float tensor", "Nodes"]
 _STAGES = {
     "search": "the search",
     "anonymize": "anonymising",
@@ -109,7 +109,7 @@ def verdict(result: Result) -> tuple[str, str]:
         return result.diagnosis.headline, visible(result.diagnosis.summary, 1500)
     if result.failure is None:
         return "The model does not fail", ""
-    return "Cause not established", "No experiments were run to find it."
+    return "Cause not established", "No experiments were run to find the cause."
 
 
 def symptom(finding: Finding) -> str:
@@ -117,13 +117,17 @@ def symptom(finding: Finding) -> str:
     failure, result = finding.failure, finding.result
     if failure.kind == "check":
         return f"The {finding.target['runtime']} fails on this model:"
+    if failure.kind == "crash":
+        return f"{runtime(result)} crashes in the {failure.stage} stage. Its process ends with:"
     if failure.output is None:
-        verb = {"error": "reports an error", "crash": "crashes", "hang": "hangs"}[failure.kind]
+        verb = {"error": "reports an error", "hang": "hangs"}[failure.kind]
         return f"{runtime(result)} {verb} in the {failure.stage} stage:"
     if failure.kind == "unwritten":
         output = line(finding.legend[failure.output])
         return f"{runtime(result)} never writes the output '{output}': {failure.message}."
-    rounding = " Rounding in the precisions in use explains that." if failure.rounding else ""
+    rounding = (
+        " Rounding at the precisions in use explains the difference." if failure.rounding else ""
+    )
     subject = "it " if failure.message.startswith(("has ", "should ")) else ""
     return (
         f"{runtime(result)} disagrees with {reference(result)} on the output "
@@ -135,7 +139,7 @@ def symptom(finding: Finding) -> str:
 def cure(result: Result) -> str:
     """A sentence for the top of a report, if switches of the compiler cure the failure."""
     switches = result.diagnosis.switches if result.diagnosis else ()
-    return f"It passes with the build route {' '.join(switches)}." if switches else ""
+    return f"The repro passes with the build route {' '.join(switches)}." if switches else ""
 
 
 def reference(result: Result | FixResult) -> str:
@@ -150,24 +154,31 @@ def reference(result: Result | FixResult) -> str:
 
 def extent(result: Result) -> str:
     """How far the reduction got, and how reliably the repro fails."""
-    size = f"{count(len(result.nodes), 'node')} of the original's {result.original_nodes:,}"
+    size = f"{len(result.nodes):,} of the original model's {count(result.original_nodes, 'node')}"
     if result.blames_conversion:
         is_a_place = result.status == "reduced"
-        worst = "is the worst place" if is_a_place else "is whole: no place fails alone"
+        worst = (
+            "is where the conversion loses the most accuracy"
+            if is_a_place
+            else "was not reduced, because no part fails by itself"
+        )
         state = f"The repro has {size}, and {worst}. {TWIN} is the same part of the float model."
     elif result.status == "no-local-culprit":
-        state = f"No small part is to blame, as rounding explains it: this is {size}."
+        state = f"Rounding explains the error, so no small part is to blame. The repro has {size}."
     elif result.minimal:
-        state = f"The repro has {size}, and is 1-minimal: remove any one and the failure is lost."
+        state = f"The repro has {size}. Removing any one node makes this failure go away."
     elif result.status == "reduced":
-        state = f"The repro has {size}. Not every node is known to be needed."
+        state = f"The repro has {size}. Some of them may not be needed."
     else:
-        state = f"The repro has {size}. The reduction was cut short, so a smaller one may exist."
-    state += f" It failed in {result.failed_builds} of {count(result.builds, 'build')}."
+        state = f"The repro has {size}. The reduction stopped early, so a smaller one may exist."
+    state += f" The repro failed in {result.failed_builds} of {count(result.builds, 'build')}."
     first = result.original_failure
     if first and first.kind == "values" and first.difference and not first.rounding:
         where = f" in {first.part}" if first.part else ""
-        state += f" On the original, the relative L2 error is {first.difference.rel_l2:.3g}{where}."
+        state += (
+            " On the original model, the relative L2 error is "
+            f"{first.difference.rel_l2:.3g}{where}."
+        )
     return state
 
 
@@ -175,13 +186,14 @@ def attribution(result: Result) -> str:
     """Whether the repro is the original's own failure. Empty where there is no culprit."""
     if (evidence := result.attribution_evidence) is None:
         return ""
-    return f"Attribution: {result.attribution}. {evidence.summary}"
+    state = "confirmed" if result.attribution == "confirmed" else "not confirmed"
+    return f"The repro is {state} as a cause of the original model's failure. {evidence.summary}"
 
 
 def other_sites(result: Result) -> list[str]:
     """A line for each place where the pattern recurs, those that are wrong too first."""
     sites = result.attribution_evidence.other_sites if result.attribution_evidence else ()
-    states = {True: "wrong too", None: "not tested", False: "right"}
+    states = {True: "also wrong", None: "not tested", False: "correct"}
     return [
         f"{state}: " + (" to ".join(map(line, _ends(each.nodes))) or "(hidden)")
         for wrong, state in states.items()
@@ -200,15 +212,15 @@ def error(size: float) -> str:
 
 def conversion(figures: Conversion) -> str:
     matched = f"{figures.matched:,} of {count(figures.tensors, 'tensor')}"
-    sentences = [f"{matched} match one of the float model."]
+    sentences = [f"{matched} have a counterpart in the float model."]
     for subject, size in (
-        ("Against it, the target's output has", figures.error),
-        ("The conversion alone, on the reference, gives", figures.conversion_error),
-        ("Against that, the target has", figures.runtime_error),
+        ("Compared with the float model, the target's output has", figures.error),
+        ("The conversion alone, run on the reference, causes", figures.conversion_error),
+        ("Compared with that run, the target has", figures.runtime_error),
     ):
         sentences += [] if size is None else [f"{subject} {error(size)}."]
     if figures.error and not figures.is_harmful:
-        sentences.append("--metric, --min-cosine or --atol sets a firm limit.")
+        sentences.append("To enforce a limit, use --metric, --min-cosine or --atol.")
     return " ".join(sentences)
 
 
@@ -229,7 +241,7 @@ def unfinished(stages: Sequence[str], cause: str) -> list[str]:
     if not stages or not cause:
         return []
     left = ", ".join(_STAGES[each] for each in stages)
-    return [f"Cut short ({cause}). Not finished: {left}. The same command goes on from here."]
+    return [f"Stopped early ({cause}). Not finished: {left}. Run the same command to resume."]
 
 
 def expectation(finding: Finding) -> str:
@@ -268,7 +280,9 @@ def settings(finding: Finding) -> tuple[str, str]:
     parts += [f"{name}={value}" for name, value in finding.variables.items()]
     text = line(", ".join(parts), 1000) or "default"
     if needless := ", ".join(map(flag_of, finding.result.needless_settings)):
-        text += f". The original also had {needless}, which the failure does not need"
+        text += (
+            f". The original model was also built with {needless}, which the failure does not need"
+        )
     return "Settings", text
 
 

@@ -87,8 +87,8 @@ class RunFolder:
         if self._merit_at(place) > _merit(_read_json(draft / _REPORT)):
             if stop_reason:
                 raise StoppedBehind(
-                    f"Stopped ({stop_reason}) before it was as far as the last run, whose results "
-                    f"stay in {place}. The same command goes on from here."
+                    f"Stopped ({stop_reason}) before getting as far as the last run. That run's "
+                    f"results stay in {place}. Run the same command to resume."
                 )
             self._set_aside(self._results_at(place), "The last run had other results, which")
         self._replace(place, draft)

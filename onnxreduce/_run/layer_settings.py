@@ -40,7 +40,8 @@ def admitted(case: Case, side: Side) -> tuple[Side, list[str]]:
                 raise InputError(
                     f"{flag_of(setting)} names {pattern!r}, but no node or weight is called that."
                     + suggestion(pattern, sorted(layers))
-                    + " Layers that the parser numbers cannot be followed through cuts."
+                    + " Layers that the parser names by number cannot be tracked as the model "
+                    "shrinks."
                 )
     for setting in VALUE_BOUNDS:
         for name, values in (getattr(settings, setting) or {}).items():

@@ -270,6 +270,6 @@ class Links:
         self._given_up[side.python] = str(reason)
         raise SetupError(
             f"The connection to {side.python_flag} was lost, and could not be made again "
-            f"({reason}). That says nothing about the model. Once it is back, the same command "
-            "goes on from where it stopped."
+            f"({reason}). That says nothing about the model. Once the connection is back, run the "
+            "same command to resume."
         )

@@ -44,7 +44,7 @@ def test_the_fault_that_the_model_meets_is_the_answer(answer, tmp_path, name, fa
     (other,) = result.other_failures
     assert onnx.load(tmp_path / other.file).graph.node[-1].op_type == false
     for page in ("report.md", "report.html"):
-        assert "Attribution: confirmed" in (tmp_path / page).read_text(encoding="utf-8")
+        assert "is confirmed as a cause" in (tmp_path / page).read_text(encoding="utf-8")
 
 
 def test_discarded_nan(answer, tmp_path):

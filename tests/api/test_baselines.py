@@ -28,7 +28,7 @@ def test_tensorrt_in_fp32_serves_a_model_with_a_plugin(classic, tmp_path):
     options = {"reference": "tensorrt", "sparse_weights": True, "keep_values": True, "repeats": 1}
     result = reduce(parsed(text), tmp_path, **options)
     assert operators(tmp_path / "out") == ["Atan"] and result.attribution == "confirmed"
-    assert result.diagnosis.verdict == "runtime-bug" and "FP32 has too" in result.notes[0]
+    assert result.diagnosis.verdict == "runtime-bug" and "also occurs in FP32" in result.notes[0]
     assert {tuple(each["flags"]) for each in builds()} >= {(), ("SPARSE_WEIGHTS", "TF32")}
     # The value at the cut is the plugin's own, and no stand-in.
     with np.load(tmp_path / "out" / "inputs.npz") as inputs:
@@ -44,7 +44,8 @@ def test_a_reference_that_is_wrong_itself_is_no_bug_of_the_target(classic, tmp_p
     net = parsed("g (float[4] x) => (float[4] y) { a = Exp(x) y = Abs(a) }")
     result = reduce(net, tmp_path, target="onnxruntime", reference="tensorrt")
     assert (
-        result.diagnosis.verdict == "unknown" and "make it the target" in result.diagnosis.summary
+        result.diagnosis.verdict == "unknown"
+        and "run it as the --target" in result.diagnosis.summary
     )
 
 
@@ -55,7 +56,7 @@ def test_a_reference_that_is_wrong_itself_is_no_bug_of_the_target(classic, tmp_p
         ({"reference": "onnx-reference", "target": "onnx-reference"}, "any model would pass"),
         ({"reference": "tensorrt", "build_only": True}, "Leave --reference out"),
         ({"reference": "tensorrt", "reference_provider": "cuda"}, "needs --reference onnxruntime"),
-        ({"check": "true", "target_python": "python"}, "cannot go with --target-python"),
+        ({"check": "true", "target_python": "python"}, "cannot be used with --target-python"),
     ],
 )
 def test_a_comparison_that_could_show_nothing_is_refused(classic, options, advice):

@@ -74,7 +74,7 @@ def test_all_gives_one_repro_for_each_distinct_fault(tmp_path):
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
     assert operators(tmp_path) == ["Relu", "Clip"]
     assert [operators(each.directory) for each in result.further] == [["Transpose", "MatMul"]]
-    assert any("shows again" in note for note in result.notes)
+    assert any("also occurs" in note for note in result.notes)
 
 
 @ort_faults
@@ -137,7 +137,7 @@ def test_builder_error_is_reduced_with_no_gpu(tmp_path, monkeypatch):
     net = spliced("squeezenet", "qdq_deconv1d", size=64)
     # With a node fewer, the build takes a GPU, so no removal can be checked.
     out = reduce_and_recheck(net, tmp_path, "--build-only", "--repeats", "1", minimal=False)
-    assert "1-minimal" not in (out / "report.md").read_text(encoding="utf-8")
+    assert "Removing any one node" not in (out / "report.md").read_text(encoding="utf-8")
     assert operators(out) == ["DequantizeLinear", "DequantizeLinear", "ConvTranspose"]
     assert report(out)["failure"]["stage"] == "build"
 

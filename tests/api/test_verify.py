@@ -75,7 +75,7 @@ def test_folder_and_bundle_show_the_recorded_failure(reduced, name):
 @ort_faults
 def test_override_that_avoids_the_fault_passes(reduced):
     result = onnxreduce.verify(reduced, opt_level=0)
-    assert not result.fails and "does not show" in result.notes[0]
+    assert not result.fails and "does not occur" in result.notes[0]
 
 
 @ort_faults

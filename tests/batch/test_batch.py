@@ -304,5 +304,5 @@ def test_a_summary_says_so_if_a_pass_is_only_a_build(build_only):
     summary = Summary(state="finished", started="", updated="", records={"a": record})
     assert (
         wording.advice(summary)
-        == "With --build-only, 1 job may still give wrong values." * build_only
+        == "--build-only does not check values, so 1 job may still give wrong ones." * build_only
     )

@@ -10,7 +10,7 @@ import pytest
 import typer.main
 
 import onnxreduce
-from onnxreduce import CheckResult, Progress
+from onnxreduce import CheckResult, Failure, Progress
 from onnxreduce._cli import live, show, spellings
 from onnxreduce._cli.app import app, main
 from onnxreduce._core.options import Options
@@ -221,7 +221,7 @@ def test_reduce_names_the_failure_first_and_the_next_step_last(run, tmp_path):
     assert "See workaround.onnx." in output and output.endswith("attach bundle.zip.\n")
     original = report(tmp_path)["original_failure"]["difference"]["rel_l2"]
     text = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert f"On the original, the relative L2 error is {original:.3g}." in text
+    assert f"On the original model, the relative L2 error is {original:.3g}." in text
 
 
 def test_precision_loss_is_nothing_to_file(run, tmp_path):
@@ -236,7 +236,7 @@ def test_check_lists_the_worst_of_many_outputs(run, tmp_path):
     text = f"g (float16[64] x) => ({outputs}, z) {{ {nodes} e = Exp(x) z = Log(e) }}"
     flags = [parsed(text).save(tmp_path)[0], "--target", "onnx-reference"]
     lines = run("check", *flags)[1].splitlines()
-    assert lines[1].startswith("  'z'") and lines[9].startswith("  And 4 more")
+    assert lines[1].startswith("  'z'") and lines[9].startswith("  4 more outputs")
     assert run("check", *flags, "--verbose")[1].count("max error") == 12
 
 
@@ -344,3 +344,14 @@ def test_the_manual_has_every_command_flag_and_spelling():
     assert set(spellings.SPELLINGS) <= flags
     theirs = {flag.partition("=")[0] for each in spellings.SPELLINGS.values() for flag in each}
     assert theirs - words("polygraphy.md") == set()
+
+
+@pytest.mark.parametrize(("cause", "verb"), [("SIGABRT", "aborted"), ("exit code 3", "died")])
+def test_a_crash_is_told_in_words(cause, verb):
+    crash = Failure("crash", f"{cause} in build", cause, "build")
+    assert show.failure_line(crash) == f"crash in build: the process {verb} ({cause})"
+
+
+def test_progress_says_what_a_phase_does():
+    line = live._line(Progress("chunks", 5, 9, 2, 1.0))
+    assert line == "5 of 9 nodes, 2 checks: removing groups of nodes"

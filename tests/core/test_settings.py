@@ -39,7 +39,7 @@ def test_a_new_row_is_all_that_a_setting_takes(tmp_path, classic):
     assert run("reduce", "model.onnx", "--strictNans", "-o", "out", "--no-diagnose") == 0
     assert builds()[1]["flags"] == ["STRICT_NANS", "TF32"]
     assert report(tmp_path / "out")["options"]["strict_nans"] is True
-    assert "also had --strict-nans, which the failure does not need" in read(tmp_path / "out")
+    assert "built with --strict-nans, which the failure does not need" in read(tmp_path / "out")
 
     # A run that does not use the new setting has the fingerprint that it had before.
     assert run("reduce", "model.onnx", "--target", "onnx-reference", "-o", "new") == 1

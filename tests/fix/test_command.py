@@ -37,7 +37,7 @@ def test_a_sound_model_has_nothing_to_fix(tmp_path):
     [
         (SOUND, {"freeze": ["z"]}, "but the inputs are"),
         (SOUND, {"convert": "int8"}, "fp16"),
-        (SOUND, {"convert": "fp16", "check": "true"}, "cannot go with"),
+        (SOUND, {"convert": "fp16", "check": "true"}, "cannot be used with"),
         (SOUND.replace("float", "float16"), {"convert": "fp16"}, "takes a model in FP32"),
     ],
 )

@@ -194,7 +194,7 @@ def test_a_stopped_run_goes_on_and_a_finished_one_repeats_no_check(tmp_path):
     assert shipped(fix(net, tmp_path, **ORT), net) == model and journal.read_text() == lines
 
     stop.clear()
-    with pytest.raises(onnxreduce.Stopped, match="last run, whose results stay in"):
+    with pytest.raises(onnxreduce.Stopped, match="That run's results stay in"):
         fix(net, tmp_path, stop=stop, progress=progress, **ORT)
     with pytest.raises(onnxreduce.InputError):
         fix(net, tmp_path, freeze=["typo"], **ORT)
@@ -233,7 +233,7 @@ def test_a_refused_operator(name, remedy, tmp_path):
     result = fix(net, tmp_path, **BUILD_ONLY)
     assert_right_when_optimized(shipped(result, net), net)
     assert remedies(result) == [remedy]
-    assert "was not run there" in (tmp_path / "out" / "report.md").read_text()
+    assert "was not run on it" in (tmp_path / "out" / "report.md").read_text()
 
 
 def with_determinants(count):

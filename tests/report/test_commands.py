@@ -191,7 +191,9 @@ def test_from_11_1_trtexec_compares_the_output_itself(tmp_path):
 )
 def test_no_comparison_is_promised_where_trtexec_would_pass(tmp_path, target, actual):
     publish(tmp_path, target=target, actual={"y": np.full((2, 3), actual, np.float32)})
-    assert "--loadRefOutputs" not in read(tmp_path) and "It compares nothing" in read(tmp_path)
+    assert "--loadRefOutputs" not in read(tmp_path) and "does not check the values" in read(
+        tmp_path
+    )
 
 
 def test_pins_that_trtexec_would_not_set_get_no_command(tmp_path):

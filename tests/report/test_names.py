@@ -35,7 +35,7 @@ def test_long_names_get_short_ones_and_a_legend(tmp_path):
         workarounds=(Workaround(description=f"Change '{PREFIX}a'.", verified=True),),
     )
     publish(tmp_path, net, target=RTX, diagnosis=found)
-    text, _, legend = read(tmp_path).partition("<details><summary>The model's own names")
+    text, _, legend = read(tmp_path).partition("<details><summary>Names in the original model")
     assert "t1: float[2] = Neg(x)  # n1\ny2: float[2] = Add(t1, y1)  # n2" in text
     assert "on the output 'y2'" in text and "It needs 't1'." in text and PREFIX not in text
     assert f"t1  {PREFIX}t\nn1  {PREFIX}a" in legend and "Change 'n1'." in legend

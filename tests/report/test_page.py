@@ -75,7 +75,7 @@ def test_pages_show_what_their_result_has(pages):
     assert page["charts"] == [
         "Distribution of the error",
         "Actual against expected",
-        "Course of the reduction",
+        "Progress of the reduction",
         "Growth of the error",
     ]
     assert pages["shape", 1100]["charts"] == pages["error", 1100]["charts"] == page["charts"][2:3]

@@ -80,7 +80,7 @@ def test_issue_has_the_fields_of_its_tracker_in_order(tmp_path, tracker):
     assert "disagrees with unoptimised ONNX Runtime 1.32.0 on the output 'y'" in what
     assert "y: float[N,3] = Neg(x)  # neg" in graph and command == "```sh\npython repro.py\n```"
     assert verdict == "**Likely a runtime bug.** Why." and len(values.splitlines()) == 2 + 6
-    assert "1-minimal" in text and "2 of 2 builds" in text
+    assert "Removing any one node" in text and "2 of 2 builds" in text
     for part in parts.split("|"):
         assert part in text
         text = text[text.index(part) :]
@@ -138,7 +138,11 @@ def test_partial_result_does_not_claim_to_be_minimal(tmp_path):
     publish(tmp_path, status="partial", minimal=False, failed_builds=3, builds=8)
     for name in ("report.md", "report.html"):
         text = read(tmp_path, name)
-        assert "cut short" in text and "3 of 8 builds" in text and "1-minimal" not in text
+        assert (
+            "stopped early" in text
+            and "3 of 8 builds" in text
+            and "Removing any one node" not in text
+        )
 
 
 @pytest.mark.parametrize("filler", ["word ", "@a*", "```\n", "\x1b"])

@@ -95,7 +95,7 @@ def test_a_rerun_of_fix_that_stops_early_leaves_the_model_with_fewer_changes(tmp
     )
     run(onnxreduce.fix, tmp_path, net)
     fixed = onnx.load(tmp_path / "fixed.onnx")
-    with pytest.raises(onnxreduce.Stopped, match="last run, whose results stay in"):
+    with pytest.raises(onnxreduce.Stopped, match="That run's results stay in"):
         run(onnxreduce.fix, tmp_path, net, **stopped_in("take back"))
     assert onnx.load(tmp_path / "fixed.onnx") == fixed and report(tmp_path)["minimal"]
 
@@ -105,7 +105,7 @@ def test_a_rerun_of_reduce_that_stops_early_leaves_the_smaller_repro(tmp_path):
     before, journal = contents(tmp_path), tmp_path / "journal.jsonl"
     journal.write_text(journal.read_text().splitlines(keepends=True)[0])
     stop = threading.Event()
-    with pytest.raises(onnxreduce.Stopped, match="last run, whose results stay in"):
+    with pytest.raises(onnxreduce.Stopped, match="That run's results stay in"):
         run(
             onnxreduce.reduce, tmp_path, net, stop=stop, progress=lambda e: e.failure and stop.set()
         )
