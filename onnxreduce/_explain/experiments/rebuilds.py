@@ -14,7 +14,7 @@ from onnxreduce._explain.tactic_log import tactics_in
 from onnxreduce._graph import protos
 from onnxreduce._judge.verdict import Evidence, Verdict
 
-QUESTION = Question("rebuilds", "Does it depend on the tactics that a build picks?")
+QUESTION = Question("rebuilds", "Does the failure depend on the tactics that a build picks?")
 
 # The ONNX nodes that a layer covers, and the tactic that runs it.
 Layer = tuple[tuple[str, ...], str]
@@ -68,8 +68,11 @@ def run(lab: Lab) -> Answer | None:
         again = lab.session.judge.runs([job], len(verdicts), lab.sought)
         pinned = sum(each.fails for each in again)
         pins = pinned == len(verdicts)
-        verb = "pins" if pins else "does not pin"
-        text += f" With a failing build's timing cache, {pinned} failed: it {verb} the failure."
+        verb = "reproduces" if pins else "does not reliably reproduce"
+        text += (
+            f" With a failing build's timing cache, {pinned} failed, so the cache {verb} the "
+            "failure."
+        )
     answer = QUESTION.answer(
         "confirmed" if is_flaky else "ruled-out",
         text,
