@@ -49,8 +49,10 @@ class Outcome:
         return bool(self.failure and record.failure and self.failure.repeats(record.failure))
 
     def is_worse_in(self, record: Record) -> bool:
-        """Whether the failing job passed, or had fewer wrong outputs. No known id excuses that."""
-        return self.state == "passes" or 0 < self.wrong_outputs < record.wrong_outputs
+        """Whether the job was not seen to fail, or in fewer outputs. No known id excuses that."""
+        return (
+            self.state in ("passes", "unchecked") or 0 < self.wrong_outputs < record.wrong_outputs
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,7 @@ from datetime import datetime
 
 from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
-from onnxreduce._core.words import count, duration, quoted
+from onnxreduce._core.words import count, duration
 
 
 def headline(summary: Summary) -> str:
@@ -61,17 +61,12 @@ def past_of(summary: Summary, record: Record) -> str:
 
 
 def remarks(summary: Summary) -> list[str]:
-    """What "known" and "fixed" leave unsaid."""
-    if not (baseline := summary.baseline):
-        return []
-    known = (each for each in summary.jobs_that_are("known") if each.is_failing)
-    added = [each.name for each in known if baseline.before(each).state == "unchecked"]
-    sentences = {
-        f"Known faults also hit jobs that the baseline has no result for: {quoted(added)}.": added,
+    """What "fixed" leaves unsaid."""
+    remark = (
         "A fixed fault's models pass. Whether the runtime is mended too, onnxreduce verify on the "
-        "baseline shows.": summary.fixed_faults,
-    }
-    return [text for text, holds in sentences.items() if holds]
+        "baseline shows."
+    )
+    return [remark] if summary.fixed_faults else []
 
 
 def _news(summary: Summary) -> str:

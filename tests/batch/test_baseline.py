@@ -53,9 +53,10 @@ OF_0_2_0 = reduced("a", "1", environment={})
         (reduced("a", "1"), failing("a", state="fixed", finished=True), "", 0),
         (passing("a"), BAD, "new", 1),
         (BAD, BAD, "known", 0),
-        (waiting("a"), reduced("a", "0"), "known", 0),
+        (waiting("a"), reduced("a", "0"), "new", 1),
         (waiting("a"), reduced("a", "2"), "new", 1),
-        (waiting("a"), failing("a"), "undecided", 3),
+        (waiting("a"), failing("a"), "new", 1),
+        (ONLY_ROUNDING, failing("a"), "undecided", 3),
     ],
 )
 def test_only_what_is_new_fails_the_night(before, now, change, code):
@@ -87,7 +88,7 @@ def test_a_night_that_got_nowhere_forgets_nothing():
 
 @pytest.mark.parametrize(
     ("first", "second", "fault"),
-    [(waiting("a"), failing("a"), "2"), (passing("a"), BAD, "1"), (passing("a"), BROKEN, "1")],
+    [(ONLY_ROUNDING, failing("a"), "2"), (passing("a"), BAD, "1"), (passing("a"), BROKEN, "1")],
     ids=["undecided", "bad model", "error"],
 )
 def test_a_night_with_no_verdict_on_a_job_does_not_make_its_fault_known(first, second, fault):
@@ -96,9 +97,10 @@ def test_a_night_with_no_verdict_on_a_job_does_not_make_its_fault_known(first, s
     assert night_of(reduced("a", fault), other, after=last).exit_code == 1
 
 
-def test_a_model_that_is_added_with_a_known_fault_is_named():
+def test_a_model_that_is_added_with_a_known_fault_is_new_once():
     tonight = night_of(reduced("v2", "1"), after=night_of(reduced("v1", "1")))
-    assert tonight.exit_code == 0 and wording.remarks(tonight)[0].endswith("'v2'.")
+    assert (tonight.exit_code, tonight.faults[0].change) == (1, "known")
+    assert night_of(reduced("v2", "1"), after=tonight).exit_code == 0
 
 
 def test_options_that_two_jobs_trade_are_a_change():
