@@ -22,7 +22,7 @@ from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
 from onnxreduce._batch.task import GO, Earlier, Task, Turn
 from onnxreduce._core.errors import InputError, SetupError
-from onnxreduce._core.options import PYTHON_OPTIONS
+from onnxreduce._core.options import PYTHON_OPTIONS, has_own_judge
 
 GRACE_SECONDS = 300.0
 _PATIENCE_SECONDS = 10
@@ -58,6 +58,9 @@ def resumed_records(jobs: Sequence[Job], path: Path) -> dict[str, Record]:
         old = stored.records.get(job.name) if stored else None
         # Only the job itself can ask another Python whether its runtime is still the same.
         is_known = old and not old.error and options.keys().isdisjoint(PYTHON_OPTIONS)
+        # Or see what a script of the user's gives now, which it does anyway if it has work left.
+        if old and old.finished and ("data_loader_script" in options or has_own_judge(job.options)):
+            is_known = False
         if old and is_known and old.fingerprint == fingerprint(job, old.files, environment()):
             record = replace(old.as_on_disk(path), options=options, progress="")
         records[job.name] = record

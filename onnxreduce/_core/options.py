@@ -285,6 +285,11 @@ def script_and_function(
     return os.fspath(setting), default
 
 
+def has_own_judge(options: Options) -> bool:
+    """Whether a program of the user's gives verdicts. What else that reads cannot be known."""
+    return options.check is not None or metric_script(options.metric) is not None
+
+
 def metric_script(metric: object) -> tuple[str, str] | None:
     """The file and the function, if --metric names any."""
     parts = script_and_function(metric, "score") if isinstance(metric, str) else ("", "")

@@ -50,6 +50,12 @@ class RunFolder:
             self._set_aside(names, "This folder held a different run, whose files")
         self._save(fingerprint=fingerprint)
 
+    def forget_a_pass(self) -> None:
+        """If the last run found nothing, have this one check again. No search is lost by that."""
+        if _read_json(self.path / _REPORT).get("status") == "passes":
+            self.journal.unlink(missing_ok=True)
+            self._replace(self.path, self.new_draft())
+
     @property
     def has_verified_result(self) -> bool:
         return bool(self._merit_at(self.path))

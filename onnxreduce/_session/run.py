@@ -17,7 +17,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import Options, has_own_judge
 from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.settings import DEFAULTS
@@ -136,6 +136,8 @@ def open_run(
             require_convertible(session.sides, session.cases[0], options.convert)
         session.report_progress("first check")
         folder.adopt(fingerprint(session))
+        if has_own_judge(options):
+            folder.forget_a_pass()
         session.notes += folder.notes
         session.scheduler.journal = journal = Journal(folder.journal)
         if session.judge.check is None:

@@ -146,7 +146,7 @@ class TestAMixedBatch:
         jobs = from_manifest(manifest, {}, out, _SPELLINGS)
         records = night.resumed_records(jobs, tmp_path / "out")
         left = [name for name, record in records.items() if not record.finished]
-        assert left == ["models/transpose_matvec1", ODD_NAME]
+        assert left == ["models/transpose_matvec1", "models/crashing0", ODD_NAME]  # It has a check.
 
     @posix
     def test_killed_and_resumed_it_ends_the_same(self, mixed):

@@ -80,6 +80,27 @@ def test_a_check_whose_program_has_changed_does_not_keep_its_old_repro(tmp_path)
         assert (summary.exit_code, summary.faults[0].operators) == (1, operator)
 
 
+@posix
+@pytest.mark.parametrize("script", ["data_loader_script", "check"])
+def test_a_rerun_sees_what_a_script_reads_now(tmp_path, script):
+    soak.chain("Relu").save(tmp_path)
+    (flag := tmp_path / "flag").write_text("0")
+    (tmp_path / "check.sh").write_text(f'! grep -q Relu "$1" || exit $(cat {flag})')
+    (loader := tmp_path / "load.py").write_text(
+        f"import numpy\ndef load_data():\n    assert open({str(flag)!r}).read() == '0'\n"
+        f"    yield dict(numpy.load({str(tmp_path / 'model.npz')!r}))"
+    )
+    (tmp_path / "models").mkdir()
+    (model := tmp_path / "models" / "model.onnx").write_bytes(
+        (tmp_path / "model.onnx").read_bytes()
+    )
+    own = {"check": f"sh {tmp_path}/check.sh {{model}}", **QUICK}
+    options = own if script == "check" else ORT | {script: str(loader)}
+    assert night(model.parent, "out", options).counts == {"passes": 1}
+    flag.write_text("1")
+    assert "passes" not in night(model.parent, "out", options).counts
+
+
 def test_a_baseline_that_cannot_be_one(tmp_path):
     soak.chain("Relu").save(tmp_path)
     for baseline, cause in (
