@@ -14,7 +14,6 @@ from onnxreduce._batch import folder
 from onnxreduce._batch.record import Repro, title
 from onnxreduce._core.errors import InputError, OnnxReduceError, Stopped
 from onnxreduce._core.options import CHECK_RULES, Options
-from onnxreduce._report import unpack
 
 ReplayOutcome = Literal["fixed", "still-fails", "fails-differently", "error"]
 
@@ -82,9 +81,6 @@ def _outcome(
     except OnnxReduceError as error:
         return "error", str(error)
     if not result.fails:
-        run = path / repro.directory
-        if unpack.read_report(run, run).get("needs_timing_cache"):
-            return "error", "It depended on a timing cache, so it may be hidden, and not fixed."
         return "fixed", f"was: {title(repro.failure)}"
     if any(each.repeats(repro.failure) for each in result.failures):
         return "still-fails", title(repro.failure)

@@ -13,7 +13,7 @@ import onnxreduce
 from onnxreduce._bisect import search
 from onnxreduce._bisect.environments import Environments
 from onnxreduce._core.budget import Budget
-from onnxreduce._core.errors import InputError, SetupError, Stopped, disk_errors
+from onnxreduce._core.errors import InputError, OtherTactics, SetupError, Stopped, disk_errors
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.results import Release, Releases
 from onnxreduce._core.settings import flag_of
@@ -38,7 +38,6 @@ class Replays:
         self._budget = Budget(self._options.pop("max_time", None), stop)
         self._tried: list[Release] = []
         self.is_model = path.suffix.lower() == ".onnx"
-        self._needs_timing_cache = False
         self._failure, target = self._from_a_check() if self.is_model else self._from_the_report()
         with unpack.undamaged(path):
             self._runtime = target["runtime"]
@@ -81,7 +80,6 @@ class Replays:
                 raise InputError(
                     "This failure shows only when the model runs. Leave --build-only out."
                 )
-            self._needs_timing_cache = bool(report.get("needs_timing_cache"))
             return failure, report["environment"]["target"]
 
     def run(self, releases: Sequence[str], pythons: Sequence[str]) -> Releases:
@@ -133,6 +131,9 @@ class Replays:
             result = replay(self._path, stop=self._stop, target_python=python, **self._options)
         except SetupError as error:
             return Release(str(version or ""), None, "it does not run here", str(error))
+        except OtherTactics as error:
+            reason = "it passes, but with other tactics, which may hide the fault"
+            return Release(str(version or error.version), None, reason)
         name = result.environment["target"]["version"]
         if version and not _is_release(name, version):
             return Release(str(version), None, f"its package installs {name} in its place")
@@ -141,9 +142,6 @@ class Replays:
         if result.fails:
             detail = result.failures[0].message.strip()
             return Release(name, None, "it fails in another way", detail)
-        if self._needs_timing_cache and "timing_cache" not in self._options:
-            reason = "it passes, but with other tactics, which may hide the fault"
-            return Release(name, None, reason)
         return Release(name, False)
 
     def _add(self, release: Release) -> bool | None:

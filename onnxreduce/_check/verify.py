@@ -11,7 +11,7 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxreduce._check.check import check_session
-from onnxreduce._core.errors import InputError, disk_errors
+from onnxreduce._core.errors import InputError, OtherTactics, disk_errors
 from onnxreduce._core.failure import Failure, Match, match_in_any_release
 from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.options import CHECK_RULES, Options, by_name
@@ -54,9 +54,11 @@ def replay(source: Path, options: dict[str, Any], stop: threading.Event | None) 
             Options.from_keywords(stored | {"check": options.get("check")})
         del model
         result = _checked(folder, stored | options, stop)
-    notes = [_comparison(result, failure, runtime), *result.notes]
     if report.get("needs_timing_cache") and not (result.fails or options.get("timing_cache")):
-        notes.append(_without_timing_cache(result, runtime, source))
+        error = OtherTactics(_without_timing_cache(result, runtime, source))
+        error.version = result.environment["target"]["version"]
+        raise error
+    notes = [_comparison(result, failure, runtime), *result.notes]
     if not report.get("verified"):
         notes.append("The run had not finished, so it never verified this repro itself.")
     return replace(result, notes=tuple(notes))
@@ -149,13 +151,14 @@ def _pass_again(option: str, recorded: dict[str, Any]) -> InputError:
 def _without_timing_cache(result: CheckResult, recorded_runtime: str, source: Path) -> str:
     where = source / TIMING_CACHE if source.is_dir() else f"with the unzipped {TIMING_CACHE}"
     if wording.runtime_and_gpu(result.environment["target"]) == recorded_runtime:
-        raise InputError(
+        return (
             f"This repro needs its {TIMING_CACHE}, and passed without it. Such a file can hold "
             f"compiled kernels, so it is not loaded unasked: pass --timing-cache {where}"
         )
     return (
-        f"It depended on the tactics in its {TIMING_CACHE}, which is of no use on another GPU or "
-        "release. So it may be hidden here, and not fixed."
+        f"This repro passed, but it needs the tactics in its {TIMING_CACHE}. That file is of no "
+        "use on another GPU or release. So the fault may be hidden here, and not fixed. Check your "
+        "whole model, with a high --repeats."
     )
 
 

@@ -16,6 +16,13 @@ class BadModel(InputError):
     """The file is no valid model, or the model gives nothing to compare on its inputs."""
 
 
+class OtherTactics(InputError):
+    """A repro has passed without the timing cache that it needs, which shows nothing."""
+
+    version = ""
+    """Of the runtime that it passed with."""
+
+
 class SetupError(OnnxReduceError):
     """A runtime, the GPU, the check command or the disk does not work."""
 

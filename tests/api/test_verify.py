@@ -207,3 +207,13 @@ def test_wrong_paths_are_named(folder):
     ):
         with pytest.raises(InputError, match=message):
             onnxreduce.verify(path)
+
+
+def test_a_pass_without_the_needed_tactics_is_no_fix(folder, monkeypatch):
+    edit(folder, needs_timing_cache=True)
+    newer = {"target": report(folder)["environment"]["target"] | {"version": "99"}}
+    passing = onnxreduce.CheckResult(failures=(), differences={}, attempts=1, environment=newer)
+    monkeypatch.setattr(verify_module, "_checked", lambda *_: passing)
+    with pytest.raises(InputError, match="may be hidden") as raised:
+        onnxreduce.verify(folder)
+    assert raised.value.version == "99"
