@@ -43,11 +43,9 @@ def traits_of_the_failure(session: RunSession) -> dict[str, Any]:
 def record_of(task: Task, result: Result) -> Record:
     notes = [*result.notes, *_warnings([result, *result.further])]
     record = replace(task.record, original_nodes=result.original_nodes, notes=notes, repros=[])
-    if not result.verified:
-        return replace(record, state="flaky" if record.failure else "passes")
     record = replace(record, failure=result.original_failure)
-    if result.status == "no-local-culprit":
-        return replace(record, state="no-local-culprit")
+    if result.status in ("passes", "flaky", "no-local-culprit"):
+        return replace(record, state=result.status)
     if task.job.options.anonymize and result.anonymization is None:
         return replace(record, state="fails")
     repros = [_repro(task, each) for each in (result, *result.further)]

@@ -58,7 +58,8 @@ def reduce(
 ) -> None:
     """Shrink a failing model to a verified repro, say why it fails, and write a report.
 
-    Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up.
+    Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up,
+    or if it fails too rarely to reduce.
     """
     _reduce(model, output, options)
 
@@ -165,7 +166,7 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
             model, output_dir=output, progress=progress, stop=stop, **options
         )
     show.reduce_result(result)
-    if "anonymize" in result.unfinished:
+    if "anonymize" in result.unfinished or result.status == "flaky":
         raise typer.Exit(2)
     raise typer.Exit(0 if result.verified else 1)
 

@@ -153,6 +153,8 @@ def _reduction(result: Result) -> None:
         _nodes(result)
         rate = f"{result.failed_builds} of {count(result.builds, 'build')}"
         say(f"  It failed in {rate}, last from the written files in a fresh process.")
+    elif result.original_failure is not None:
+        say(f"  {failure_line(result.original_failure)}")
     if result.attribution:
         say(f"  {wording.attribution(result)}")
         if sites := wording.other_sites(result):
@@ -238,4 +240,6 @@ def _headline(result: Result) -> str:
     if result.status == "no-local-culprit":
         why = "no place fails alone" if result.blames_conversion else "rounding explains it"
         return f"No local culprit: {why}, so the model stays whole ({effort})."
+    if result.status == "flaky":
+        return f"The model fails, but too rarely to reduce, so there is no repro ({effort})."
     return f"The model does not fail, so there is no repro ({effort})."

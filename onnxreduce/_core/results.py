@@ -9,7 +9,7 @@ from typing import Any, Literal
 from onnxreduce._core import routes
 from onnxreduce._core.failure import Difference, Failure
 
-Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
+Status = Literal["reduced", "partial", "no-local-culprit", "flaky", "passes", "running"]
 FixStatus = Literal["fixed", "passes", "extra-outputs", "not-fixed"]
 Cause = Literal[
     "runtime-bug",

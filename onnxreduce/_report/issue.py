@@ -35,9 +35,10 @@ def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str])
 def summary(result: Result) -> str:
     """For a result with no repro."""
     checked = f"It was checked with {wording.runtime(result)}, so there is nothing to report."
+    failure = result.original_failure
     parts = [
         _verdict(result),
-        text(checked) if result.failure is None else block(result.failure.message),
+        text(checked) if failure is None else block(failure.signature),
         fields(wording.environment(result)),
         _context(result),
     ]

@@ -107,6 +107,8 @@ def verdict(result: Result) -> tuple[str, str]:
     """The headline, and the sentences behind it."""
     if result.diagnosis is not None:
         return result.diagnosis.headline, visible(result.diagnosis.summary, 1500)
+    if result.status == "flaky":
+        return "The model fails, but too rarely to reduce", "A higher --repeats may help."
     if result.failure is None:
         return "The model does not fail", ""
     return "Cause not established", "No experiments were run to find it."

@@ -94,6 +94,7 @@ class _Reduction:
                 rate = f"{verdict.failed_builds} of {verdict.builds} builds"
                 result = self._session.result(fault.directory)
                 note = f"The model failed in {rate}: too rarely to reduce."
+                result = replace(result, status="flaky", original_failure=fault.failure)
                 fault.result = replace(result, notes=(*result.notes, note))
                 return None
 

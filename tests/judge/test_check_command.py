@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import onnxreduce
-from tests.helpers import cli, parsed
+from tests.helpers import cli, parsed, report
 
 PRELUDE = "import os, sys, time\nmodel = open(sys.argv[1], 'rb').read()\n"
 
@@ -89,7 +89,7 @@ def test_a_check_that_fails_once_by_chance_gives_no_repro(tmp_path):
         return len(calls) == 2
 
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, check=check)
-    assert (result.status, result.repro) == ("passes", None)
+    assert (result.status, result.repro) == ("flaky", None)
     assert not (tmp_path / "repro.onnx").exists()
 
 
@@ -98,3 +98,17 @@ def test_a_log_in_utf_16_is_readable(tmp_path):
     result = reduce(tmp_path, body, fail_regex=["no kernel"], keep_values=True, repeats=1)
     assert kept(result) == ["Sin"]
     assert (tmp_path / "out" / "build.log").read_text().strip() == "no kernel"
+
+
+def test_a_model_that_fails_only_once_does_not_pass(tmp_path):
+    model, _ = chain().save(tmp_path)
+    (script := tmp_path / "once.py").write_text(
+        f"{PRELUDE}if b'Exp' in model and b'Erf' in model and not os.path.exists('seen'):\n"
+        "    sys.exit(os.mkdir('seen') or 1)"
+    )
+    check = "--check", sys.executable, "-S", script, "{model}"
+    done = cli("reduce", model, "-o", "out", "--repeats", 1, *check, cwd=tmp_path, expect=2)
+    found = report(tmp_path / "out")
+    assert (found["status"], found["original_failure"]["kind"]) == ("flaky", "check")
+    for text in (done.stdout, (tmp_path / "out" / "report.md").read_text()):
+        assert "too rarely" in text and "does not fail" not in text
