@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 import onnx
-from onnx import GraphProto, ModelProto, TypeProto
+from onnx import GraphProto, ModelProto, NodeProto, TypeProto
 
 from onnxreduce._core.request import ShapeRange, Tensors
 from onnxreduce._core.trial import Size
@@ -136,6 +136,38 @@ class Case:
         for node in protos.all_nodes(self.model):
             elements |= {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
         return frozenset(elements)
+
+    def halves_behind(self, output: str) -> frozenset[int]:
+        """Of FP16 and BF16, those that the output depends on. For any other name, all it has."""
+        halves = self.element_types.intersection(ops.HALF_TYPES)
+        if not halves or len(self.model.graph.output) == 1:
+            return halves
+        return self._halves_by_output.get(output, halves)
+
+    @cached_property
+    def _halves_by_output(self) -> dict[str, frozenset[int]]:
+        graph, halves = self.model.graph, frozenset(ops.HALF_TYPES)
+        declared = {e.name: e.type.tensor_type.elem_type for e in (*graph.input, *graph.output)}
+        stored = (*graph.initializer, *(each.values for each in graph.sparse_initializer))
+        declared |= {each.name: each.data_type for each in stored}
+        behind = {name: halves & {element} for name, element in declared.items()}
+        functions = {(e.domain, e.name, e.overload): e for e in self.model.functions}
+
+        def inside(node: NodeProto) -> set[int]:
+            found = {each.i for each in node.attribute if each.name in TYPE_ATTRIBUTES}
+            found |= {t.data_type for each in node.attribute for t in (each.t, *each.tensors)}
+            for body in protos.bodies(node):
+                found |= {e.type.tensor_type.elem_type for e in (*body.input, *body.output)}
+                found |= {each.data_type for each in body.initializer}
+                found.update(*map(inside, body.node))
+            called = functions.get((node.domain, node.op_type, node.overload))
+            return found.union(*map(inside, called.node if called else ()))
+
+        for node in graph.node:
+            read = (behind.get(name, ()) for name in protos.reads(node))
+            found = halves.intersection(inside(node)).union(*read)
+            behind |= {name: found.union(behind.get(name, ())) for name in node.output}
+        return {each.name: behind[each.name] for each in graph.output}
 
 
 Edit = Callable[[], Case | None]

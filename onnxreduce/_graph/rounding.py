@@ -55,9 +55,9 @@ class Precision:
     int8_scales: Mapping[str, float] = field(default_factory=dict)
     """Of the tensors that it may hold in INT8, though the model has no Q/DQ for them."""
 
-    def lowest(self, case: Case) -> int:
-        declared = (ops.SIGNIFICANT_BITS.get(each, FP32_BITS) for each in case.element_types)
-        return min(self.bits, self.tensor_core_bits, *declared)
+    def lowest(self, case: Case, output: str) -> int:
+        declared = (ops.SIGNIFICANT_BITS[each] for each in case.halves_behind(output))
+        return min(FP32_BITS, self.bits, self.tensor_core_bits, *declared)
 
 
 @dataclass(frozen=True)

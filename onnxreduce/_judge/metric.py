@@ -85,7 +85,7 @@ class Metric:
         for name, value in expected.items():
             if name in random or former[name] in left_out:
                 continue
-            bits = self.sides.precision.lowest(case)
+            bits = self.sides.precision.lowest(case, name)
             criteria[name] = Criterion.of(self.options, former[name], bits)
             if mask and (unpadded := _unpadded(case.feeds[mask], value)) is not None:
                 criteria[name] = replace(criteria[name], padding=mask, unpadded=unpadded)

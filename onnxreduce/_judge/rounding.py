@@ -143,7 +143,7 @@ def probe(
     insists = bool(pairs) or (is_small and ops.has_steps(case.model))
     for first, second in _probes(case, precision, sides, side, most):
         for each in open_suspects():
-            each.learn(first, second, precision.lowest(case))
+            each.learn(first, second, precision.lowest(case, each.failure.output or ""))
         if not any(insists or each.is_within_sight for each in open_suspects()):
             break
     parts = [each for each in suspects if each.failure.part and each.is_explained]

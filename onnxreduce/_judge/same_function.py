@@ -46,9 +46,9 @@ class SameFunction:
     def _gives(self, run: Run, expected: Tensors, bits: int) -> bool | None:
         if run.problem:
             return None if run.is_unresolved else False
-        usual = Criterion.usual(Precision(bits).lowest(self._sample))
+        usual = {e: Criterion.usual(Precision(bits).lowest(self._sample, e)) for e in expected}
         random = () if self._is_seeded else random_tensors(self._sides.source(self._sample))
         compared = (name for name in expected if name not in random)
         return not any(
-            compare(name, expected[name], run.outputs.get(name), usual) for name in compared
+            compare(name, expected[name], run.outputs.get(name), usual[name]) for name in compared
         )

@@ -89,8 +89,8 @@ class SavedOutputs(Reference):
         names = [name for name in (*case.feeds, *source.topology.producer) if name in saved]
         if set(names) <= set(source.whole.outputs):
             return "To see where it starts, save inner tensors too, under their names in the model."
-        usual = _lenient(Criterion.usual(self.sides.precision.lowest(case)))
         for agreeing, name in enumerate(names):
+            usual = _lenient(Criterion.usual(self.sides.precision.lowest(case, name)))
             value = source.recording.unrounded(name)
             if value is not None and (failure := compare(name, saved[name], value, usual)):
                 index = source.topology.producer.get(name)

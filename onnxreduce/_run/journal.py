@@ -13,7 +13,7 @@ from onnxreduce._core.trial import Observation, Trial
 # The version of the rules for judging. Raise it when they change what a check says: the whole
 # model is then checked again, as is whatever ended in an error. The other answers stay, unless a
 # model that is checked again now gets another verdict.
-_RULES = 8
+_RULES = 9
 _OPTIONAL = ("forgiven", "void", "is_cut_short", "fused", "stand_in", "pinned", "scores", "refused")
 
 

@@ -100,7 +100,7 @@ def _pairs(float_model: FloatModel, loss: Loss) -> Iterator[_Pair]:
     for damage, _ in comparison.ranking[:1]:
         place, twins = damage.place, comparison.twins
         if cut := twins.cut(place):
-            usual = Criterion.usual(float_model.sides.precision.lowest(cut))
+            usual = Criterion.usual(float_model.sides.precision.lowest(cut, place.output))
             expected = {place.output: twins.value(place.output)}
             yield _Pair(cut, twins.twin_of(place, cut), expected, place.output, usual)
     original = float_model.on_inputs_of(comparison.case)

@@ -231,3 +231,30 @@ def test_nan_beside_an_overflow_of_the_reference_is_rounding_but_not_beside_a_ma
     net = parsed("g (float16[3] x) => (float16[3] y) { y = Neg(x) }", x=[np.inf, large, 1])
     (failure,) = judged(net, scaled("y", lost, np.nan)).failures
     assert (failure.kind, failure.rounding) == ("nonfinite", is_rounding)
+
+
+BRANCH = "t () => (float[2] o) { h = Cast<to=10>(x) o = Cast<to=1>(h) }"
+ROUNDED = """<domain: "local", opset_import: ["": 17]>
+    F (a) => (b) { h = Cast<to=16>(a) b = Cast<to=1>(h) }"""
+
+
+@pytest.mark.parametrize(
+    ("nodes", "bits"),
+    [
+        ("z = Cast<to=1>(w)", 11),
+        ("h = Cast<to=16>(y) z = Cast<to=1>(h)", 8),
+        (f"z = If(c) <then_branch = {BRANCH}, else_branch = {BRANCH}>", 11),
+        ("z = local.F(x)", 8),
+    ],
+)
+def test_a_narrow_type_counts_only_for_the_outputs_that_depend_on_it(nodes, bits):
+    inputs = "float[2] x, float16[2] w, bool c"
+    net = parsed(f"g ({inputs}) => (float[2] y, float[2] z) {{ y = Neg(x) {nodes} }} {ROUNDED}")
+    case = Case(net.model, net.inputs)
+    assert [Precision().lowest(case, name) for name in "yz"] == [FP32_BITS, bits]
+    assert TF32.lowest(case, "y") == TF32_BITS
+
+
+def test_a_bf16_output_does_not_loosen_the_limit_of_another(judged):
+    net = parsed("g (float[64] x) => (y, z) { y = Neg(x) h = Cast<to=16>(x) z = Cast<to=1>(h) }")
+    assert [each.output for each in judged(net, scaled("y", slice(None), 1.02)).failures] == ["y"]
