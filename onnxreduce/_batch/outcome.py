@@ -57,10 +57,11 @@ def record_of_a_fix(task: Task, result: FixResult) -> Record:
     is_private = task.job.options.anonymize
     reduced = (each for each in result.faults if each.status != "no-local-culprit")
     shown = [each for each in reduced if each.anonymization or not is_private]
-    summary = [] if result.status == "passes" else fix.summary(result)
+    summary = [f"{fix.headline(result)}."] if result.needs_settings else []
+    summary += [] if result.status == "passes" else fix.summary(result)
     return replace(
         task.record,
-        state=result.status,
+        state="needs-settings" if result.needs_settings else result.status,
         failure=result.failure,
         original_nodes=result.original_nodes,
         notes=[*summary, *result.notes, *_warnings(shown)],

@@ -22,6 +22,7 @@ LABELS = {
     "running": "running",
     "not-fixed": "not fixed",
     "extra-outputs": "needs extra outputs",
+    "needs-settings": "needs build settings",
     "reduced": "reduced",
     "partial": "partly reduced",
     "fails": "not yet reduced",
@@ -121,7 +122,7 @@ class Record:
 
     @property
     def is_failing(self) -> bool:
-        is_left = self.state in ("not-fixed", "extra-outputs")
+        is_left = self.state in ("not-fixed", "extra-outputs", "needs-settings")
         return is_left or (self.failure is not None and self.state != "fixed")
 
     @property

@@ -74,12 +74,12 @@ def fix(
     """Change a failing model until it passes, and write it as fixed.onnx, with a report.
 
     Exits with 0 given a verified model or nothing to fix, 1 if a fault is left, 2 on bad input or
-    set-up, 3 if the model passes only with extra outputs.
+    set-up, 3 if the model passes only with extra outputs, or with other build settings.
     """
     with live.stop_on_signal() as stop, live.show_progress() as progress:
         result = onnxreduce.fix(model, output_dir=output, progress=progress, stop=stop, **options)
     show.fix_result(result)
-    raise typer.Exit(3 if result.status == "extra-outputs" else int(not result.passes))
+    raise typer.Exit(0 if result.passes else 1 if result.status == "not-fixed" else 3)
 
 
 @app.command()

@@ -391,4 +391,10 @@ class FixResult:
 
     @property
     def passes(self) -> bool:
-        return self.status in ("fixed", "passes")
+        """Whether it can ship with the build and the application as they are."""
+        return self.status in ("fixed", "passes") and not self.needs_settings
+
+    @property
+    def needs_settings(self) -> bool:
+        """Whether fixed.onnx passes only if its build gets the `settings`."""
+        return self.status == "fixed" and bool(self.settings)

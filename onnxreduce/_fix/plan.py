@@ -24,6 +24,7 @@ _MOST_KEPT_DRAFTS = 8
 
 
 Basis = Literal["repro", "likeness", "precaution", "headroom", "request", "refusal"]
+LAST_RESORT = "As a last resort: "
 
 
 @dataclass(frozen=True)
@@ -173,4 +174,4 @@ def groups(plan: Plan) -> Iterator[tuple[Change, list[str]]]:
 
 def description(remedy: Remedy, places: list[str]) -> str:
     action = remedy.action.replace("{}", quoted(places, _MOST_NAMED))
-    return f"As a last resort: {action}" if remedy.is_last_resort else action
+    return LAST_RESORT + action if remedy.is_last_resort else action

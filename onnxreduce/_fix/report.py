@@ -12,6 +12,7 @@ from onnxreduce._core import files
 from onnxreduce._core.files import FP32_NODES, TRTEXEC_FLAGS
 from onnxreduce._core.results import AppliedChange, Blocker, FixResult
 from onnxreduce._core.words import count
+from onnxreduce._fix.plan import LAST_RESORT
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._report import markdown, record, wording
@@ -64,7 +65,7 @@ def _markdown(result: FixResult) -> str:
         "Notes": markdown.bullets(result.notes),
         "Environment": markdown.fields(wording.environment(result)),
     }
-    title = f"# {headline(result)}: {text(result.model)}"
+    title = f"# {text(headline(result))}: {text(result.model)}"
     bodies = (f"## {name}\n\n{body}" for name, body in sections.items() if body)
     opening = text(lead(result)), markdown.fields(figures(result))
     return markdown.paragraphs(title, *opening, *bodies) + "\n"
@@ -82,8 +83,12 @@ def headline(result: FixResult) -> str:
         return "Not fixed yet" if result.is_cut_short else "Not fixed"
     if result.status == "extra-outputs":
         return "Passes only with extra outputs"
-    if any(each.is_last_resort for each in result.changes):
-        return "Fixed, with a last resort"
+    if result.needs_settings:
+        steps = [
+            e.description.removeprefix(LAST_RESORT) for e in result.changes if e.is_last_resort
+        ]
+        steps += ["Set the layer precisions."] if "layer_precisions" in result.settings else []
+        return " ".join(["Passes only if your build changes.", *steps]).removesuffix(".")
     kind = result.options.get("convert")
     return f"Converted to {kind.upper()}" if kind else "Fixed"
 
@@ -113,6 +118,7 @@ def summary(result: FixResult) -> list[str]:
         ]
     else:
         against = "the float model" if "reference_model" in options else "the original"
+        target += " and those settings" * result.needs_settings
         sentences = [f"{name} passes with {target} on {samples}, against {against} on {reference}."]
     if metric := options.get("metric"):
         sentences.append(f"It was judged by --metric {metric}, and not by a tolerance.")

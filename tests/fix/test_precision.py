@@ -1,15 +1,24 @@
 """FP16 overflow, --convert, pinned layers and Q/DQ pairs that lose too much."""
 
 import json
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from onnx import TensorProto, load
 from onnx.reference import ReferenceEvaluator
+from typer.testing import CliRunner
 
 import onnxreduce
 from benchmarks.networks import FIXTURES, Network
+from onnxreduce._batch.outcome import record_of_a_fix
+from onnxreduce._cli import show
+from onnxreduce._cli.app import app
+from onnxreduce._core.options import Options
+from onnxreduce._fix.report import headline
 from tests.api.test_conversion import cnn, nodes_of, quantized, rescaled
+from tests.batch.records import waiting
 from tests.fix.helpers import ORT, TRUE_FP16, fix, remedies, run, shipped
 from tests.helpers import parsed
 
@@ -126,7 +135,7 @@ def test_an_unused_input_with_a_default_stays(tmp_path):
     assert [each.name for each in model.graph.initializer] == ["spare"]
 
 
-def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path):
+def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path, monkeypatch):
     classic("10")
     net = parsed(SOFTPLUS)
     result = fix(net, tmp_path, samples(8, 20), fp16=True, repeats=1)
@@ -136,6 +145,14 @@ def test_a_weakly_typed_build_gets_layer_precisions(classic, tmp_path):
     assert flags.startswith("--fp16 --precisionConstraints=obey --layerPrecisions=exp:fp32,add:")
     options = {"fp16": True, "repeats": 1, **result.settings}
     assert not onnxreduce.check(result.file, samples(8, 20), **options).fails
+    assert not result.passes
+    assert headline(result) == "Passes only if your build changes. Set the layer precisions"
+
+    task = SimpleNamespace(record=waiting("a"), job=SimpleNamespace(options=Options()))
+    assert record_of_a_fix(task, replace(result, faults=())).is_failing
+    monkeypatch.setattr(show, "style", show.style)  # The command sets its own.
+    monkeypatch.setattr(onnxreduce, "fix", lambda *_, **__: result)
+    assert CliRunner().invoke(app, ["fix", str(result.file)]).exit_code == 3
 
 
 def test_a_weakly_typed_build_of_a_conversion_needs_its_flag(classic, tmp_path):
