@@ -89,4 +89,5 @@ def _repro(task: Task, result: Result) -> Repro:
         verdict=diagnosis.verdict if diagnosis else "",
         headline=diagnosis.headline if diagnosis else "",
         switches=diagnosis.switches if diagnosis else (),
+        has_bundle=(result.directory / "bundle.zip").exists(),
     )

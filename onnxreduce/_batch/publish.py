@@ -76,5 +76,5 @@ def _story(record: Record, notes: Mapping[str, str]) -> str:
     lines = [record.failure.message if record.failure else "", record.error, *record.notes]
     for each in record.repros:
         size = count(each.nodes, "node")
-        lines += [f"Fault {each.fault}, {size}: {each.directory}/bundle.zip", notes[each.fault]]
+        lines += [f"Fault {each.fault}, {size}: {each.file}", notes[each.fault]]
     return "\n".join(filter(None, lines))

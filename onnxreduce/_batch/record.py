@@ -55,6 +55,12 @@ class Repro:
     """Those of TensorRT's compiler that cure it."""
     reduced_from: str = ""
     """The job that it was reduced from, if `job` only has a copy."""
+    has_bundle: bool = True
+
+    @property
+    def file(self) -> str:
+        """The one to point a reader to."""
+        return f"{self.directory}/{'bundle.zip' if self.has_bundle else 'report.html'}"
 
     @property
     def has_lasting_id(self) -> bool:

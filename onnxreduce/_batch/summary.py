@@ -29,6 +29,7 @@ FOLDED = ("unsupported", "precision-loss")
 _UNSET: tuple[tuple[str, object], ...] = (
     *(("part", None), ("rounding_untested", False), ("switches", ()), ("reduced_from", "")),
     *(("check_seconds", 0), ("operators", ()), ("wrong_outputs", 0), ("environment", {})),
+    ("has_bundle", True),
 )
 
 

@@ -127,7 +127,7 @@ def _fault(number: int, fault: FaultGroup, path: Path) -> None:
     if fault.note:
         show.say(f"  Note: {fault.note}")
     partial = "" if best.minimal else " (may not be minimal)"
-    show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.directory / 'bundle.zip'}\n")
+    show.say(f"  {best.headline or 'Repro'}{partial}: {path / best.file}\n")
 
 
 def replays(outcomes: Sequence[Replay]) -> None:

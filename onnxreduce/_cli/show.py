@@ -205,6 +205,8 @@ def _next_step(result: Result) -> str:
     is_no_bug = result.blames_conversion or result.status == "no-local-culprit"
     if verdict in ("precision-loss", "model-problem") or is_no_bug:
         return "Open report.html there. This is no bug of the runtime, so there is nothing to file."
+    if result.stays_whole:
+        return "Open report.html there. The repro is still your whole model, so there is no bundle."
     if verdict == "reference-bug":
         return "Open report.html there. The target is right: report this to ONNX Runtime instead."
     post = "post report.md and attach bundle.zip"
@@ -216,11 +218,13 @@ def _next_step(result: Result) -> str:
 
 
 def _say_what_the_bundle_holds(result: Result) -> None:
+    if result.stays_whole:
+        return
     if result.anonymization is None:
         is_whole = len(result.nodes) >= result.original_nodes
         parts = "names, weights and values from your model"
         what = "your whole model and its inputs" if is_whole else parts
-        say(f"bundle.zip holds {what}. --anonymize keeps them out.")
+        say(f"bundle.zip holds {what}. --anonymize replaces all that the failure does not need.")
     elif warning := result.anonymization["warning"]:
         say(f"Warning: {warning}", err=True)
 

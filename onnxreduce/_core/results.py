@@ -23,6 +23,8 @@ Cause = Literal[
 NO_FAULT_OF_THE_TARGET = ("precision-loss", "model-problem", "reference-bug")
 Outcome = Literal["confirmed", "ruled-out", "untested"]
 
+# A model this small is most likely a test case already.
+_MOST_NODES_TO_SHARE_WHOLE = 36
 _HEADLINES = {
     "runtime-bug": "Likely a runtime bug",
     "precision-loss": "Expected precision loss",
@@ -264,6 +266,12 @@ class Result:
     @property
     def blames_conversion(self) -> bool:
         return self.conversion is not None and self.conversion.is_harmful
+
+    @property
+    def stays_whole(self) -> bool:
+        """Whether the repro is the user's model, and no small one. It then gets no bundle."""
+        is_whole = len(self.nodes) >= self.original_nodes > _MOST_NODES_TO_SHARE_WHOLE
+        return self.status == "no-local-culprit" or (self.status == "partial" and is_whole)
 
     @property
     def repro(self) -> Path | None:

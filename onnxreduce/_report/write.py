@@ -28,6 +28,10 @@ from onnxreduce._report.script import script
 # The reports go in last, as they state the bundle's size. They compress to less than this.
 _REPORT_BYTES = 200_000
 _LARGE_BYTES = 16 << 20
+_STAYS_WHOLE = (
+    "The model stays whole, so there is no bundle.zip. The files here hold your own model and "
+    "inputs. Open report.html for what was found."
+)
 
 
 def is_large(case: Case) -> bool:
@@ -69,6 +73,12 @@ def reports(finding: Finding) -> Result:
         files.write_bytes(draft / TIMING_CACHE, finding.spare_timings)
     if finding.side and (calibration := finding.side.settings.calibration):
         files.write_text(draft / CALIBRATION_CACHE, calibration.text)
+    if result.stays_whole:
+        # The other tools' commands read files that only a bundle has.
+        page, text = pages(finding, steps[:1], {})[1], _nothing_to_post(_STAYS_WHOLE)
+        for name, content in (_local_texts(finding, page, log) | {"report.md": text}).items():
+            files.write_text(draft / name, content)
+        return result
     opened = zipfile.ZipFile(draft / "bundle.zip", "w") if _has_room(finding) else nullcontext()
     with opened as archive:
         if archive:
@@ -91,13 +101,21 @@ def _texts(
     """The files for the bundle, and those that the folder has beside them or in their place."""
     contents = bundle.contents(finding, steps, log)
     shared_page, local_page = pages(finding, steps, contents)
-    shared = {
-        "repro.py": script(finding),
-        "report.md": issue.issue(finding, steps, contents),
-        "report.html": shared_page,
-        "report.json": record.text(finding.result, finding.criterion),
+    shared = _local_texts(finding, shared_page) | {
+        "report.md": issue.issue(finding, steps, contents)
     }
     return shared, {"report.html": local_page} | ({"build.log": log} if log else {})
+
+
+def _local_texts(finding: Finding, page: str, log: str = "") -> dict[str, str]:
+    """What a repro has even if it is not to be posted."""
+    texts = {"repro.py": script(finding), "report.html": page}
+    texts["report.json"] = record.text(finding.result, finding.criterion)
+    return texts | ({"build.log": log} if log else {})
+
+
+def _nothing_to_post(reason: str) -> str:
+    return f"# Nothing to post\n\n{reason}\n"
 
 
 def _has_room(finding: Finding) -> bool:
@@ -134,7 +152,7 @@ def json_report(draft: Path, result: Result) -> None:
 
 def summary(draft: Path, result: Result, withheld: str = "") -> None:
     """The reports of a result that has no repro, or one that is `withheld` for this reason."""
-    text = f"# Nothing to post\n\n{withheld}\n" if withheld else issue.summary(_scrubbed(result))
+    text = _nothing_to_post(withheld) if withheld else issue.summary(_scrubbed(result))
     files.write_text(draft / "report.md", text)
     json_report(draft, result)
 

@@ -58,9 +58,8 @@ def verified(fault: Fault, judge: Judge, case: Case, status: Status) -> tuple[Ve
         run = judge.verify([job], tries, search.sought, is_enough)
         is_verified, verdict = is_enough(run), counted(run)
         failed, builds = verdict.failed_builds, verdict.builds
-        # The cache tells of the whole model, so with --anonymize it is the last resort.
-        is_last_resort = number == len(rounds) and not is_verified
-        may_pin = not is_renamed and (is_last_resort or not fault.session.options.anonymize)
+        # The cache tells of the whole model, so it is the last resort.
+        may_pin = number == len(rounds) and not (is_verified or is_renamed)
         if failed < builds and may_pin and (pinned := _pinned(judge, job, search.sought, cache)):
             return counted(pinned), (
                 f"It depends on the tactics. With no timing cache it failed in {failed} of "

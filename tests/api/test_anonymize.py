@@ -164,3 +164,17 @@ def test_a_table_in_an_attribute_is_warned_of(tmp_path):
     options = {"check": lambda model, _: "LabelEncoder" in operators_in(model), "anonymize": True}
     result = onnxreduce.reduce(net.model, net.inputs, output_dir=tmp_path, **options)
     assert "attributes of 1 node" in result.anonymization["warning"]
+
+
+@pytest.mark.parametrize("status", ["no-local-culprit", "partial"])
+def test_a_whole_model_is_not_bundled_unasked_either(tmp_path, status):
+    steps = " ".join(f"t{n + 1} = Neg(t{n})" for n in range(40 * (status == "partial")))
+    last = "t40" if steps else "t0"
+    net = parsed(f"g (float16[64] t0) => (float16[64] y) {{ {steps} e = Exp({last}) y = Log(e) }}")
+    stop, options = threading.Event(), {"target": "onnx-reference", "atol": 1e-9, "diagnose": False}
+    if steps:
+        options |= {"stop": stop, "progress": lambda now: now.failure and stop.set()}
+    assert onnxreduce.reduce(net.model, output_dir=tmp_path, **options).status == status
+    assert "Nothing to post" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert "bundle" not in (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert not (tmp_path / "bundle.zip").exists() and onnxreduce.verify(tmp_path).fails

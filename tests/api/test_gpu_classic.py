@@ -90,7 +90,7 @@ def test_a_calibration_cache_is_obeyed_and_a_tight_one_is_no_bug(tmp_path):
     cache.write_text("\n".join(["TRT-8501-EntropyCalibration2", *lines, ""]))
     result = reduce(net, tmp_path, int8=True, calibration_cache=cache)
     assert result.diagnosis.verdict == "precision-loss" and "clipped" in result.diagnosis.summary
-    assert run_script(unzip(result.directory, tmp_path / "bundle")).returncode == 1
+    assert run_script(result.directory).returncode == 1
 
 
 def test_outputs_whose_size_depends_on_the_data():

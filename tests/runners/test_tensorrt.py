@@ -182,9 +182,10 @@ def test_a_wrong_tactic_is_pinned_by_a_cache_that_the_bundle_loads(classic, tmp_
     builds = classic("10", ODDS=str(odds))
     result = reduce(chain("Exp", "Sin", "Neg"), tmp_path, keep_values=True)
     assert [node.op_type for node in result.nodes] == ["Sin"] and result.needs_timing_cache
-    assert result.attribution == "confirmed" and "It depends on the tactics" in read(
-        result.directory
-    )
+    assert result.attribution == "confirmed"
+    # The search's cache is the last resort. The diagnosis has one of the repro's own build.
+    is_the_searchs = "Exp" in json.loads(read(result.directory, "timing.cache"))
+    assert is_the_searchs == ("It depends on the tactics" in read(result.directory)) == (odds > 3)
     assert experiment(result, "rebuilds").outcome == "confirmed"
     assert "gone with 0x600d in place of 0xbad (sm90_wrong) at 'n1'" in result.diagnosis.summary
     assert all(each["is_editable"] for each in builds() if "Sin" in each["nodes"])
@@ -287,14 +288,13 @@ def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path):
     result = reduce(net, tmp_path / "tight", repeats=1, **calibration(path, t1=1, t2=0.3))
     assert result.diagnosis.verdict == "precision-loss"
     assert "'t2' is clipped most" in result.diagnosis.summary
-    folder = unzip(result.directory, tmp_path / "bundle")
-    assert "--calib=calibration.cache" in printed(folder, "trtexec")
-    assert run_script(folder).returncode == 1
-    assert onnxreduce.verify(result.directory / "bundle.zip").fails
+    assert run_script(result.directory).returncode == 1
+    assert onnxreduce.verify(result.directory).fails
 
     hiding = calibration(path, t1=1, t2=1, t3=0.2)
     result = reduce(chain("Relu", "Abs", "Neg"), tmp_path / "hidden", repeats=1, **hiding)
     assert ([e.op_type for e in result.nodes], result.diagnosis.verdict) == (["Abs"], "runtime-bug")
+    assert onnxreduce.verify(result.directory / "bundle.zip").fails
 
     options = calibration(path, t1=3, t2=3, t3=3) | {"layer_precisions": {"n*": "int8"}}
     result = reduce(chain("Exp", "Abs", "Neg"), tmp_path, anonymize=True, repeats=1, **options)
