@@ -140,7 +140,8 @@ class _Attempt:
             session.report_progress("known faults", first.verdict.failure)
             if record := reuse.as_a_known_fault(session, self._task, known, first.verdict, source):
                 return record
-        result = reduce_checked(session, first, source, workarounds)
+        # A known fault must not hide a new one from the gate, tonight or in a later night.
+        result = reduce_checked(session, first, source, workarounds, looks_behind=True)
         # Time may also have run out after the search, in the diagnosis or the hunt for more faults.
         is_cut_short = result.verified and self._budget.spent
         return replace(outcome.record_of(self._task, result), finished=not is_cut_short)

@@ -65,7 +65,7 @@ def unchanged_since_the_baseline(session: RunSession, task: Task) -> Record | No
 def as_a_known_fault(
     session: RunSession, task: Task, known: Known, first: Verdict, source: Source
 ) -> Record | None:
-    """Its record with a copy of a known repro, if the model is seen to have that fault."""
+    """Its record with copies of known repros, if the model is seen to have those faults alone."""
     if session.options.all_faults or session.folder.has_verified_result:
         return None
     fitting: dict[Pattern, tuple[Earlier, Repro]] = {}
@@ -75,20 +75,23 @@ def as_a_known_fault(
     switches = {pattern: repro.switches for pattern, (_, repro) in fitting.items()}
     if not (switches and (found := recognised(session, first, source, switches))):
         return None
-    pattern, nodes = found
-    (earlier, repro), draft = fitting[pattern], session.folder.new_draft()
-    place = earlier.batch / repro.directory
-    if not copy_results(earlier.directory, place, draft / _COPY, _OF_THE_OTHER_MODEL):
-        return None
-    origin, is_private = repro.reduced_from or repro.job, session.options.anonymize
-    model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"
-    where = f"The model has this fault at {quoted(nodes)}. The repro is {model}."
-    files.write_text(draft / "report.md", _report(repro, "" if is_private else where))
+    draft, state, is_private = session.folder.new_draft(), "reduced", session.options.anonymize
+    copies, notes, reports = [], [], []
+    for number, (pattern, nodes) in enumerate(found.items(), 1):
+        (earlier, repro), name = fitting[pattern], _COPY + f"-{number}" * (number > 1)
+        place = earlier.batch / repro.directory
+        if not copy_results(earlier.directory, place, draft / name, _OF_THE_OTHER_MODEL):
+            return None
+        origin = repro.reduced_from or repro.job
+        model = "its own in an earlier night" if origin == task.job.name else f"that of {origin!r}"
+        notes.append(f"The model has this fault at {quoted(nodes)}. The repro is {model}.")
+        reports.append(_report(repro, name, "" if is_private else notes[-1]))
+        directory = f"{task.job.folder}/{name}"
+        copies.append(replace(repro, job=task.job.name, directory=directory, reduced_from=origin))
+        state = "partial" if earlier.record.state == "partial" else state
+    files.write_text(draft / "report.md", "\n".join(reports))
     session.folder.publish(draft, session.folder.path, "")
-    directory = f"{task.job.folder}/{_COPY}"
-    copy = replace(repro, job=task.job.name, directory=directory, reduced_from=origin)
-    state = "partial" if earlier.record.state == "partial" else "reduced"
-    return replace(task.record, state=state, finished=True, repros=[copy], notes=[where])
+    return replace(task.record, state=state, finished=True, repros=copies, notes=notes)
 
 
 def _is_current(earlier: Earlier) -> bool:
@@ -114,10 +117,11 @@ def _pattern(directory: Path, repro: Repro) -> Pattern:
     return Pattern(repro.failure.signature, names, kinds, edges)
 
 
-def _report(repro: Repro, where: str) -> str:
+def _report(repro: Repro, folder: str, where: str) -> str:
     return markdown.paragraphs(
         "# A fault that has a repro already",
         markdown.text(f"The fault's id is {repro.fault}. {where}".strip()),
         markdown.block(title(repro.failure)),
-        f"Its report is `{_COPY}/report.md`. For a repro of this model, run `onnxreduce reduce`.\n",
+        f"Its report is `{folder}/report.md`. For a repro of this model, run "
+        "`onnxreduce reduce`.\n",
     )

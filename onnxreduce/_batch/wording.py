@@ -56,7 +56,9 @@ def past_of(summary: Summary, record: Record) -> str:
     if before.state == "passes":
         return "It passed in the baseline."
     if before.is_worse_in(record):
-        return "More of its outputs are wrong than in the baseline. --all looks for each fault."
+        return "More of its outputs are wrong than in the baseline."
+    if before.is_like(record):
+        return "It has a fault that the baseline does not have."
     return "It failed in another way in the baseline."
 
 

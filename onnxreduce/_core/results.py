@@ -270,7 +270,9 @@ class Result:
     @property
     def stays_whole(self) -> bool:
         """Whether the repro is the user's model, and no small one. It then gets no bundle."""
-        is_whole = len(self.nodes) >= self.original_nodes > _MOST_NODES_TO_SHARE_WHOLE
+        # The search for a further fault starts from all but the nodes that are cut out.
+        start = self.history[0].nodes if self.history else self.original_nodes
+        is_whole = len(self.nodes) >= start > _MOST_NODES_TO_SHARE_WHOLE
         return self.status == "no-local-culprit" or (self.status == "partial" and is_whole)
 
     @property

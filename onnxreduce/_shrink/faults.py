@@ -5,7 +5,7 @@ model has been changed. Either way, the next look finds the next one.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._explain.lab import Workarounds
@@ -18,6 +18,11 @@ from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.fault import Fault
 from onnxreduce._shrink.publish import publish
 from onnxreduce._shrink.reduction import shrink
+
+
+def samples_of(session: RunSession, own: Source) -> Iterator[Source]:
+    """Each of the session's cases. `own` is one whose values may be recorded already."""
+    return (own if case is own.case else session.sides.source(case) for case in session.cases)
 
 
 class Faults:
@@ -69,5 +74,8 @@ class Faults:
         """Cut out the repro's nodes; `everywhere` adds each like place that fails by itself."""
         own = frozenset(origin[0] for origin in fault.search.best.origins)
         sites = failing_sites(fault.search, fault.start) if everywhere else [own]
-        self._cut_out.update(fault.source.topology.nodes[i].name for site in sites for i in site)
+        self.cut_out_nodes(fault.source.topology.nodes[i].name for site in sites for i in site)
         return sites
+
+    def cut_out_nodes(self, names: Iterable[str]) -> None:
+        self._cut_out.update(names)

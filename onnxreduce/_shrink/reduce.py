@@ -1,4 +1,4 @@
-"""`reduce`: the first fault, and with `--all` every other."""
+"""`reduce`: the first fault, and with `--all` or in a batch every other."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from onnxreduce._session.first_check import FirstCheck, admit_checks, first_chec
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.conversion import publish_conversion
 from onnxreduce._shrink.fault import Fault
-from onnxreduce._shrink.faults import Faults
+from onnxreduce._shrink.faults import Faults, samples_of
 from onnxreduce._shrink.publish import publish
 from onnxreduce._shrink.reduction import shrink
 
@@ -36,8 +36,14 @@ def check_first(session: RunSession) -> tuple[FirstCheck, Source]:
 
 
 def reduce_checked(
-    session: RunSession, first: FirstCheck, source: Source, workarounds: Workarounds
+    session: RunSession,
+    first: FirstCheck,
+    source: Source,
+    workarounds: Workarounds,
+    *,
+    looks_behind: bool = False,
 ) -> Result:
+    """With `looks_behind`, a fault that is reduced in full is followed as with `--all`."""
     if first.harm:
         session.scheduler.abandon()
         session.report_progress("rank", first.harm.failures[0][0])
@@ -49,6 +55,7 @@ def reduce_checked(
     fault = shrink(session, first.verdict, source.whole, session.folder.path)
     fault.note_sample(source.case)
     wants_all = session.options.all_faults and fault.result.verified
+    wants_all |= looks_behind and fault.result.status == "reduced"
     return publish(fault, workarounds, _further(fault, workarounds) if wants_all else ())
 
 
@@ -58,8 +65,7 @@ def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
     faults.distinct[first.likeness] = first
     try:
         _cut_out(faults, first)
-        own = first.source
-        sources = (own if e is own.case else session.sides.source(e) for e in session.cases)
+        sources = samples_of(session, first.source)
         if first.result.status != "partial":
             is_finished = all(_exhaust(faults, session, source) for source in sources)
     except Stopped:
@@ -80,18 +86,18 @@ def _exhaust(faults: Faults, session: RunSession, source: Source) -> bool:
         if not fault.has_a_culprit:
             return "search" not in fault.result.unfinished
         fault.note_sample(source.case)
-        if faults.keep(fault) is not fault:
+        if is_repeat := faults.keep(fault) is not fault:
             _note_repeat(session, [node.name for node in fault.result.nodes])
         if fault.result.status != "reduced":
             return False
-        _cut_out(faults, fault)
+        _cut_out(faults, fault, is_repeat=is_repeat)
     return True
 
 
-def _cut_out(faults: Faults, fault: Fault) -> None:
-    """An error's other sites go at once. One at a time, each would cost a whole build."""
+def _cut_out(faults: Faults, fault: Fault, *, is_repeat: bool = False) -> None:
+    """An error's or a repeat's other sites go at once. Else each would cost a whole build."""
     is_an_error = fault.result.status == "reduced" and fault.failure.kind == "error"
-    if others := faults.cut_out(fault, everywhere=is_an_error)[1:]:
+    if others := faults.cut_out(fault, everywhere=is_an_error or is_repeat)[1:]:
         _note_repeat(fault.session, [fault.source.topology.nodes[max(e)].name for e in others])
 
 

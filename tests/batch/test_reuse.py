@@ -55,7 +55,7 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     out, words = tmp_path / "second", ("--target", "onnxruntime", "--no-diagnose", "-j", 1)
     done = cli("batch", tmp_path, "-o", out, "--baseline", tmp_path / "first", *words, expect=1)
     assert "1 new fault, 1 job newly failing; 1 known fault, 1 fixed." in done.stdout
-    assert checks(out, "same") == 1 and checks(out, "exported") <= 5
+    assert checks(out, "same") == 1 and checks(out, "exported") <= 6
 
     shutil.rmtree(tmp_path / "first")
     summary = folder.status(out)
@@ -67,6 +67,21 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     third = night(tmp_path, "third", options, after="second")
     assert third.exit_code == 0 and [each.note for each in third.faults] == ["NVIDIA #4711", ""]
     assert all(report(tmp_path / "third" / e.best.directory)["verified"] for e in third.faults)
+
+
+def test_a_known_fault_hides_no_new_one_in_the_same_output(classic, tmp_path):
+    """Abs is always wrong, and Cos after Sqrt."""
+    classic("10")
+    chain("Abs", "Neg").save(tmp_path)
+    night(tmp_path, "first", QUICK)
+    chain("Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg").save(tmp_path)
+    second = night(tmp_path, "second", QUICK, after="first")
+    changes = [(each.change, each.operators) for each in second.faults]
+    assert (second.exit_code, changes) == (1, [("new", "Sqrt, Cos"), ("known", "Abs")])
+
+    chain("Abs", "Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg", "Abs").save(tmp_path)
+    third = night(tmp_path, "third", QUICK, after="second")
+    assert third.exit_code == 0 and origins(third) == {"model": ["model", "model"]}
 
 
 @posix
