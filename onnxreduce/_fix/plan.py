@@ -15,6 +15,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.widen import widen_nodes
+from onnxreduce._inputs.derived import Drawn
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Job
 from onnxreduce._run.layer_settings import fp32_pins
@@ -123,7 +124,7 @@ class PlanBuilder:
                 conversion=plain and with_values_of(sample, plain),
                 typed=typed and with_values_of(sample, typed),
                 forgives_rounding=self.forgives_rounding,
-                path=path,
+                path=None if isinstance(sample, Drawn) else path,
             )
 
         return list(map(job, samples))
@@ -159,6 +160,10 @@ def with_values_of(sample: Case, changed: Case) -> Case:
     """The changed model on this sample's feeds and profile."""
     if changed.model is sample.model:
         return sample
+    if isinstance(sample, Drawn):
+        if changed.model is sample.base.model:
+            return sample
+        return sample.draws.fed_into(with_values_of(sample.base, changed))
     has_them = all(changed.feeds.get(name) is value for name, value in sample.feeds.items())
     return changed if has_them else Case(changed.model, sample.feeds, sample.profile)
 

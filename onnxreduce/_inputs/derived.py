@@ -11,10 +11,11 @@ from onnxreduce._core.options import Shapes
 from onnxreduce._core.request import Tensors
 from onnxreduce._core.thresholds import HEADROOM
 from onnxreduce._graph.case import Case
+from onnxreduce._graph.randomness import Draws
 from onnxreduce._inputs.given import require_size
 from onnxreduce._inputs.shapes import Dimensions
 
-Kind = Literal["size", "other values", "shuffled", "mirrored", "larger", "masked"]
+Kind = Literal["size", "other values", "shuffled", "mirrored", "larger", "masked", "drawn"]
 
 _MOST_BYTES = 1 << 30
 _MOST_SWITCHES = 8
@@ -31,6 +32,13 @@ class Derived(Case):
     base: Case
     """The sample that they were made from."""
     kind: Kind
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Drawn(Derived):
+    """A sample with its random nodes cut out, so that what they feed can be compared."""
+
+    draws: Draws
 
 
 class Proposal(NamedTuple):

@@ -43,7 +43,7 @@ def _hazard(job: Job, sample: Derived, metric: Metric) -> str:
     own, usual = (_undefined(sides.source(each)) for each in (sample, sample.base))
     if new := sorted(own - usual):
         return new[0]
-    if sample.kind in ("size", "masked"):
+    if sample.kind in ("size", "masked", "drawn"):
         return ""
     sources = (sides.source(Case(job.case.model, each.feeds)) for each in (sample, sample.base))
     may_lower = sides.target.settings.fp16

@@ -38,8 +38,8 @@ class Metric:
     former_names: Mapping[str, str] = field(default_factory=dict)
     """For an anonymised model: the user's name for each tensor."""
 
-    def admit(self, case: Case) -> list[str]:
-        """Raise if a choice does not fit the user's model. Returns any notes."""
+    def admit(self, case: Case) -> None:
+        """Raise if a choice does not fit the user's model."""
         options, outputs = self.options, protos.names(case.model.graph.output)
         named = [("--outputs", name) for name in options.outputs]
         for setting in (options.atol, options.rtol, options.check_error_stat):
@@ -67,11 +67,6 @@ class Metric:
                     "along the last axis. Leave it out, or give a function of your own."
                 )
             self.task.scores(values, values, criteria)  # A faulty function raises before any build.
-        compares = options.convert or not options.build_only
-        random = random_tensors(self.sides.source(case)) if compares else set()
-        if skipped := sorted(random.intersection(options.outputs or outputs)):
-            return [f"Not compared, as random operators feed them: {quoted(skipped)}."]
-        return []
 
     def criteria(self, case: Case, expected: Tensors) -> dict[str, Criterion]:
         """By output, for those that are compared."""

@@ -1,5 +1,6 @@
 """The inputs that a model is tried on beside the samples, where the reference can take them."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
@@ -7,9 +8,13 @@ from onnxreduce._core.errors import InputError
 from onnxreduce._core.failure import BUILD_STAGES
 from onnxreduce._core.options import Options, Shapes
 from onnxreduce._core.request import Tensors
+from onnxreduce._core.words import quoted
+from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.hazards import all_finite
-from onnxreduce._inputs.derived import Derivation, Derived, Kind
+from onnxreduce._graph.randomness import Draws, random_tensors
+from onnxreduce._graph.source import Uncarvable
+from onnxreduce._inputs.derived import Derivation, Derived, Drawn, Kind
 from onnxreduce._inputs.generate import other_sizes, sample_at
 from onnxreduce._inputs.shapes import Dimensions
 from onnxreduce._judge.float_model import FloatModel
@@ -23,7 +28,7 @@ _Attempts = Iterable[Callable[[], Case]]
 
 
 class FurtherInputs:
-    """Every command runs the `sizes`. `fix` adds those of `for_a_fix`."""
+    """Every command runs the `sizes` and the `drawn`. `fix` adds those of `for_a_fix`."""
 
     def __init__(self, samples: Sequence[Case], options: Options, reference: Reference) -> None:
         self._first, self._options, self._reference = samples[0], options, reference
@@ -34,6 +39,7 @@ class FurtherInputs:
         """The inputs whose shapes set the sizes apart."""
         self._descriptions: dict[Case, str] = {}
         self.sizes: list[Case] = []
+        self.drawn: list[Case] = []
         self.by_kind: dict[Kind, Case] = {}
         """Of those with other values that `for_a_fix` has given, the latest of each kind."""
         self.left_out: dict[str, str] = {}
@@ -48,6 +54,29 @@ class FurtherInputs:
             drawn = [partial(sample_at, shapes, first, options)]
             attempts = drawn if are_generated else self._at(shapes)
             self.sizes += self._first_handled(attempts, self._label(shapes))
+
+    def add_draws(self, samples: Sequence[Case]) -> list[str]:
+        """The samples without their random nodes, if those feed an output. Returns any note."""
+        options, sides, first = self._options, self._reference.sides, self._first
+        compared = options.outputs or protos.names(first.model.graph.output)
+        if not (random := sorted(random_tensors(sides.source(first)).intersection(compared))):
+            return []
+        # A conversion changes the types at the cuts, and the other two judge only a whole model.
+        is_cuttable = not (options.convert or options.reference_model or options.metric)
+        for sample in samples if is_cuttable else ():
+            with contextlib.suppress(Uncarvable):
+                draws = Draws.of(sides.source(sample))
+                cut = draws.fed_into(sample)
+                case = Drawn(cut.model, cut.feeds, base=sample, kind="drawn", draws=draws)
+                if cut.model.graph.node and not self._reference.run_sample(case).problem:
+                    self._descriptions[case] = "the reference's random values"
+                    self.drawn.append(case)
+        if not self.drawn:
+            return [f"Not compared, as random operators feed them: {quoted(random)}."]
+        return [
+            f"For {quoted(random)}, the model is also run with its random nodes cut out. It gets "
+            "the reference's values in their place."
+        ]
 
     def for_a_fix(self) -> Iterator[Case]:
         """Those that need no other engine come first."""

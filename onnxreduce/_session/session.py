@@ -93,7 +93,8 @@ class Session:
             options, sides, set(protos.names(proto.graph.output)), _task(options, proto)
         )
         self.notes = [*self.samples.notes, *notes, *remarks]
-        self.notes += metric.admit(first) if options.check is None else []
+        if options.check is None:
+            metric.admit(first)
         self.notes += require_two_sides(sides, first)
         reference = self._reference(metric)
         self.float_model = reference if isinstance(reference, FloatModel) else None
@@ -102,6 +103,9 @@ class Session:
         if options.check is None and not options.build_only and purpose != "replay":
             self.further.add_sizes(self.samples.generated)
             self.cases += self.further.sizes
+        if options.check is None and (options.convert or not options.build_only):
+            self.notes += self.further.add_draws(self.samples_only if purpose != "replay" else ())
+            self.cases += self.further.drawn
 
         jobs = _checks_at_once(first, options, sides)
         self.scheduler = Scheduler(Journal(), workers.budget, jobs)

@@ -58,6 +58,7 @@ def anonymize(fault: Fault, result: Result) -> tuple[Result, Case, Judge, Verdic
     judge = fault.session.judge.renamed(new_names)
     dims = (dim for each in original.graph.input for dim in protos.dims(each.type) or ())
     old_names = {*protos.all_names(original), *new_names, *(d for d in dims if isinstance(d, str))}
+    old_names |= fault.session.judge.names  # The search may have started from a cut of the model.
     verdict, _ = verified(fault, judge, case, result.status)
     if not verdict.failure:
         write.repro(fault.draft, own, fault.source.scratch.folder)

@@ -285,3 +285,25 @@ def test_an_input_is_frozen_only_when_asked(tmp_path):
     result = fix(net, tmp_path, freeze=["axes"], **BUILD_ONLY)
     assert_right_when_optimized(shipped(result, net), net)
     assert remedies(result) == ["freeze"]
+
+
+@ort_faults
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "n = RandomNormalLike<scale=1e-6>(a) y = Add(a, n)",
+        slow("r = Constant<value_float=0.5>() y = Dropout(a, r, training)"),
+    ],
+)
+def test_a_fault_is_seen_and_fixed_in_an_output_that_a_random_node_feeds(tmp_path, ending):
+    net = parsed(
+        f"""g (float[2,8,8] x, bool training) => (float[2,8] y, float[2,8,8] z)
+        <float[8] v = {{1, 2, 3, 4, 5, 6, 7, 8}}> {{
+            t = Transpose<perm=[0,2,1]>(x) a = MatMul(t, v) {ending} z = Relu(x) }}""",
+        training=True,
+    )
+    result = fix(net, tmp_path, **ORT, diagnose=False)
+    assert [node.op_type for node in result.faults[0].nodes] == ["Transpose", "MatMul"]
+    kinds = {node.op_type for node in shipped(result, net).graph.node}
+    assert kinds & {"RandomNormalLike", "Dropout"}
+    assert not onnxreduce.check(result.file, net.inputs, **ORT).fails
