@@ -43,11 +43,9 @@ def traits_of_the_failure(session: RunSession) -> dict[str, Any]:
 def record_of(task: Task, result: Result) -> Record:
     notes = [*result.notes, *_warnings([result, *result.further])]
     record = replace(task.record, original_nodes=result.original_nodes, notes=notes, repros=[])
-    if not result.verified:
-        return replace(record, state="flaky" if record.failure else "passes")
     record = replace(record, failure=result.original_failure)
-    if result.status == "no-local-culprit":
-        return replace(record, state="no-local-culprit")
+    if result.status in ("passes", "flaky", "no-local-culprit"):
+        return replace(record, state=result.status)
     if task.job.options.anonymize and result.anonymization is None:
         return replace(record, state="fails")
     repros = [_repro(task, each) for each in (result, *result.further)]
@@ -59,10 +57,11 @@ def record_of_a_fix(task: Task, result: FixResult) -> Record:
     is_private = task.job.options.anonymize
     reduced = (each for each in result.faults if each.status != "no-local-culprit")
     shown = [each for each in reduced if each.anonymization or not is_private]
-    summary = [] if result.status == "passes" else fix.summary(result)
+    summary = [f"{fix.headline(result)}."] if result.needs_settings else []
+    summary += [] if result.status == "passes" else fix.summary(result)
     return replace(
         task.record,
-        state=result.status,
+        state="needs-settings" if result.needs_settings else result.status,
         failure=result.failure,
         original_nodes=result.original_nodes,
         notes=[*summary, *result.notes, *_warnings(shown)],
@@ -90,4 +89,5 @@ def _repro(task: Task, result: Result) -> Repro:
         verdict=diagnosis.verdict if diagnosis else "",
         headline=diagnosis.headline if diagnosis else "",
         switches=diagnosis.switches if diagnosis else (),
+        has_bundle=(result.directory / "bundle.zip").exists(),
     )

@@ -22,6 +22,7 @@ LABELS = {
     "running": "running",
     "not-fixed": "not fixed",
     "extra-outputs": "needs extra outputs",
+    "needs-settings": "needs build settings",
     "reduced": "reduced",
     "partial": "partly reduced",
     "fails": "not yet reduced",
@@ -54,6 +55,12 @@ class Repro:
     """Those of TensorRT's compiler that cure it."""
     reduced_from: str = ""
     """The job that it was reduced from, if `job` only has a copy."""
+    has_bundle: bool = True
+
+    @property
+    def file(self) -> str:
+        """The one to point a reader to."""
+        return f"{self.directory}/{'bundle.zip' if self.has_bundle else 'report.html'}"
 
     @property
     def has_lasting_id(self) -> bool:
@@ -121,7 +128,7 @@ class Record:
 
     @property
     def is_failing(self) -> bool:
-        is_left = self.state in ("not-fixed", "extra-outputs")
+        is_left = self.state in ("not-fixed", "extra-outputs", "needs-settings")
         return is_left or (self.failure is not None and self.state != "fixed")
 
     @property

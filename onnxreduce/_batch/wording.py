@@ -4,7 +4,7 @@ from datetime import datetime
 
 from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
-from onnxreduce._core.words import count, duration, quoted
+from onnxreduce._core.words import count, duration
 
 
 def headline(summary: Summary) -> str:
@@ -58,22 +58,19 @@ def past_of(summary: Summary, record: Record) -> str:
     if before.state == "passes":
         return "This job passed in the baseline."
     if before.is_worse_in(record):
-        return "More outputs are wrong than in the baseline. Use --all to look for each fault."
+        return "More outputs are wrong than in the baseline."
+    if before.is_like(record):
+        return "This job has a fault that the baseline does not have."
     return "This job failed differently in the baseline."
 
 
 def remarks(summary: Summary) -> list[str]:
-    """What "known" and "fixed" leave unsaid."""
-    if not (baseline := summary.baseline):
-        return []
-    known = (each for each in summary.jobs_that_are("known") if each.is_failing)
-    added = [each.name for each in known if baseline.before(each).state == "unchecked"]
-    sentences = {
-        f"Known faults also hit jobs that the baseline has no result for: {quoted(added)}.": added,
+    """What "fixed" leaves unsaid."""
+    remark = (
         "A fault counts as fixed when its models pass. To see whether the runtime itself is "
-        "fixed, run onnxreduce verify on the baseline.": summary.fixed_faults,
-    }
-    return [text for text, holds in sentences.items() if holds]
+        "fixed, run onnxreduce verify on the baseline."
+    )
+    return [remark] if summary.fixed_faults else []
 
 
 def _news(summary: Summary) -> str:

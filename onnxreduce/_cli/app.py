@@ -58,7 +58,8 @@ def reduce(
 ) -> None:
     """Shrink a failing model to a verified repro, say why it fails, and write a report.
 
-    Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up.
+    Exits with 0 given a verified repro, 1 if the model does not fail, 2 on bad input or set-up,
+    or if it fails too rarely to reduce.
     """
     _reduce(model, output, options)
 
@@ -73,12 +74,12 @@ def fix(
     """Change a failing model until it passes, and write it as fixed.onnx, with a report.
 
     Exits with 0 given a verified model or nothing to fix, 1 if a fault is left, 2 on bad input or
-    set-up, 3 if the model passes only with extra outputs.
+    set-up, 3 if the model passes only with extra outputs, or with other build settings.
     """
     with live.stop_on_signal() as stop, live.show_progress() as progress:
         result = onnxreduce.fix(model, output_dir=output, progress=progress, stop=stop, **options)
     show.fix_result(result)
-    raise typer.Exit(3 if result.status == "extra-outputs" else int(not result.passes))
+    raise typer.Exit(0 if result.passes else 1 if result.status == "not-fixed" else 3)
 
 
 @app.command()
@@ -165,7 +166,7 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
             model, output_dir=output, progress=progress, stop=stop, **options
         )
     show.reduce_result(result)
-    if "anonymize" in result.unfinished:
+    if "anonymize" in result.unfinished or result.status == "flaky":
         raise typer.Exit(2)
     raise typer.Exit(0 if result.verified else 1)
 

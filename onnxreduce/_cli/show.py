@@ -161,6 +161,8 @@ def _reduction(result: Result) -> None:
         _nodes(result)
         rate = f"{result.failed_builds} of {count(result.builds, 'build')}"
         say(f"  The repro failed in {rate}. The last used the saved files in a new process.")
+    elif result.original_failure is not None:
+        say(f"  {failure_line(result.original_failure)}")
     if result.attribution:
         say(f"  {wording.attribution(result)}")
         if sites := wording.other_sites(result):
@@ -214,6 +216,8 @@ def _next_step(result: Result) -> str:
     is_no_bug = result.blames_conversion or result.status == "no-local-culprit"
     if verdict in ("precision-loss", "model-problem") or is_no_bug:
         return "Next: open report.html. This is not a runtime bug, so there is nothing to file."
+    if result.stays_whole:
+        return "Next: open report.html. The repro is still your whole model, so there is no bundle."
     if verdict == "reference-bug":
         return "Next: open report.html. The reference is wrong, so report this to ONNX Runtime."
     post = "post report.md and attach bundle.zip"
@@ -225,11 +229,15 @@ def _next_step(result: Result) -> str:
 
 
 def _say_what_the_bundle_holds(result: Result) -> None:
+    if result.stays_whole:
+        return
     if result.anonymization is None:
         is_whole = len(result.nodes) >= result.original_nodes
         parts = "names, weights and values from your model"
         what = "your whole model and its inputs" if is_whole else parts
-        say(f"bundle.zip contains {what}. To leave them out, use --anonymize.")
+        say(
+            f"bundle.zip contains {what}. --anonymize replaces all that the failure can do without."
+        )
     elif warning := result.anonymization["warning"]:
         say(f"Warning: {warning}", err=True)
 
@@ -253,4 +261,6 @@ def _headline(result: Result) -> str:
             else "rounding explains the error"
         )
         return f"Not reduced: {why}, so the repro is the whole model ({effort})."
+    if result.status == "flaky":
+        return f"The model fails, but too rarely to reduce, so there is no repro ({effort})."
     return f"The model does not fail, so there is no repro ({effort})."

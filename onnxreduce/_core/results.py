@@ -9,7 +9,7 @@ from typing import Any, Literal
 from onnxreduce._core import routes
 from onnxreduce._core.failure import Difference, Failure
 
-Status = Literal["reduced", "partial", "no-local-culprit", "passes", "running"]
+Status = Literal["reduced", "partial", "no-local-culprit", "flaky", "passes", "running"]
 FixStatus = Literal["fixed", "passes", "extra-outputs", "not-fixed"]
 Cause = Literal[
     "runtime-bug",
@@ -23,6 +23,8 @@ Cause = Literal[
 NO_FAULT_OF_THE_TARGET = ("precision-loss", "model-problem", "reference-bug")
 Outcome = Literal["confirmed", "ruled-out", "untested"]
 
+# A model this small is most likely a test case already.
+_MOST_NODES_TO_SHARE_WHOLE = 36
 _HEADLINES = {
     "runtime-bug": "Likely a runtime bug",
     "precision-loss": "Expected precision loss",
@@ -268,6 +270,14 @@ class Result:
         return self.conversion is not None and self.conversion.is_harmful
 
     @property
+    def stays_whole(self) -> bool:
+        """Whether the repro is the user's model, and no small one. It then gets no bundle."""
+        # The search for a further fault starts from all but the nodes that are cut out.
+        start = self.history[0].nodes if self.history else self.original_nodes
+        is_whole = len(self.nodes) >= start > _MOST_NODES_TO_SHARE_WHOLE
+        return self.status == "no-local-culprit" or (self.status == "partial" and is_whole)
+
+    @property
     def repro(self) -> Path | None:
         return self.directory / "repro.onnx" if self.verified else None
 
@@ -393,4 +403,10 @@ class FixResult:
 
     @property
     def passes(self) -> bool:
-        return self.status in ("fixed", "passes")
+        """Whether it can ship with the build and the application as they are."""
+        return self.status in ("fixed", "passes") and not self.needs_settings
+
+    @property
+    def needs_settings(self) -> bool:
+        """Whether fixed.onnx passes only if its build gets the `settings`."""
+        return self.status == "fixed" and bool(self.settings)

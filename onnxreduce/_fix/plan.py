@@ -15,6 +15,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.observed import Observed
 from onnxreduce._graph.widen import widen_nodes
+from onnxreduce._inputs.derived import Drawn
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.verdict import Job
 from onnxreduce._run.layer_settings import fp32_pins
@@ -24,6 +25,7 @@ _MOST_KEPT_DRAFTS = 8
 
 
 Basis = Literal["repro", "likeness", "precaution", "headroom", "request", "refusal"]
+LAST_RESORT = "As a last resort: "
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,7 @@ class PlanBuilder:
                 conversion=plain and with_values_of(sample, plain),
                 typed=typed and with_values_of(sample, typed),
                 forgives_rounding=self.forgives_rounding,
-                path=path,
+                path=None if isinstance(sample, Drawn) else path,
             )
 
         return list(map(job, samples))
@@ -158,6 +160,10 @@ def with_values_of(sample: Case, changed: Case) -> Case:
     """The changed model on this sample's feeds and profile."""
     if changed.model is sample.model:
         return sample
+    if isinstance(sample, Drawn):
+        if changed.model is sample.base.model:
+            return sample
+        return sample.draws.fed_into(with_values_of(sample.base, changed))
     has_them = all(changed.feeds.get(name) is value for name, value in sample.feeds.items())
     return changed if has_them else Case(changed.model, sample.feeds, sample.profile)
 
@@ -173,4 +179,4 @@ def groups(plan: Plan) -> Iterator[tuple[Change, list[str]]]:
 
 def description(remedy: Remedy, places: list[str]) -> str:
     action = remedy.action.replace("{}", quoted(places, _MOST_NAMED))
-    return f"As a last resort: {action}" if remedy.is_last_resort else action
+    return LAST_RESORT + action if remedy.is_last_resort else action

@@ -37,9 +37,10 @@ def summary(result: Result) -> str:
     checked = (
         f"The model was checked with {wording.runtime(result)}, so there is nothing to report."
     )
+    failure = result.original_failure
     parts = [
         _verdict(result),
-        text(checked) if result.failure is None else block(result.failure.message),
+        text(checked) if failure is None else block(failure.signature),
         fields(wording.environment(result)),
         _context(result),
     ]

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.files import OF_A_FIX, OF_A_REPRO, REPORTS
-from onnxreduce._core.options import Options
+from onnxreduce._core.options import Options, has_own_judge
 from onnxreduce._core.repro_pattern import Pattern
 from onnxreduce._core.results import FixResult, Progress, Result
 from onnxreduce._core.settings import DEFAULTS
@@ -56,6 +56,8 @@ class RunSession(Session):
             require_convertible(self.sides, self.cases[0], self.options.convert)
         self.report_progress("first check")
         self.folder.adopt(fingerprint(self))
+        if has_own_judge(self.options):
+            self.folder.forget_a_pass()
         self.notes += self.folder.notes
         self.scheduler.journal = journal = Journal(self.folder.journal)
         if self.judge.check is None:

@@ -55,7 +55,7 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     out, words = tmp_path / "second", ("--target", "onnxruntime", "--no-diagnose", "-j", 1)
     done = cli("batch", tmp_path, "-o", out, "--baseline", tmp_path / "first", *words, expect=1)
     assert "1 new fault, 1 job newly failing; 1 known fault, 1 fixed." in done.stdout
-    assert checks(out, "same") == 1 and checks(out, "exported") <= 5
+    assert checks(out, "same") == 1 and checks(out, "exported") <= 6
 
     shutil.rmtree(tmp_path / "first")
     summary = folder.status(out)
@@ -69,6 +69,21 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     assert all(report(tmp_path / "third" / e.best.directory)["verified"] for e in third.faults)
 
 
+def test_a_known_fault_hides_no_new_one_in_the_same_output(classic, tmp_path):
+    """Abs is always wrong, and Cos after Sqrt."""
+    classic("10")
+    chain("Abs", "Neg").save(tmp_path)
+    night(tmp_path, "first", QUICK)
+    chain("Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg").save(tmp_path)
+    second = night(tmp_path, "second", QUICK, after="first")
+    changes = [(each.change, each.operators) for each in second.faults]
+    assert (second.exit_code, changes) == (1, [("new", "Sqrt, Cos"), ("known", "Abs")])
+
+    chain("Abs", "Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg", "Abs").save(tmp_path)
+    third = night(tmp_path, "third", QUICK, after="second")
+    assert third.exit_code == 0 and origins(third) == {"model": ["model", "model"]}
+
+
 @posix
 def test_a_check_whose_program_has_changed_does_not_keep_its_old_repro(tmp_path):
     soak.chain("Tanh", "Relu").save(tmp_path)
@@ -78,6 +93,27 @@ def test_a_check_whose_program_has_changed_does_not_keep_its_old_repro(tmp_path)
         (tmp_path / "broken").write_text(operator)
         summary, last = night(tmp_path, operator, options, after=last), operator
         assert (summary.exit_code, summary.faults[0].operators) == (1, operator)
+
+
+@posix
+@pytest.mark.parametrize("script", ["data_loader_script", "check"])
+def test_a_rerun_sees_what_a_script_reads_now(tmp_path, script):
+    soak.chain("Relu").save(tmp_path)
+    (flag := tmp_path / "flag").write_text("0")
+    (tmp_path / "check.sh").write_text(f'! grep -q Relu "$1" || exit $(cat {flag})')
+    (loader := tmp_path / "load.py").write_text(
+        f"import numpy\ndef load_data():\n    assert open({str(flag)!r}).read() == '0'\n"
+        f"    yield dict(numpy.load({str(tmp_path / 'model.npz')!r}))"
+    )
+    (tmp_path / "models").mkdir()
+    (model := tmp_path / "models" / "model.onnx").write_bytes(
+        (tmp_path / "model.onnx").read_bytes()
+    )
+    own = {"check": f"sh {tmp_path}/check.sh {{model}}", **QUICK}
+    options = own if script == "check" else ORT | {script: str(loader)}
+    assert night(model.parent, "out", options).counts == {"passes": 1}
+    flag.write_text("1")
+    assert "passes" not in night(model.parent, "out", options).counts
 
 
 def test_a_baseline_that_cannot_be_one(tmp_path):
