@@ -1,12 +1,12 @@
-"""onnxreduce and `polygraphy debug reduce`, side by side: python -m benchmarks.compare [--gpu]"""
+"""onnxreduce and `polygraphy debug reduce`, one after the other: python -m benchmarks.compare [--gpu]"""
 
 import argparse
+import re
 import shlex
 import shutil
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,17 +43,8 @@ def ours(case, folder, check, flags):
     run, report = run_onnxreduce(folder, "model.onnx", "model.npz", *flags)
     if not report["minimal"]:
         raise RuntimeError(f"{case.name}: {report['status']}, {report['notes']}")
-    row = Row(
-        len(report["nodes"]),
-        report["repro_bytes"],
-        report["checks"],
-        report["all_work"],
-        run.seconds,
-        run.peak_bytes,
-    )
-    # The diagnosis comes after the verified repro, and Polygraphy has none.
-    to_repro = run.seconds - (report["seconds"] - report["seconds_to_repro"])
-    return row, to_repro, report
+    nodes, size = len(report["nodes"]), report["repro_bytes"]
+    return Row(nodes, size, report["checks"], report["work"], run.seconds, run.peak_bytes), report
 
 
 def theirs(case, folder, check, total, limit):
@@ -94,22 +85,16 @@ def main():
     parser.add_argument("--classic", action="store_true", help="TensorRT 8.5's; needs PyTorch")
     parser.add_argument("--models", type=Path, help="keep the models here, and use those it has")
     parser.add_argument("--keep", type=Path, help="a new folder for the runs")
-    parser.add_argument("--only", default="", help="cases whose name holds this")
+    parser.add_argument("--only", default="", help="a pattern for the cases' names")
     parser.add_argument("--limit", type=float, default=900, help="seconds for Polygraphy per case")
-    parser.add_argument("--at-once", type=int, default=1, help="Polygraphy runs side by side")
     parser.add_argument("--alone", action="store_true", help="leave Polygraphy out")
     arguments, flags = parser.parse_known_args()
     suite = cases.CLASSIC if arguments.classic else cases.GPU if arguments.gpu else cases.CPU
-    chosen = [each for each in suite if arguments.only in each.name]
+    chosen = [each for each in suite if re.search(arguments.only, each.name)]
     with tempfile.TemporaryDirectory() as scratch:
         home = (arguments.keep or Path(scratch)).absolute()
         prepared = [_prepare(e, home / str(i), arguments.models) for i, e in enumerate(chosen)]
-        mine = [ours(case, folder, check, flags) for case, folder, check, _ in prepared]
-        with ThreadPoolExecutor(arguments.at_once) as pool:
-            others = pool.map(
-                lambda each: None if arguments.alone else theirs(*each, arguments.limit), prepared
-            )
-            _print_table(prepared, mine, others)
+        _race(prepared, flags, None if arguments.alone else arguments.limit)
 
 
 def _prepare(case, folder, models):
@@ -124,58 +109,40 @@ def _prepare(case, folder, models):
     return case, folder, check, len(net.model.graph.node)
 
 
-def _print_table(prepared, mine, others):
+def _race(prepared, flags, limit):
+    """Each tool has the machine to itself. With no `limit`, Polygraphy is left out."""
     print("Each cell is onnxreduce / Polygraphy.\n")
-    print_header(
-        "case",
-        "nodes",
-        "left",
-        "bytes",
-        "checks",
-        "work",
-        "peak MiB",
-        "seconds",
-        "to repro",
-        "first check",
-        "speed-up",
-        "whole command",
-        "own time",
-        "attribution",
-    )
-    speedups = {"real": [], "planted": []}
-    for (case, _, _, total), (row, to_repro, report), other in zip(
-        prepared, mine, others, strict=True
-    ):
-        rows = [row, other] if other else [row]
-        figures = [
-            (
-                f"{r.nodes}",
-                f"{r.size:,}",
-                f"{r.checks}",
-                f"{r.work:.1f}",
-                f"{r.peak_bytes >> 20}",
-                f"{r.seconds:.1f}{r.ending}",
-            )
-            for r in rows
-        ]
-        ratios = [other.seconds / each for each in (to_repro, row.seconds)] if other else []
-        cells = (" / ".join(pair) for pair in zip(*figures, strict=True))
-        times = (f"{each:.1f}" for each in (to_repro, report["first_check"]))
-        shown = [f"{each:.1f}x" for each in ratios] or ["", ""]
+    figures = "left", "bytes", "checks", "work", "peak MiB", "seconds"
+    print_header("case", "nodes", *figures, "speed-up", "first check", "own time", "attribution")
+    races = {"real": [], "planted": []}
+    for case, folder, check, total in prepared:
+        row, report = ours(case, folder, check, flags)
+        other = limit and theirs(case, folder, check, total, limit)
+        cells = zip(*(_cells(each) for each in (row, other) if each), strict=True)
         print_row(
             case.name,
             total,
-            *cells,
-            *times,
-            *shown,
+            *map(" / ".join, cells),
+            _speed_up([(row, other)]) if other else "",
+            f"{report['first_check']:.1f}",
             f"{report['own_share']:.0%}",
             report["attribution"],
         )
-        speedups["planted" if case.planted else "real"] += [ratios] * bool(other)
-    for kind, found in speedups.items():
-        if found:
-            to_repro, whole = map(statistics.geometric_mean, zip(*found, strict=True))
-            print(f"\nGeometric mean, {kind} faults: {to_repro:.1f}x; whole command {whole:.1f}x")
+        races["planted" if case.planted else "real"] += [(row, other)] if other else []
+    for kind, pairs in races.items():
+        if pairs:
+            print(f"\nGeometric mean, {kind} faults: {_speed_up(pairs)}")
+
+
+def _cells(row):
+    seconds = f"{row.seconds:.1f}{row.ending}"
+    figures = row.nodes, f"{row.size:,}", row.checks, f"{row.work:.1f}", row.peak_bytes >> 20
+    return *map(str, figures), seconds
+
+
+def _speed_up(pairs):
+    ratio = statistics.geometric_mean(other.seconds / own.seconds for own, other in pairs)
+    return "at least " * any("cut off" in other.ending for _, other in pairs) + f"{ratio:.1f}x"
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def measure(command, folder, limit=None):
         process = psutil.Popen([str(word) for word in command], cwd=folder, stdout=log, stderr=log)
     while True:
         with contextlib.suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
-            code = process.wait(0.1)
+            code = process.wait(0.25)
             return Measured(time.perf_counter() - started, peak, code)
         with contextlib.suppress(psutil.Error):
             family = [process, *process.children(recursive=True)]
@@ -43,8 +43,8 @@ def measure(command, folder, limit=None):
 def run_onnxreduce(folder, model, inputs, *flags):
     """The measurement and report.json, with more keys.
 
-    `own_share` is the time when no runtime was at work, `all_work` the whole models that the target
-    was given up to the verified repro, and `first_check` the seconds of the whole model's own run.
+    `own_share` is the time when no runtime was at work, and `first_check` the seconds of the whole
+    model's own run.
     """
     folder = Path(folder)
     launcher = [sys.executable, Path(__file__).with_name("timed_cli.py")]
@@ -54,7 +54,6 @@ def run_onnxreduce(folder, model, inputs, *flags):
     report = json.loads((folder / "out" / "report.json").read_text())
     timed = json.loads((folder / "timed.json").read_text())
     report["own_share"] = 1 - timed["runtime_seconds"] / run.seconds
-    report["all_work"] = timed["nodes_to_repro"] / report["original_nodes"] or report["work"]
     checks = map(json.loads, (folder / "out" / "journal.jsonl").read_text().splitlines())
     whole = next(each for each in checks if each["nodes"] == report["original_nodes"])
     report["first_check"] = whole["observation"]["seconds"]

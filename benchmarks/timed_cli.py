@@ -1,29 +1,14 @@
-"""The command line, which also notes how long it waited on workers, and what the target built."""
+"""The command line, which also notes how long it waited on workers."""
 
 import atexit
 import json
-import threading
 import time
 from pathlib import Path
 
 from onnxreduce._cli.app import main
-from onnxreduce._run.sides import Sides
 from onnxreduce._run.worker import Worker
-from onnxreduce._shrink import reduce
 
-_call, _lock = Worker.call, threading.Lock()
-_run, _publish = Sides.run, reduce.publish
-_spans, _nodes, _nodes_to_repro = [], [], []
-
-
-def _counted_run(sides, case, side, **more):
-    _nodes.append(case.size.nodes * (side.role == "target" and not more.get("store")))
-    return _run(sides, case, side, **more)
-
-
-def _counted_publish(*arguments):
-    _nodes_to_repro.append(sum(_nodes))
-    return _publish(*arguments)
+_call, _spans = Worker.call, []
 
 
 def _timed_call(*arguments):
@@ -31,8 +16,7 @@ def _timed_call(*arguments):
     try:
         return _call(*arguments)
     finally:
-        with _lock:
-            _spans.append((started, time.perf_counter()))
+        _spans.append((started, time.perf_counter()))
 
 
 @atexit.register
@@ -41,9 +25,8 @@ def _note():
     for start, end in sorted(_spans):
         total += max(0, end - max(start, reached))
         reached = max(reached, end)
-    found = {"runtime_seconds": total, "nodes_to_repro": min(_nodes_to_repro, default=0)}
-    Path("timed.json").write_text(json.dumps(found))
+    Path("timed.json").write_text(json.dumps({"runtime_seconds": total}))
 
 
-Worker.call, Sides.run, reduce.publish = _timed_call, _counted_run, _counted_publish
+Worker.call = _timed_call
 main()

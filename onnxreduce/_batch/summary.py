@@ -17,7 +17,7 @@ FORMAT = {"format": "onnxreduce-summary", "version": 1}
 
 # By verdict, in the order of their claim to attention. A repro with none counts as "unknown".
 KINDS = {
-    "runtime-bug": "Bugs to file",
+    "runtime-bug": "Likely runtime bugs",
     "unknown": "Cause not established",
     "reference-bug": "The reference is wrong",
     "model-problem": "Problems in the models",

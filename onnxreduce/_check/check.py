@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from onnxreduce._core.results import CheckResult
+from onnxreduce._core.words import ONLY_BUILT
 from onnxreduce._explain.appearance import appearance_in
 from onnxreduce._judge.criterion import differences
 from onnxreduce._session.first_check import admit_checks, first_check
@@ -27,6 +28,8 @@ def check_session(session: Session) -> CheckResult:
         session.note(f"In {failures[0].output!r}, {looks[0].lower()}{looks[1:]}")
     if failures and (sample := session.sample_label(case)):
         session.note(f"{sample} fails.")
+    if session.options.build_only and not failures:
+        session.note(ONLY_BUILT)
     return CheckResult(
         failures=failures,
         differences=measured,

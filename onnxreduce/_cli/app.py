@@ -32,6 +32,7 @@ app = App(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
+_ALLOCATIONS_PER_COLLECTION = 50_000
 _MODEL = argument("MODEL", "The ONNX model.")
 
 
@@ -174,6 +175,8 @@ def _reduce(model: Any, output: Path | None, options: dict[str, Any]) -> None:
 def main() -> None:
     # Collecting a large graph only to exit takes a noticeable share of a short run.
     atexit.register(gc.freeze)
+    # By default, a large graph's objects are all walked again and again while more are made.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     if not sys.warnoptions:
         # A failing model is full of NaN and overflows, and the result says so where it matters.
         warnings.simplefilter("ignore")

@@ -118,7 +118,7 @@ def _detail(batch: Summary, record: Record) -> str:
     from onnxreduce._batch import wording
 
     is_new = batch.change_of(record) == "new"
-    return f"{wording.past_of(batch, record)} {record.detail}" if is_new else record.detail
+    return f"{wording.past_of(batch, record)} Now: {record.detail}" if is_new else record.detail
 
 
 def _fault(number: int, fault: FaultGroup, path: Path) -> None:

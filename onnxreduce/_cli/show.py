@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from onnxreduce._core.words import activity, count, crash, strict_json
+from onnxreduce._core.words import ONLY_BUILT, activity, count, crash, strict_json
 
 if TYPE_CHECKING:
     from onnxreduce import CheckResult, Diagnosis, Failure, FixResult, Result
@@ -82,7 +82,7 @@ def check_result(result: CheckResult) -> None:
     tries = f" ({result.attempts} tries)" if result.attempts > 1 else ""
     is_harmed = result.conversion and result.conversion.is_harmful
     against = ", against the float model" if is_harmed else ""
-    outcome = "fails" if result.fails else "passes"
+    outcome = "fails" if result.fails else "builds" if ONLY_BUILT in result.notes else "passes"
     say(f"The model {outcome} with {name}{against}{tries}.", bold=True)
     for failure in result.failures:
         say(f"  {failure_line(failure)}")

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+ONLY_BUILT = "With --build-only the engine is not run, so its outputs may still be wrong."
 # Phases keep their short names in report.json and in `Progress`.
 _ACTIVITIES = {
     "first check": "checking the whole model",

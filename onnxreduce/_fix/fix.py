@@ -13,6 +13,7 @@ from onnxreduce._fix.remedies.constants import FREEZE
 from onnxreduce._fix.remedies.converter import Converter
 from onnxreduce._fix.remedies.exactness import Known
 from onnxreduce._fix.repairs import Repairs
+from onnxreduce._fix.report import NEVER_COMPARED
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.functions import without_functions
 from onnxreduce._graph.randomness import random_tensors
@@ -33,6 +34,9 @@ def fix_session(session: RunSession, given: Model) -> FixResult:
     loop = FixLoop(repairs, asked_for, session.cases, _held_back(session, builder))
     unchanged = _with_no_change(repairs, loop.samples)
     session.report_progress("first check", unchanged.failure)
+    needs_the_reference = unchanged.fails and not session.judge.compares_values
+    if needs_the_reference and session.judge.reference.run_sample(session.cases[0]).problem:
+        session.note(NEVER_COMPARED)
     further = list(session.further.for_a_fix())
     try:
         loop.run(unchanged, further)

@@ -23,6 +23,10 @@ BLOCKER_TITLES = ["Operator", "Count", "Reason", "For example", "What to do"]
 _EXAMPLES = 3
 _PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
 
+NEVER_COMPARED = (
+    "The reference cannot run the original model, so no output of the changed one was compared."
+)
+
 
 def write(
     directory: Path, result: FixResult, original: Case, block_list: Set[str], flags: list[str]
@@ -114,10 +118,9 @@ def summary(result: FixResult) -> list[str]:
     elif "build_only" in options or "check" in options:
         builds = f"builds with {target}, but was not run on it"
         does = "passes your check" if "check" in options else builds
-        sentences = [
-            f"{name} {does}. Its outputs were compared with the original model's only on "
-            f"{reference}, and only if that can run the original."
-        ]
+        sentences = [f"{name} {does}."]
+        if NEVER_COMPARED not in result.notes:
+            sentences.append(f"On {reference}, it gives the original model's outputs.")
     else:
         against = "the float model" if "reference_model" in options else "the original"
         target += " and those settings" * result.needs_settings
@@ -169,8 +172,11 @@ def further_inputs(result: FixResult) -> list[str]:
     inputs = result.further_inputs
     passing = "; ".join(e.description for e in inputs if e.outcome in ("passes", "mended"))
     mended = "; ".join(each.description for each in inputs if each.outcome == "mended")
+    # With no run on the target, only the reference has seen them.
+    does = "keeps its function" if {"build_only", "check"} & result.options.keys() else "passes"
+    does = "passes" if "convert" in result.options else does
     sentences = (
-        [f"The model also passes on inputs derived from the first sample: {passing}."]
+        [f"The model also {does} on inputs derived from the first sample: {passing}."]
         if passing
         else []
     )

@@ -31,10 +31,21 @@ def beyond(
         if source.case.element_type(name) not in types:
             continue
         value = source.recording.widest(name)
-        if isinstance(value, np.ndarray) and (finite := value[np.isfinite(value)]).size:
-            low, high = float(finite.min()), float(finite.max())
+        if isinstance(value, np.ndarray):
+            low, high = _finite_range(value)
             if max(-low, high) > limit:
                 yield name, low, high
+
+
+def _finite_range(value: np.ndarray) -> tuple[float, float]:
+    """From Inf to -Inf if it has no finite value."""
+    # NumPy is many times slower on FP16, and picking values out would copy them.
+    value = value.astype(np.result_type(value, np.float32), copy=False)
+    low, high = value.min(initial=np.inf), value.max(initial=-np.inf)
+    if not np.isfinite([low, high]).all():
+        finite = value[np.isfinite(value)]
+        low, high = finite.min(initial=np.inf), finite.max(initial=-np.inf)
+    return float(low), float(high)
 
 
 def undefined(source: Source, indices: Iterable[int]) -> Iterator[tuple[NodeProto, str]]:

@@ -100,17 +100,19 @@ class Recording:
         if not names:
             return True
         nodes = topology.upstream(piece, lambda name, _: name in topology.uncuttable)
+        # Exposing an FP16 tensor would make the recorder round it, and overflow where it did not.
+        is_widened = all(map(self._case.element_type, names))
         inputs = []
         for name in sorted(topology.cuts(nodes)):
-            value = narrowed(self._case, name, self._values.get(name))
+            value = self._values.get(name)
+            is_half = self._case.element_type(name) in ops.HALF_TYPES
+            value = value if is_widened and is_half else narrowed(self._case, name, value)
             if not isinstance(value, np.ndarray):
                 return False
             inputs.append((protos.declare(name, value), np.asarray(value)))
         outputs = [self._typed(n, piece[0]) if insist else ValueInfoProto(name=n) for n in names]
         case = self._carver.carve(nodes, outputs, inputs, {})
-        # Exposing an FP16 tensor would make the recorder round it, and overflow where it did not.
-        if all(map(self._case.element_type, names)):
-            case = widen(case)
+        case = widen(case) if is_widened else case
         files.require_space(self._scratch.folder, self._bytes(piece), "Recording tensor values")
         # On Windows an earlier run's file keeps its name for as long as its values are held.
         path = self._scratch.new_path(f"-{uuid.uuid4().hex[:8]}.values")

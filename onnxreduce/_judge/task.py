@@ -92,7 +92,8 @@ class Task:
             return own >= self.least, all(each.rounding for each in run.seen.failures), own
 
         worst = min(runs, key=precedence)
-        low = Failure("values", LOW_SCORE, self.sentence(score.value), "", score.output, None, True)
+        low = Failure("values", LOW_SCORE, self.sentence(score.value), output=score.output)
+        low = replace(low, rounding=all(each.rounding for each in worst.seen.failures))
         return replace(worst, seen=replace(worst.seen, failures=(*worst.seen.failures, low)))
 
 

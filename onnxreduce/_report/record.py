@@ -24,7 +24,10 @@ _PRIVATE = "exported_from"
 
 def data(result: Result | FixResult, criterion: Criterion | None = None) -> dict[str, Any]:
     """The content of report.json, for a result that has been scrubbed."""
+    return dict(json.loads(text(result, criterion)))
 
+
+def text(result: Result | FixResult, criterion: Criterion | None = None) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, Path):
             return Path(os.path.relpath(value, result.directory)).as_posix()
@@ -35,11 +38,7 @@ def data(result: Result | FixResult, criterion: Criterion | None = None) -> dict
     if isinstance(result, Result):
         fields["criterion"] = criterion and criterion.to_json()
     kind = FORMAT if isinstance(result, Result) else FIX_FORMAT
-    return dict(json.loads(strict_json({"format": kind, "version": VERSION, **fields}, plain)))
-
-
-def text(result: Result | FixResult, criterion: Criterion | None = None) -> str:
-    return strict_json(data(result, criterion)) + "\n"
+    return strict_json({"format": kind, "version": VERSION, **fields}, plain) + "\n"
 
 
 def tries(failed_builds: int, builds: int, *, times_tactics: bool = False) -> int:

@@ -65,7 +65,7 @@ class JournalCursor:
                 if not has_room or not (item := next(remaining, None)):
                     break
                 batch.append(item)
-            allowed += 2 * nodes if likely_first else nodes
+            allowed += nodes
             started = self._start(list(missing.values()))
             try:
                 for subject, trial in batch:

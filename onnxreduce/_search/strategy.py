@@ -1,12 +1,10 @@
 """The order of the passes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from onnxreduce._core.results import Status
-from onnxreduce._core.topology import Origin
 from onnxreduce._core.trial import Sought
 from onnxreduce._search.data_guard import KeepsTheError, shrink_data
 from onnxreduce._search.passes import delete, layers, probe
@@ -19,8 +17,6 @@ from onnxreduce._search.passes.slice import (
 from onnxreduce._search.search import Search
 
 _Passes = list[tuple[str, Callable[[Search], None]]]
-_Refused = defaultdict[frozenset[Origin], set[Hashable]]
-"""By the nodes of a candidate, the bypasses that its checks have ruled out."""
 
 # Cheap passes that remove much at once. They run first, and again after inlining.
 _WINDOWS: _Passes = [
@@ -65,15 +61,14 @@ def reach_fixed_point(search: Search, keep_values: bool) -> bool:
         with search.guarded(layers.WholeLayers()):
             _run(search, _BETWEEN_LAYERS)
     for _ in range(_MOST_ROLLBACKS):
-        refused = _Refused(set)
-        _shrink_nodes(search, refused, may_shrink_shapes=not keep_values)
+        _shrink_nodes(search, may_shrink_shapes=not keep_values)
         # A fluke is better found out before shapes and values are spent on it.
         if not search.confirm(fully=False):
             continue
         search.on_nodes_found(search)
         has_new_data = False
         while not keep_values and _shrink_data(search):
-            if has_new_data := not _shrink_nodes_on_new_data(search, refused):
+            if has_new_data := not _shrink_nodes_on_new_data(search):
                 break
         if _confirm_as_minimal(search, had_two_looks=has_new_data):
             return True
@@ -93,7 +88,7 @@ def _confirm_as_minimal(search: Search, *, had_two_looks: bool) -> bool:
                 return True
         _until_stuck(search, _SINGLES)
         if search.flaky:
-            _shrink_nodes(search, _Refused(set))
+            _shrink_nodes(search)
         return search.confirm(fully=True)
 
 
@@ -128,7 +123,7 @@ def _adopt_tile_beyond_rounding(search: Search, sought: Sought) -> bool:
 
 
 def _shrink_nodes(
-    search: Search, refused: _Refused, *, is_coarse: bool = True, may_shrink_shapes: bool = False
+    search: Search, *, is_coarse: bool = True, may_shrink_shapes: bool = False
 ) -> None:
     """Delete, inline and bypass nodes until nothing helps."""
     while True:
@@ -136,13 +131,11 @@ def _shrink_nodes(
             _delete_coarsely(search, may_shrink_shapes)
         if is_coarse or len(search.best.nodes) > _FEW_NODES:
             # Before the thorough passes, which would have to be made again after each bypass.
-            _bypass(search, refused)
+            _run(search, _rewrites("bypass"))
         _until_stuck(search, _FINE)
         kinds = ["inline", *([] if search.failure.output else ["inline untaken"])]
         is_coarse = _run(search, _rewrites(*kinds))
-        if is_coarse or _freeze(search):
-            refused.clear()
-        elif not (_bypass(search, refused) | _run(search, _rewrites("bodies"))):
+        if not (is_coarse or _freeze(search) or _run(search, _rewrites("bypass", "bodies"))):
             return
 
 
@@ -157,26 +150,12 @@ def _delete_coarsely(search: Search, may_shrink_shapes: bool) -> None:
     _run(search, [("constants", delete.fold_support)])
 
 
-def _bypass(search: Search, refused: _Refused) -> bool:
-    """A bypass that was refused is tried again only once there are other nodes."""
-    before, ruled_out = search.best.origins, refused[frozenset(search.best.origins)]
-    learnt = set(ruled_out)
-    _run(search, [("bypass", partial(rewrite, kind="bypass", ruled_out=learnt))])
-    if search.best.origins == before:
-        ruled_out |= learnt
-    return search.best.origins != before
-
-
-def _shrink_nodes_on_new_data(search: Search, refused: _Refused) -> bool:
-    """Returns whether fewer are left.
-
-    Only an error's message can show that what new data lets go is not needed on the old either.
-    """
+def _shrink_nodes_on_new_data(search: Search) -> bool:
+    """Returns whether fewer are left. All passes run again for an error, or if one node goes."""
     start = search.steps[-1].nodes
-    if search.failure.kind == "error":
-        _shrink_nodes(search, _Refused(set), is_coarse=False)
-    elif _deletes_a_node(search) or _bypass(search, refused):
-        _shrink_nodes(search, refused, is_coarse=False)
+    bypass_again: _Passes = [("bypass", partial(rewrite, kind="bypass", likely_first=False))]
+    if search.failure.kind == "error" or _deletes_a_node(search) or _run(search, bypass_again):
+        _shrink_nodes(search, is_coarse=False)
     return search.steps[-1].nodes < start
 
 

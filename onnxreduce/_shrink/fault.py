@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
+from onnxreduce._core.threads import both
 from onnxreduce._explain.causes import explain
 from onnxreduce._explain.lab import Lab, Setting, Workarounds
 from onnxreduce._graph import protos
@@ -72,9 +74,7 @@ class Fault:
         seen = verified.evidence, verified.failure
         return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
 
-    def diagnosis_ahead(
-        self, search: Search, workarounds: Workarounds | None
-    ) -> Callable[[], None]:
+    def diagnosis_ahead(self, search: Search, workarounds: Workarounds) -> Callable[[], None]:
         """A diagnosis of the best as it stands. Other data seldom changes what cures the model."""
         session, sought, is_flaky = self.session, search.sought, search.flaky
         repro, original = (source_of(search.space.rebase(e)) for e in (search.best, self.start))
@@ -83,7 +83,8 @@ class Fault:
             evidence = session.judge.examine(Job(repro.case, {"verbose": True}))
             if failure := sought.find(evidence.observation):
                 lab = Lab(session, repro, original, evidence, failure, True, is_flaky)
-                explain(lab, None, workarounds)
+                # A change to the model can be looked for before the helpful settings are known.
+                both(partial(explain, lab, None, workarounds), partial(workarounds, lab, (), None))
 
         return diagnose
 

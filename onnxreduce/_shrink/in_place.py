@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -138,10 +139,11 @@ class _Test:
             return _REACHES_NOTHING
         lean = self._taps.without_inner_outputs(own)
         # More outputs can hide the fault or set off another. Then fewer are tried, and last none.
-        choices = dict.fromkeys([(own, *others), (own,), (lean,)])
-        first_runs = {sites: self._taps.ahead(self._taps.run, sites) for sites in choices}
-        for sites, first_run in first_runs.items():
+        choices = list(dict.fromkeys([(own, *others), (own,), (lean,)]))
+        ahead = {sites: self._taps.ahead(self._taps.run, sites) for sites in choices[1:2]}
+        for sites in choices:
             with suppress(NoEvidence):
+                first_run = ahead.get(sites, partial(self._taps.run, sites))
                 seen = self._run_with_the_same_error(sites, first_run)
                 first, *rest = (self._taps.in_place(site, seen) for site in sites)
                 if self._is_further:

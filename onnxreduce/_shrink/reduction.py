@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from onnxreduce._shrink.needless import needless_settings
 from onnxreduce._shrink.verification import verified
 
 _NEARLY_DONE = 16
-_CHECKPOINT_SECONDS = 1
 # From this on, diagnosing the repro twice takes less time than one build of the whole model.
 _SLOW_BUILD_SECONDS = 2
 
@@ -67,7 +65,6 @@ class _Reduction:
         self._unfinished = ["search", "anonymize"] if options.anonymize else ["search"]
         self._notes: list[str] = []
         self._checkpoint: int | None = None
-        self._checkpoint_due = 0.0
         self._workarounds = workarounds
         self._has_rehearsed = False
         self._search.on_nodes_found = self._look_ahead
@@ -84,10 +81,10 @@ class _Reduction:
         if session.scheduler.jobs == 1 or session.sides.times_tactics:
             return
         self._hunt.rehearse(search)
-        is_diagnosed = workarounds and session.options.diagnose and not session.judge.check
-        if is_diagnosed and self._fault.build_seconds >= _SLOW_BUILD_SECONDS:
-            if not self._has_rehearsed:
-                session.scheduler.rehearse(self._fault.diagnosis_ahead(search, workarounds))
+        is_diagnosed = session.options.diagnose and not session.judge.check
+        is_slow = self._fault.build_seconds >= _SLOW_BUILD_SECONDS
+        if workarounds and is_diagnosed and is_slow and not self._has_rehearsed:
+            session.scheduler.rehearse(self._fault.diagnosis_ahead(search, workarounds))
             self._has_rehearsed = True
 
     def search(self) -> None:
@@ -151,14 +148,12 @@ class _Reduction:
                 session.sides.workers.reserve(side)
             if session.options.diagnose and self._search.failure.output is not None:
                 session.sides.workers.warm(EVALUATOR)
-        is_due = step.checks != self._checkpoint and time.monotonic() >= self._checkpoint_due
-        if is_due and fault.directory == session.folder.path:
+        if step.checks != self._checkpoint and fault.directory == session.folder.path:
             case, draft = case_of(step.candidate), session.folder.new_draft()
             write.repro(draft, case, session.folder.scratch, linked=write.is_large(case))
             write.json_report(draft, fault.describe("running"))
             session.folder.checkpoint(draft)
             self._checkpoint = step.checks
-            self._checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
 
     def _conclude(self, verdict: Verdict, timing_note: str) -> None:
         fault, attribution, is_reduced = self._fault, self._attribution, self._status == "reduced"

@@ -10,6 +10,7 @@ from onnxreduce._fix import latency
 from onnxreduce._fix.repairs import Repairs
 from onnxreduce._graph.editor import Editor
 from onnxreduce._graph.rounding import Noise, Precision, with_noise
+from onnxreduce._run.lineup import Lineup
 from onnxreduce._run.sides import Sides
 from tests.fix.helpers import fix
 from tests.helpers import parsed, rtx_faults
@@ -46,7 +47,7 @@ def stand_in(monkeypatch, fault=lambda scope, node: None):
 
     monkeypatch.setattr(Sides, "run", parsed_and_noisy)
     monkeypatch.setattr(Sides, "_described", with_no_gpu)
-    monkeypatch.setattr(Sides, "in_use", property(lambda sides: [sides.baseline]))
+    monkeypatch.setattr(Lineup, "in_use", lambda lineup, **_: [lineup.baseline])
     monkeypatch.setattr(latency, "milliseconds", lambda builds, *_: [None] * len(builds))
 
 

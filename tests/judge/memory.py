@@ -56,6 +56,6 @@ def judge_of(folder, *target, baseline=None, reference=Reference, **options):
     """Its journal is a file in the folder, so a second judge there resumes."""
     workers = ScriptedWorkers(folder, target, baseline or gives(RIGHT))
     options = Options(target="onnxruntime", **options)
-    metric = Metric(options, Sides.of(options, workers, Scratch(folder), 1), {"y"})
+    metric = Metric(options, Sides.of(options, workers, Scratch(folder)), {"y"})
     scheduler = Scheduler(Journal(folder / "journal.jsonl"), workers.budget)
     return Judge(metric, reference(metric), scheduler, protos.all_names(sample().model))

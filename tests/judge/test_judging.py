@@ -185,11 +185,11 @@ def test_a_nan_or_a_shape_that_no_rounding_gives_is_a_fault(judged):
 
 def test_a_probe_that_cannot_run_is_no_evidence(judged, sides, monkeypatch):
     net, spoil = head("y = Neg(l)"), scaled("y", 3, 2)
+    with monkeypatch.context() as patch:
+        with_no_feeds = "onnxreduce._judge.rounding.with_mirrored_noise"
+        patch.setattr(with_no_feeds, lambda case, *_: [Case(case.model, {})] * 2)
+        untested = judged(net, spoil)
     tested = judged(net, spoil)
-    monkeypatch.setattr(
-        "onnxreduce._judge.rounding.with_noise", lambda case, *_: Case(case.model, {})
-    )
-    untested = judged(net, spoil)
     assert untested.failures[0].rounding_untested and not tested.failures[0].rounding_untested
     assert Sought.leading(tested).match(untested) is Match.UNKNOWN
 

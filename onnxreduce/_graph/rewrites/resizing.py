@@ -26,7 +26,7 @@ def resize(source: Source, axes: Sequence[Axis], size: int, *, from_end: bool) -
             resizer.fit(node)
     except (IndexError, ZeroDivisionError):
         return None  # The shapes fell apart on the way.
-    return resizer.finish()
+    return resizer.finish() if resizer.has_cropped else None
 
 
 class _Resizer:
@@ -42,6 +42,11 @@ class _Resizer:
         self._arrays: dict[str, np.ndarray] = {}
         self._shapes: dict[str, Shape] = {}
         self._names = protos.all_names(self.model)
+
+    @property
+    def has_cropped(self) -> bool:
+        """False if the other operands have made every axis grow back."""
+        return any(self._new(name) != self._old(name) for name in self._arrays)
 
     def crop(self, name: str, axis: int, size: int) -> None:
         """Give an axis this size, even if it was cropped further before, up to its old one."""

@@ -5,7 +5,9 @@ from collections.abc import Hashable, Iterator
 from onnxreduce._search.search import Proposal, Search
 
 
-def rewrite(search: Search, kind: str, ruled_out: set[Hashable] | None = None) -> None:
+def rewrite(
+    search: Search, kind: str, ruled_out: set[Hashable] | None = None, likely_first: bool = True
+) -> None:
     """`ruled_out` has the labels not to try, and gains those that were built and refused."""
     ruled_out = set() if ruled_out is None else ruled_out
     refused = set(ruled_out)
@@ -21,7 +23,7 @@ def rewrite(search: Search, kind: str, ruled_out: set[Hashable] | None = None) -
                 yield Proposal(candidate, tuple if is_told_apart else controls)
 
     while True:
-        adopted = search.adopt_first(proposals(), likely_first=True)
+        adopted = search.adopt_first(proposals(), likely_first=likely_first)
         refused.update(label for label, _ in offered[:adopted])
         ruled_out.update(label for label, is_built in offered[:adopted] if is_built)
         if adopted is None:
