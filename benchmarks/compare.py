@@ -1,4 +1,4 @@
-"""onnxreduce and `polygraphy debug reduce`, one after the other: python -m benchmarks.compare [--gpu]"""
+"""onnxreduce against `polygraphy debug reduce`: python -m benchmarks.compare [--gpu]"""
 
 import argparse
 import re

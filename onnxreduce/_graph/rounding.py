@@ -105,6 +105,7 @@ class _NoisyNodes:
         every = [node for node in protos.all_nodes(case.model) if node.op_type not in ops.EXACT]
         has_products = any(node.op_type in ops.TENSOR_CORE for node in every)
         self._is_sparse = len(every) > _LARGE and has_products
+        self._before_steps = _before_steps(case) if self._is_sparse else None
         self._settings = functools.cache(_settings)
         self._shared = functools.cache(
             lambda scope, value, kind: scope.constant(np.array(value, kind))
@@ -132,7 +133,7 @@ class _NoisyNodes:
 
     def _as_read(self, scope: Scope, node: NodeProto, position: int, name: str) -> str:
         if self._int8_scale(scope, name):
-            return self._operand(scope, name, 0)
+            return self._operand(scope, name, 0, False)
         bits = self._bits(scope.element(name), node)
         if not position and _has_only_its_weights_quantized(scope, node):
             bits = min(bits, self._precision.weight_only_bits)
@@ -145,7 +146,7 @@ class _NoisyNodes:
             is_spared |= node.op_type not in ops.TENSOR_CORE or not _is_small(scope, name)
         if not bits or is_spared or bits >= self._bits_left.get(name, _NO_NOISE):
             return name
-        return self._operand(scope, name, bits)
+        return self._operand(scope, name, bits, self._needs_no_care(scope, node, name, bits))
 
     def _result_bits(self, scope: Scope, node: NodeProto, name: str) -> int:
         """0 for a result that stays as it is."""
@@ -163,6 +164,14 @@ class _NoisyNodes:
     def _is_left_out(self, node: NodeProto, bits: int) -> bool:
         return self._is_sparse and bits >= FP32_BITS and node.op_type not in ops.TENSOR_CORE
 
+    def _needs_no_care(self, scope: Scope, node: NodeProto, name: str, bits: int) -> bool:
+        """Whether noise may move round numbers too. Sparing them is most of a probe's time.
+
+        At a large network's products, FP32's noise on them shows only if it reaches a step.
+        """
+        is_fine = bits >= STEP_BITS and self._bits(scope.element(name), node) == FP32_BITS
+        return is_fine and self._before_steps is not None and node.name not in self._before_steps
+
     def _bits(self, element: int, node: NodeProto) -> int:
         if element == TensorProto.DOUBLE and self._precision.has_fp64:
             return FP64_BITS
@@ -177,12 +186,20 @@ class _NoisyNodes:
         is_held = scale > 0 and name not in scope.fixed and scope.element(name) in _CALIBRATED
         return scale if is_held else 0
 
-    def _noisy_operand(self, scope: Scope, name: str, bits: int) -> str:
+    def _noisy_operand(self, scope: Scope, name: str, bits: int, is_plain: bool) -> str:
         if scale := self._int8_scale(scope, name):
             return self._quantized(scope, name, name, scale)
+        if is_plain:
+            return self._in_proportion(scope, name, name, bits)
         return self._moved(scope, name, name, bits, spares_round_numbers=True)
 
+    def _in_proportion(self, scope: Scope, like: str, name: str, bits: int) -> str:
+        size = scope.add("Mul", name, self._constant(scope, like, self._share(bits)))
+        return self._dithered(scope, like, name, size)
+
     def _result(self, scope: Scope, node: NodeProto, name: str, result: str, bits: int) -> str:
+        if self._needs_no_care(scope, node, name, bits):
+            return self._in_proportion(scope, name, result, bits)
         add, floor = scope.add, ""
         full = FP64_BITS if bits > FP32_BITS else FP32_BITS
         if node.op_type in ops.TRANSFORMS:
@@ -278,6 +295,19 @@ class _NoisyNodes:
 
 def _number(scope: Scope, like: str, value: float) -> np.ndarray:
     return np.array(value, np.float64 if scope.element(like) == TensorProto.DOUBLE else np.float32)
+
+
+def _before_steps(case: Case) -> set[str] | None:
+    """The names of the nodes whose values reach a discontinuous one; None if bodies hide that."""
+    if case.size.bodies:
+        return None
+    names, tensors = set[str](), set[str]()
+    for node in reversed(case.model.graph.node):
+        leads_there = ops.is_discontinuous(node) or not tensors.isdisjoint(node.output)
+        if leads_there and node.op_type not in ops.SHAPE_READERS:
+            names.add(node.name)
+            tensors.update(node.input)
+    return names
 
 
 def _settings(scope: Scope) -> set[str]:

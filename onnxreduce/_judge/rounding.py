@@ -32,7 +32,9 @@ from onnxreduce._run.sides import Sides
 # Pairs of probes, for a model with few nodes and values, and for another.
 _MOST_PAIRS, _MOST_LARGE_PAIRS = 4, 3
 _FEW_NODES, _FEW_VALUES = 300, 1 << 18
-_SLOW_VALUES, _HUGE_VALUES = 1 << 20, 1 << 27
+# From these on, a second probe beside the first is worth starting a worker for.
+_MANY_NODES, _MANY_VALUES = 2000, 1 << 25
+_HUGE_VALUES = 1 << 27
 
 
 class Suspect:
@@ -205,9 +207,11 @@ def _pair(
     run_whole = partial(in_stretches, run=run) if side.runtime == ORT else run
     first, second = (partial(run_whole, each) for each in twins)
     # The noise is drawn on one core, however many the runtime has.
-    is_worth_a_worker = case.size.values > _SLOW_VALUES or case.size.nodes > _FEW_NODES
-    fits_twice = case.size.values < _HUGE_VALUES and not side.uses_gpu
-    return both(first, second) if is_worth_a_worker and fits_twice else (first(), second())
+    has_room = case.size.values < _HUGE_VALUES and not side.uses_gpu
+    is_slow = case.size.nodes > _MANY_NODES or case.size.values > _MANY_VALUES
+    if has_room and (is_slow or sides.workers.idle(side) > 1):
+        return both(first, second)
+    return first(), second()
 
 
 def _quickest_like_baseline(case: Case, suspects: Sequence[Suspect], sides: Sides) -> Side:

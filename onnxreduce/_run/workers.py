@@ -72,6 +72,9 @@ class Workers:
             while len(idle) < count:
                 idle.insert(0, self._inherit(side) or self._start(side))
 
+    def idle(self, side: Side) -> int:
+        return len(self._idle.get(side.pool, ()))
+
     def reserve(self, side: Side) -> None:
         """Start a worker now for `fresh` to use."""
         with self._lock, contextlib.suppress(LinkLost):

@@ -64,7 +64,7 @@ class _Reduction:
         self._attribution: Attribution | None = None
         self._unfinished = ["search", "anonymize"] if options.anonymize else ["search"]
         self._notes: list[str] = []
-        self._checkpoint: int | None = None
+        self._checkpoint = self._search.steps[0].checks  # The user has the whole model already.
         self._workarounds = workarounds
         self._has_rehearsed = False
         self._search.on_nodes_found = self._look_ahead

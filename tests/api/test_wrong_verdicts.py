@@ -8,6 +8,7 @@ from onnx.numpy_helper import from_array
 
 import onnxreduce
 from benchmarks.networks import FIXTURES
+from onnxreduce._core.words import ONLY_BUILT
 from onnxreduce._judge import reach
 from onnxreduce._judge.reach import explains
 from tests.helpers import BUILD_ONLY, ROOT, operators, ort_faults, parsed, repro, rtx_faults
@@ -85,7 +86,7 @@ def test_samples_that_differ_in_a_size_share_one_engine():
     net = parsed("g (float[1] x, int64[1] n) => (float[N] y) { y = Expand(x, n) }")
     samples = [{**net.inputs, "n": np.array([size])} for size in (2, 5)]
     result = onnxreduce.check(net.model, samples, **BUILD_ONLY)
-    assert not result.fails and not result.notes
+    assert not result.fails and result.notes == (ONLY_BUILT,)
 
 
 def test_nan_that_the_model_makes_is_its_own_problem(tmp_path):
