@@ -9,6 +9,7 @@ from onnxreduce._core import files, routes
 from onnxreduce._core.errors import OnnxReduceError
 from onnxreduce._core.files import TIMING_CACHE
 from onnxreduce._core.results import Cause, Diagnosis
+from onnxreduce._core.threads import both
 from onnxreduce._core.trial import Sought
 from onnxreduce._explain.conversion import diagnosis_of_a_conversion
 from onnxreduce._explain.lab import Answer, Lab, OtherCause, Question, Setting, Workarounds
@@ -23,6 +24,8 @@ _EXPERIMENTS = (
     "double_precision edge tf32 support optimizer quantization compiler_pass fusion inside "
     "half_precision third_opinion regression levels drift core random_inputs"
 )
+# Those that can find a setting with which the failure is gone, in the same order.
+_OF_SETTINGS = "overflow calibration saturation tf32 optimizer compiler_pass half_precision levels"
 # Where tactics are timed these run alone, because other work on the GPU changes which win.
 _OF_TACTICS = ("rebuilds", "tactic")
 
@@ -76,6 +79,17 @@ def explain(
     return diagnosis, helpful
 
 
+def try_workarounds(lab: Lab, workarounds: Workarounds) -> None:
+    """Only the experiments and the builds that the diagnosis needs for its workarounds."""
+
+    def with_settings() -> None:
+        answers = lab.session.scheduler.each(lambda e: _attempt(e, lab), _OF_SETTINGS.split())
+        workarounds(lab, [e for answer in filter(None, answers) for e in answer.remedies], None)
+
+    # A change to the model can be looked for before the helpful settings are known.
+    both(with_settings, lambda: workarounds(lab, (), None))
+
+
 def _attempt(name: str, lab: Lab) -> Answer | None:
     experiment = import_module(f"onnxreduce._explain.experiments.{name}")
     question: Question = experiment.QUESTION
@@ -92,7 +106,10 @@ def _conclude(lab: Lab, answers: Sequence[Answer]) -> tuple[Cause, str]:
     causes = [each for each in answers if each.cause is not None]
     if any(each.is_decisive for each in causes):
         # Where the model leaves a result undefined, neither side is wrong.
-        causes = [each for each in causes if each.is_decisive or each.cause == "model-problem"]
+        kept: set[Cause | None] = {"model-problem"}
+        # An overflow says more of a loss of precision than that no node is wrong.
+        kept |= {each.cause for each in causes if each.is_decisive} & {"precision-loss"}
+        causes = [each for each in causes if each.is_decisive or each.cause in kept]
     if lab.failure.rounding:
         # An error that rounding explains is no bug, whichever setting happens to hide it.
         causes = [each for each in causes if each.cause != "runtime-bug"]

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.request import Run, Tensors
@@ -32,6 +32,8 @@ from onnxreduce._judge.verdict import Evidence, Job, Verdict
 from onnxreduce._run import layer_settings
 from onnxreduce._run.scheduler import Scheduler
 from onnxreduce._run.sides import Sides
+
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,10 @@ class Judge:
     def tries(self, is_flaky: bool) -> int:
         """How many builds must all pass for a failure to count as gone."""
         return 2 * self.repeats if is_flaky else 1
+
+    def ahead(self, work: Callable[[], R]) -> Callable[[], R]:
+        """As `Scheduler.ahead`, unless builds side by side would change each other's tactics."""
+        return work if self.sides.times_tactics else self.scheduler.ahead(work)
 
     def on(self, target: Side, variant: str = "", names: Set[str] = frozenset()) -> Judge:
         """The same judge with another target, and for models that have these names too."""

@@ -14,6 +14,7 @@ T = TypeVar("T")
 # many as the checks before them had: the more candidates have passed, the more run at once.
 _AHEAD_SHARE = 1 / 8
 _LEAST_AHEAD_NODES = 24
+_MOST_AHEAD_VALUES = 1 << 22
 
 
 class JournalCursor:
@@ -62,6 +63,8 @@ class JournalCursor:
                     missing[trial.key] = trial
                     nodes += trial.size.nodes
                 has_room = 0 < len(missing) < scheduler.jobs and (nodes < allowed or wanted > 1)
+                # Even to prepare a candidate with that many values takes seconds.
+                has_room &= not (likely_first and trial.size.values > _MOST_AHEAD_VALUES)
                 if not has_room or not (item := next(remaining, None)):
                     break
                 batch.append(item)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import BUILD_STAGES, Failure, Match
@@ -16,6 +16,9 @@ from onnxreduce._core.trial import Observation, Sought, Trial
 from onnxreduce._run.cursor import JournalCursor
 from onnxreduce._search.flakiness import Flakiness
 from onnxreduce._search.space import Space
+
+Milestone = Literal["likely nodes", "nodes", "repro"]
+"""What a search has found. Each may yet change, but what follows the search can start on it."""
 
 
 class Proposal(NamedTuple):
@@ -95,8 +98,7 @@ class Search:
         alike = (each for each in first.failures if sought.grade(each) is Match.SAME)
         self.wrong_outputs = {each.output for each in alike if each.output is not None}
         """Those in which the whole model shows the failure."""
-        self.on_nodes_found: Callable[[Search], None] = lambda search: None
-        """Called when no node can go, before shapes and values are simplified."""
+        self.on_milestone: Callable[[Search, Milestone], None] = lambda search, milestone: None
         # Forks share these, so that what one learns, all know.
         self._cursor = cursor
         self._flakiness = Flakiness(cursor, repeats)

@@ -1,6 +1,6 @@
 """The order of the passes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -65,11 +65,12 @@ def reach_fixed_point(search: Search, keep_values: bool) -> bool:
         # A fluke is better found out before shapes and values are spent on it.
         if not search.confirm(fully=False):
             continue
-        search.on_nodes_found(search)
+        search.on_milestone(search, "nodes")
         has_new_data = False
         while not keep_values and _shrink_data(search):
             if has_new_data := not _shrink_nodes_on_new_data(search):
                 break
+        search.on_milestone(search, "repro")
         if _confirm_as_minimal(search, had_two_looks=has_new_data):
             return True
     return False
@@ -132,6 +133,8 @@ def _shrink_nodes(
         if is_coarse or len(search.best.nodes) > _FEW_NODES:
             # Before the thorough passes, which would have to be made again after each bypass.
             _run(search, _rewrites("bypass"))
+        if is_coarse and len(search.best.nodes) <= _FEW_NODES:
+            search.on_milestone(search, "likely nodes")
         _until_stuck(search, _FINE)
         kinds = ["inline", *([] if search.failure.output else ["inline untaken"])]
         is_coarse = _run(search, _rewrites(*kinds))
@@ -198,11 +201,13 @@ def _edit_shapes(search: Search) -> bool:
 
 
 def _crop(search: Search) -> bool:
-    """A crop that was ruled out is tried again only once an axis starts at another place."""
-    before = len(search.steps)
+    """The crops that leave least come first, as their checks cost least."""
+    before, ruled_out = len(search.steps), set[Hashable]()
     while True:
-        _until_stuck(search, [("shapes", partial(rewrite, kind="shapes", ruled_out=set()))])
-        if not _run(search, [("shapes", partial(rewrite, kind="other halves"))]):
+        _until_stuck(search, [("shapes", partial(rewrite, kind="shapes", ruled_out=ruled_out))])
+        if _run(search, [("shapes", partial(rewrite, kind="ends"))]):
+            ruled_out.clear()  # The axes start at other values now.
+        elif not _run(search, [("shapes", partial(rewrite, kind="fractions"))]):
             return len(search.steps) > before
 
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
 from onnxreduce._core.results import AttributionEvidence, HistoryStep, ReproNode, Result, Status
-from onnxreduce._core.threads import both
-from onnxreduce._explain.causes import explain
-from onnxreduce._explain.lab import Lab, Setting, Workarounds
+from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._graph import protos
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.provenance import position_of
@@ -74,19 +71,17 @@ class Fault:
         seen = verified.evidence, verified.failure
         return Lab(self.session, repro, original, *seen, is_minimal, is_flaky)
 
-    def diagnosis_ahead(self, search: Search, workarounds: Workarounds) -> Callable[[], None]:
-        """A diagnosis of the best as it stands. Other data seldom changes what cures the model."""
+    def rehearse(self, search: Search, work: Callable[[Lab], object]) -> None:
+        """Make experiments on the best as it stands, in the background, for the journal to have."""
         session, sought, is_flaky = self.session, search.sought, search.flaky
         repro, original = (source_of(search.space.rebase(e)) for e in (search.best, self.start))
 
-        def diagnose() -> None:
+        def in_a_lab() -> None:
             evidence = session.judge.examine(Job(repro.case, {"verbose": True}))
             if failure := sought.find(evidence.observation):
-                lab = Lab(session, repro, original, evidence, failure, True, is_flaky)
-                # A change to the model can be looked for before the helpful settings are known.
-                both(partial(explain, lab, None, workarounds), partial(workarounds, lab, (), None))
+                work(Lab(session, repro, original, evidence, failure, True, is_flaky))
 
-        return diagnose
+        session.scheduler.rehearse(in_a_lab)
 
     def note_sample(self, case: Case) -> None:
         if (sample := self.session.sample_label(case)) and self.result.verified:

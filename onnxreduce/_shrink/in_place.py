@@ -140,10 +140,10 @@ class _Test:
         lean = self._taps.without_inner_outputs(own)
         # More outputs can hide the fault or set off another. Then fewer are tried, and last none.
         choices = list(dict.fromkeys([(own, *others), (own,), (lean,)]))
-        ahead = {sites: self._taps.ahead(self._taps.run, sites) for sites in choices[1:2]}
-        for sites in choices:
+        first_runs: list[Callable[[], Tensors]] = [partial(self._taps.run, e) for e in choices]
+        first_runs[1:2] = map(self._taps.judge.ahead, first_runs[1:2])
+        for sites, first_run in zip(choices, first_runs, strict=True):
             with suppress(NoEvidence):
-                first_run = ahead.get(sites, partial(self._taps.run, sites))
                 seen = self._run_with_the_same_error(sites, first_run)
                 first, *rest = (self._taps.in_place(site, seen) for site in sites)
                 if self._is_further:
@@ -226,7 +226,7 @@ class _Test:
                     return move is not None and size(move) < NEGLIGIBLE_MOVE
             return False
 
-        answers = [self._taps.ahead(cancels, site) for site in sites[:_MOST_PAIRED_SITES]]
+        answers = [self._taps.judge.ahead(partial(cancels, e)) for e in sites[:_MOST_PAIRED_SITES]]
         return any(answer() for answer in answers)
 
     def _objection(self, own: Local, error: RealError, move: np.ndarray) -> Assessment | None:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnxreduce._core import files
@@ -69,13 +70,15 @@ def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
     if is_wanted and not budget.spent:
         fault.report_progress("diagnose")
         is_pinned = cache.exists()
+        has_appearance = result.appearance or session.options.anonymize
+        look = partial(_appearance_before_cropping, fault.search, session.judge)
+        appearance = None if has_appearance else session.judge.ahead(look)
         diagnosis, fault.helpful_settings = explain(fault.lab(), fault.draft, workarounds)
         result = replace(result, diagnosis=diagnosis)
         if session.options.anonymize and not is_pinned:
             cache.unlink(missing_ok=True)
-        if not (result.appearance or session.options.anonymize):
-            appearance = _appearance_before_cropping(fault.search, session.judge)
-            result = replace(result, appearance=appearance)
+        if appearance:
+            result = replace(result, appearance=appearance())
     unfinished = result.unfinished + (("diagnosis",) if is_wanted and budget.spent else ())
     latest = session.result(fault.directory)
     return replace(

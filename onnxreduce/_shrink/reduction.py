@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from onnxreduce._core.candidate import Candidate
@@ -10,6 +11,7 @@ from onnxreduce._core.errors import Stopped
 from onnxreduce._core.results import AttributionEvidence, OtherSite, Result, Status
 from onnxreduce._core.side import EVALUATOR
 from onnxreduce._explain.appearance import appearance_in
+from onnxreduce._explain.causes import explain, try_workarounds
 from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph.space import case_of
 from onnxreduce._judge.verdict import Verdict
@@ -17,7 +19,7 @@ from onnxreduce._report import write
 from onnxreduce._search import strategy
 from onnxreduce._search.attribution.hunt import Attribution, Hunt
 from onnxreduce._search.passes.delete import unchecked_removals
-from onnxreduce._search.search import Search
+from onnxreduce._search.search import Milestone, Search
 from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.fault import Fault, use_own_timings, with_attribution
 from onnxreduce._shrink.in_place import InPlace
@@ -25,6 +27,8 @@ from onnxreduce._shrink.needless import needless_settings
 from onnxreduce._shrink.verification import verified
 
 _NEARLY_DONE = 16
+# With this many, builds that turn out to be needless hold nothing up.
+_JOBS_TO_SPARE = 6
 # From this on, diagnosing the repro twice takes less time than one build of the whole model.
 _SLOW_BUILD_SECONDS = 2
 
@@ -67,25 +71,31 @@ class _Reduction:
         self._checkpoint = self._search.steps[0].checks  # The user has the whole model already.
         self._workarounds = workarounds
         self._has_rehearsed = False
-        self._search.on_nodes_found = self._look_ahead
+        self._search.on_milestone = self._look_ahead
 
     @property
     def has_builds_ahead(self) -> bool:
         """Whether checks that are under way will be of use."""
         return self._has_rehearsed and not self._unfinished
 
-    def _look_ahead(self, search: Search) -> None:
-        """Start the builds of the whole model that come after the search, to run beside it."""
-        session, workarounds = self._session, self._workarounds
+    def _look_ahead(self, search: Search, milestone: Milestone) -> None:
+        """Start the builds that come after the search, to run beside it."""
+        session, fault, workarounds = self._session, self._fault, self._workarounds
+        scheduler, options = session.scheduler, session.options
         # Builds side by side change each other's tactics.
-        if session.scheduler.jobs == 1 or session.sides.times_tactics:
+        if scheduler.jobs == 1 or session.sides.times_tactics:
             return
-        self._hunt.rehearse(search)
-        is_diagnosed = session.options.diagnose and not session.judge.check
-        is_slow = self._fault.build_seconds >= _SLOW_BUILD_SECONDS
-        if workarounds and is_diagnosed and is_slow and not self._has_rehearsed:
-            session.scheduler.rehearse(self._fault.diagnosis_ahead(search, workarounds))
+        if milestone != "likely nodes" or scheduler.jobs >= _JOBS_TO_SPARE:
+            self._hunt.rehearse(search)
+        is_diagnosed = options.diagnose and not session.judge.check
+        if not (workarounds and is_diagnosed and fault.build_seconds >= _SLOW_BUILD_SECONDS):
+            return
+        if milestone == "nodes" and not self._has_rehearsed:
+            # Other shapes and values seldom change what cures the model.
+            fault.rehearse(search, partial(try_workarounds, workarounds=workarounds))
             self._has_rehearsed = True
+        elif milestone == "repro" and not options.anonymize:
+            fault.rehearse(search, partial(explain, directory=None, workarounds=workarounds))
 
     def search(self) -> None:
         search = self._search

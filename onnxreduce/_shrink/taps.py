@@ -1,9 +1,7 @@
 """Looking at a site inside the user's model, and running the rest on what was seen there."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeVar
 
 import numpy as np
 from onnx.helper import make_tensor_value_info, np_dtype_to_tensor_dtype
@@ -17,9 +15,6 @@ from onnxreduce._graph.hazards import all_finite
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.judge import Judge
 from onnxreduce._judge.metric import Metric
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
 class NoEvidence(Exception):
@@ -47,12 +42,6 @@ class Taps:
     @property
     def metric(self) -> Metric:
         return self.judge.metric
-
-    def ahead(self, work: Callable[[T], R], subject: T) -> Callable[[], R]:
-        """Start it now if other builds beside it cannot change the tactics that it gets."""
-        if self.metric.sides.times_tactics:
-            return partial(work, subject)
-        return self.judge.scheduler.ahead(partial(work, subject))
 
     def site(self, indices: frozenset[int]) -> Candidate:
         """These nodes, whose outputs are all that the rest of the model reads of them."""

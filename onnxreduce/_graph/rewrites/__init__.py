@@ -18,7 +18,8 @@ REWRITES: dict[str, Callable[[Source], Edits]] = {
     "bypass": bypass.edits,
     "freeze": freeze.edits,
     "shapes": shapes.edits,
-    "other halves": shapes.other_halves,
+    "ends": shapes.ends,
+    "fractions": shapes.fractions,
     "values": values.edits,
     "synthetic": synthetic.edits,
 }
@@ -31,7 +32,6 @@ CONTROLS: dict[str, Callable[..., Case | None]] = {
 # The same for other data, which can set off another fault in the very same nodes. That shows as a
 # gap: some data between the old and the new does not fail. Those that are not valid are skipped.
 STEPS_BETWEEN: dict[str, Callable[..., Iterable[Edit]]] = {
-    "shapes": shapes.between,
-    "other halves": shapes.between,
+    **dict.fromkeys(("shapes", "ends", "fractions"), shapes.between),
     "values": values.between,
 }

@@ -1,7 +1,7 @@
 """Shrink batch, spatial, sequence and channel sizes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 
 from onnxreduce._graph.case import Case, Edit, Edits
@@ -11,29 +11,38 @@ from onnxreduce._graph.source import Source
 
 # With this few values a repro fits on a screen, and more checks would buy nothing.
 _READABLE = 24
+_ALL = ()
 _TINY = (1, 2, 4)
 _FACTORS_BETWEEN = (2, 8, 32)
 
 
 def edits(source: Source) -> Edits:
-    """A label is the axes, their new size, and whether their end is kept. No axes means all."""
+    """To tiny sizes. A label is the axes, their new size, and whether their end is kept."""
     groups = _groups_to_shrink(source)
     # Most faults care for no size at all, and then one check does the work of many.
-    crops: list[tuple[Sequence[Axis], int]] = [
-        ((), smaller) for smaller in _TINY if any(size > smaller for _, size in groups)
-    ]
-    # The tiny sizes of every axis come first, as each leaves a model that costs far less to check.
-    crops += [(axes, smaller) for axes, size in groups for smaller in _TINY if smaller < size]
-    crops += [(axes, smaller) for axes, size in groups for smaller in _fractions(size)]
-    for axes, smaller in crops:
-        yield (axes, smaller, False), partial(_cropped, source, axes, smaller, False)
+    for smaller in _TINY:
+        if any(size > smaller for _, size in groups):
+            yield _crop(source, _ALL, smaller)
+    for axes, size in groups:
+        yield from (_crop(source, axes, smaller) for smaller in _TINY if smaller < size)
 
 
-def other_halves(source: Source) -> Edits:
-    """The same for the ends of the axes, where all the values that matter may lie."""
+def ends(source: Source) -> Edits:
+    """To the last value or the last half of an axis, where all that matters may lie."""
+    groups = _groups_to_shrink(source)
+    yield from (_crop(source, axes, 1, from_end=True) for axes, _ in groups)
+    yield from (_crop(source, e, (size + 1) // 2, from_end=True) for e, size in groups if size > 2)
+
+
+def fractions(source: Source) -> Edits:
     for axes, size in _groups_to_shrink(source):
-        half = (size + 1) // 2
-        yield (axes, half, True), partial(_cropped, source, axes, half, True)
+        yield from (_crop(source, axes, smaller) for smaller in _fractions(size))
+
+
+def _crop(
+    source: Source, axes: Sequence[Axis], size: int, from_end: bool = False
+) -> tuple[Hashable, Edit]:
+    return (axes, size, from_end), partial(_cropped, source, axes, size, from_end)
 
 
 def _groups_to_shrink(source: Source) -> list[tuple[tuple[Axis, ...], int]]:

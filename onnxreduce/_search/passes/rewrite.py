@@ -4,6 +4,8 @@ from collections.abc import Hashable, Iterator
 
 from onnxreduce._search.search import Proposal, Search
 
+_OF_DATA = ("shapes", "ends", "fractions", "values")
+
 
 def rewrite(
     search: Search, kind: str, ruled_out: set[Hashable] | None = None, likely_first: bool = True
@@ -13,7 +15,7 @@ def rewrite(
     refused = set(ruled_out)
     offered: list[tuple[Hashable, bool]] = []
     # Whatever the shapes and values, an error's message tells it from any other.
-    is_told_apart = search.failure.kind == "error" and kind in ("shapes", "other halves", "values")
+    is_told_apart = search.failure.kind == "error" and kind in _OF_DATA
 
     def proposals() -> Iterator[Proposal]:
         offered.clear()
