@@ -13,6 +13,7 @@ from onnxreduce._core.budget import Budget
 from onnxreduce._core.errors import plain_errors
 from onnxreduce._core.options import Options
 from onnxreduce._core.results import Progress
+from onnxreduce._hosted import system
 from onnxreduce._run.folder import claim
 from onnxreduce._run.lineup import Lineup
 from onnxreduce._run.stock import Stock
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from onnxreduce._inputs.samples import Inputs
     from onnxreduce._session.run import RunSession
     from onnxreduce._session.session import Model, Purpose, Session
+
+_CORES_FOR_TWO = 4
 
 
 @contextmanager
@@ -61,7 +64,9 @@ def open_run(
         claim(Path(usual if output_dir is None else output_dir)) as folder,
         closing(Workers(folder.scratch, budget, options.gpus, stock)) as workers,
     ):
-        _start(workers, options)
+        # A search of the model's parts can then begin as soon as the whole model's build.
+        may_scout = options.check is None and options.jobs != 1 and system.cores() >= _CORES_FOR_TWO
+        _start(workers, options, 2 if may_scout and stock is None else 1)
         from onnxreduce._session.run import RunSession
 
         session = RunSession(model, inputs, options, folder, workers)
@@ -71,7 +76,7 @@ def open_run(
             yield session
 
 
-def _start(workers: Workers, options: Options) -> None:
+def _start(workers: Workers, options: Options, count: int = 1) -> None:
     lineup = Lineup.of(options)
     for side in (*lineup.in_use(has_users_check=options.check is not None), lineup.recorder):
-        workers.warm(side)
+        workers.warm(side, count)

@@ -10,6 +10,7 @@ from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.errors import Stopped
 from onnxreduce._core.results import AttributionEvidence, OtherSite, Result, Status
 from onnxreduce._core.side import EVALUATOR
+from onnxreduce._core.topology import Origin
 from onnxreduce._explain.appearance import appearance_in
 from onnxreduce._explain.causes import explain, try_workarounds
 from onnxreduce._explain.lab import Workarounds
@@ -30,7 +31,7 @@ _NEARLY_DONE = 16
 # With this many, builds that turn out to be needless hold nothing up.
 _JOBS_TO_SPARE = 6
 # From this on, diagnosing the repro twice takes less time than one build of the whole model.
-_SLOW_BUILD_SECONDS = 2
+_SLOW_SECONDS = 2
 
 
 def shrink(
@@ -70,13 +71,13 @@ class _Reduction:
         self._notes: list[str] = []
         self._checkpoint = self._search.steps[0].checks  # The user has the whole model already.
         self._workarounds = workarounds
-        self._has_rehearsed = False
+        self._rehearsed_nodes: set[Origin] = set()
         self._search.on_milestone = self._look_ahead
 
     @property
     def has_builds_ahead(self) -> bool:
         """Whether checks that are under way will be of use."""
-        return self._has_rehearsed and not self._unfinished
+        return bool(self._workarounds and self._rehearsed_nodes) and not self._unfinished
 
     def _look_ahead(self, search: Search, milestone: Milestone) -> None:
         """Start the builds that come after the search, to run beside it."""
@@ -85,16 +86,17 @@ class _Reduction:
         # Builds side by side change each other's tactics.
         if scheduler.jobs == 1 or session.sides.times_tactics:
             return
-        if milestone != "likely nodes" or scheduler.jobs >= _JOBS_TO_SPARE:
-            self._hunt.rehearse(search)
-        is_diagnosed = options.diagnose and not session.judge.check
-        if not (workarounds and is_diagnosed and fault.build_seconds >= _SLOW_BUILD_SECONDS):
+        if milestone == "likely nodes" and scheduler.jobs < _JOBS_TO_SPARE:
             return
-        if milestone == "nodes" and not self._has_rehearsed:
-            # Other shapes and values seldom change what cures the model.
-            fault.rehearse(search, partial(try_workarounds, workarounds=workarounds))
-            self._has_rehearsed = True
-        elif milestone == "repro" and not options.anonymize:
+        is_diagnosed = options.diagnose and not session.judge.check
+        workarounds = workarounds if is_diagnosed and fault.build_seconds >= _SLOW_SECONDS else None
+        # Other shapes and values change no attribution, and seldom what cures the model.
+        if search.best.origins != self._rehearsed_nodes:
+            self._rehearsed_nodes = search.best.origins
+            self._hunt.rehearse(search)
+            if workarounds:
+                fault.rehearse(search, partial(try_workarounds, workarounds=workarounds))
+        if workarounds and milestone == "repro" and not options.anonymize:
             fault.rehearse(search, partial(explain, directory=None, workarounds=workarounds))
 
     def search(self) -> None:
