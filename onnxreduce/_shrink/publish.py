@@ -1,6 +1,7 @@
 """The end of one fault's reduction: diagnose its repro, anonymise it if asked, and report."""
 
 import contextlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -93,8 +94,9 @@ def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
 
 def _appearance_before_cropping(search: Search, judge: Judge) -> str:
     """A repro can have too few values to show a pattern. The same nodes had more, at one build."""
-    step = next(each for each in search.steps if each.nodes == search.steps[-1].nodes)
-    if search.failure.kind != "values" or step is search.steps[-1]:
+    uncropped = itertools.takewhile(lambda each: each.phase != "shapes", search.steps)
+    step = next((each for each in uncropped if each.nodes == search.steps[-1].nodes), None)
+    if search.failure.kind != "values" or step is None or step is search.steps[-1]:
         return ""
 
     def looks(evidence: Evidence) -> str:

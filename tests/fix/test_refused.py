@@ -11,7 +11,9 @@ from onnx.reference import ReferenceEvaluator
 import onnxreduce
 from benchmarks.networks import fixture
 from benchmarks.refused import NAMES, PROFILES, exact_outputs, worst_error
+from onnxreduce._core.request import Run
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
+from onnxreduce._fix.report import NEVER_COMPARED, summary
 from onnxreduce._run.sides import Sides
 from tests.fix.helpers import fix, remedies, shipped
 from tests.helpers import BUILD_ONLY, ROOT, parsed, rtx_faults, slow
@@ -262,3 +264,14 @@ def test_the_manual_lists_each_lowering_with_its_operators():
     for each in LOWERINGS:
         names = {re.sub(r"com\.microsoft\.(\w+)", r"*\1*", name) for name in each.operators}
         assert listed[each.remedy.name] == names
+
+
+def test_it_says_whether_the_reference_could_compare_the_two_models(tmp_path, monkeypatch):
+    net = fixture("argmax_rank1")
+    compared = fix(net, tmp_path / "compared", **BUILD_ONLY)
+    monkeypatch.setattr(Sides, "run_baseline", lambda *_: Run(problem="error", message="No."))
+    blind = fix(net, tmp_path / "blind", **BUILD_ONLY)
+    claims = [
+        "gives the original model's outputs" in " ".join(summary(e)) for e in (compared, blind)
+    ]
+    assert claims == [True, False] and NEVER_COMPARED in blind.notes

@@ -8,7 +8,9 @@ import onnxreduce
 from benchmarks.networks import Network, network
 from benchmarks.planted import feeds
 from onnxreduce._core.request import ShapeRange
-from onnxreduce._graph import protos, weights
+from onnxreduce._graph import protos, stretches, weights
+from onnxreduce._graph.load import load
+from onnxreduce._graph.rewrites import shapes
 from onnxreduce._setup.demo import encoder
 from tests.helpers import parsed, repro
 
@@ -137,3 +139,49 @@ def test_a_chain_far_deeper_than_the_recursion_limit(tmp_path):
     body = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(5000))
     net = parsed(f"g (float[2] t0) => (float[2] t5000) {{ {body} }}")
     assert [node.name for node in shrink(net, tmp_path, having("Neg_3210")).nodes] == ["Neg_3210"]
+
+
+def test_one_crop_takes_an_attention_to_tiny_sizes(source_of):
+    source = source_of(
+        parsed(
+            """g (float[2,8,9,16] x, float[128,32] w) => (float[2,9,32] y)
+            <int64[3] s = {2, 9, 128}> {
+              t = Transpose<perm=[0,2,1,3]>(x) r = Reshape(t, s) y = MatMul(r, w) }"""
+        )
+    )
+    edits = dict(shapes.edits(source))
+    cropped = edits[(), 2, False]()
+    assert {name: each.shape for name, each in cropped.feeds.items()} == {
+        "x": (2, 2, 2, 2),
+        "w": (4, 2),
+    }
+    # Its rows alone cannot shrink, as the other operand has as many columns as before.
+    assert edits[(("w", 0),), 1, False]() is None
+
+
+def test_a_large_model_is_saved_as_a_small_one_is(tmp_path, monkeypatch):
+    model = load(Network(*encoder(np.float32, layers=2)).model, tmp_path).model
+    assert weights.external_bytes(model)
+    weights.save(model, tmp_path, tmp_path / "whole.onnx")
+    monkeypatch.setattr(weights, "_CHUNK_BYTES", 1 << 12)
+    weights.save(model, tmp_path, tmp_path / "piecemeal.onnx")
+    assert (tmp_path / "whole.onnx").read_bytes() != (tmp_path / "piecemeal.onnx").read_bytes()
+    assert onnx.load(tmp_path / "piecemeal.onnx") == onnx.load(tmp_path / "whole.onnx")
+
+
+@pytest.mark.parametrize(
+    ("middle", "nodes_run"),
+    [
+        ("b = Neg(a) c = Cos(b) d = Abs(c)", [2, 2, 1]),
+        ("b = SplitToSequence(a) c = ConcatFromSequence<axis=0>(b) d = Abs(c)", [2, 5]),
+    ],
+    ids=["tensors", "a sequence at the cut"],
+)
+def test_a_model_gives_the_same_in_stretches(source_of, monkeypatch, middle, nodes_run):
+    monkeypatch.setattr(stretches, "STRETCH_NODES", 2)
+    text = f"""g (float[4] x) => (float[4] a, float[4] y)
+        {{ a = Sin(x) {middle} y = Add(d, a) }}"""
+    source, parts = source_of(parsed(text)), []
+    run = stretches.in_stretches(source.case, lambda e: parts.append(e) or source.record(e))
+    assert [each.size.nodes for each in parts] == nodes_run and run.outputs.keys() == {"a", "y"}
+    assert all(np.array_equal(run.outputs[n], e) for n, e in source.recorded_run.outputs.items())

@@ -92,3 +92,12 @@ def test_a_constant_whose_shape_becomes_a_size_is_still_data(source_of):
     )
     one, other = mirrored_outputs(source_of, net)
     assert one[0] != other[0]
+
+
+@pytest.mark.parametrize(("last", "stays_exact"), [("Floor", True), ("Neg", False)])
+def test_a_large_network_spares_round_numbers_only_before_a_step(source_of, last, stays_exact):
+    chain = " ".join(f"h{each + 1} = MatMul(h{each}, w)" for each in range(160))
+    text = f"g (float[4,4] h0, float[4,4] w) => (float[4,4] y) {{ {chain} y = {last}(h160) }}"
+    source = source_of(parsed(text, h0=np.full((4, 4), 3), w=np.eye(4)))
+    moved = np.abs(source.record(with_noise(source.case, Precision(), Noise())).outputs["y"])
+    assert np.allclose(moved, 3, rtol=1e-3) and (moved == 3).all() == stays_exact

@@ -112,3 +112,11 @@ def test_a_model_that_fails_only_once_does_not_pass(tmp_path):
     assert (found["status"], found["original_failure"]["kind"]) == ("flaky", "check")
     for text in (done.stdout, (tmp_path / "out" / "report.md").read_text()):
         assert "too rarely" in text and "does not fail" not in text
+
+
+@pytest.mark.parametrize(("jobs", "has_a_hint"), [(None, True), (1, False)])
+def test_the_progress_says_when_jobs_would_help(tmp_path, monkeypatch, jobs, has_a_hint):
+    monkeypatch.setattr("onnxreduce._hosted.system.cores", lambda: 4)
+    states = []
+    reduce(tmp_path, "sys.exit(b'Sin' in model)", jobs=jobs, progress=states.append)
+    assert ("--jobs 4" in states[-1].hint) == has_a_hint

@@ -97,6 +97,8 @@ def test_a_fault_passes_by_a_lax_score_and_is_reduced_by_a_strict_one(tmp_path):
         net.model, net.inputs, output_dir=tmp_path, metric="cosine", diagnose=False, **ORT
     )
     assert operators(tmp_path) == ["Transpose", "MatMul"] and onnxreduce.verify(tmp_path).fails
+    failures = onnxreduce.check(net.model, net.inputs, metric="cosine", **ORT).failures
+    assert len(failures) == 2 and not any(each.rounding for each in failures)
 
 
 def test_no_score_excuses_nan():

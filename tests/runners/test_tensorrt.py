@@ -281,7 +281,8 @@ def calibration(path, **limits):
     return {"int8": True, "calibration_cache": path}
 
 
-def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path):
+def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxreduce.Result, "stays_whole", False)  # So that it gets a bundle.
     classic("10")
     net, path = chain("Neg", "Exp", "Relu"), tmp_path / "secret.cache"
     sound = calibration(path, t0=1, t1=1, t2=1, t3=1)
@@ -291,7 +292,8 @@ def test_a_calibration_cache_rounds_clips_or_hides_no_fault(classic, tmp_path):
     assert result.diagnosis.verdict == "precision-loss"
     assert "'t2' is clipped most" in result.diagnosis.summary
     assert run_script(result.directory).returncode == 1
-    assert onnxreduce.verify(result.directory).fails
+    assert "--calib=calibration.cache" in printed(result.directory, "trtexec")
+    assert onnxreduce.verify(result.directory / "bundle.zip").fails
 
     hiding = calibration(path, t1=1, t2=1, t3=0.2)
     result = reduce(chain("Relu", "Abs", "Neg"), tmp_path / "hidden", repeats=1, **hiding)

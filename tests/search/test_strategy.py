@@ -3,6 +3,7 @@
 import contextlib
 import random
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -156,3 +157,48 @@ def test_smaller_data_keeps_a_tenth_of_the_error_that_the_few_nodes_had():
     with searching(graph("a:x b:a c:b"), check) as search:
         strategy.shrink(search)
     assert (kept(search), model_of(search.best).values) == ({"b"}, 4)
+
+
+def test_large_tensors_shrink_before_nodes_go():
+    sizes = []
+
+    def check(model):
+        sizes.append(model.values)
+        return model.has("n2", "n3")
+
+    heavy = replace(graph("n1:x n2:n1 n3:n2 n4:n3 n5:n4"), values=1 << 26)
+    assert kept(shrunk(heavy, check)) == {"n2", "n3"}
+    assert sizes.count(heavy.values) <= 3 < len(sizes)
+
+
+def test_shapes_that_shrink_first_may_not_lead_to_another_fault():
+    def check(model):
+        return model.has("n2", "n3") or (model.has("n5") and model.values == 1)
+
+    heavy = replace(graph("n1:x n2:n1 n3:n2 n4:n3 n5:n4"), values=1 << 26)
+    with searching(heavy, check) as search:
+        strategy.shrink(search)
+    assert kept(search) == {"n2", "n3"}
+
+
+def test_a_deletion_that_passed_on_two_sets_of_data_is_not_tried_again():
+    tries = []
+
+    def check(model):
+        tries.append((sorted(model.names), model.values))
+        return model.has("a", "b")
+
+    shrunk(graph("a:x b:a"), check, repeats=4)
+    assert [values for names, values in tries if names == ["a"]] == [64, 1]
+
+
+def test_the_nodes_are_announced_before_their_data_changes():
+    seen = {}
+    with searching(network(40), lambda model: model.has("n20")) as search:
+        search.on_milestone = lambda own, name: seen.setdefault(name, model_of(own.best))
+        strategy.shrink(search)
+    assert {name: (each.names, each.values) for name, each in seen.items()} == {
+        "likely nodes": ({"n20"}, 64),
+        "nodes": ({"n20"}, 64),
+        "repro": ({"n20"}, 1),
+    }
