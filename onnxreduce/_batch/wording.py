@@ -4,7 +4,7 @@ from datetime import datetime
 
 from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
-from onnxreduce._core.words import count, duration
+from onnxreduce._core.words import count, duration, quoted
 
 
 def headline(summary: Summary) -> str:
@@ -25,9 +25,10 @@ def totals(summary: Summary) -> str:
 
 
 def advice(summary: Summary) -> str:
+    names = quoted([each.name for each in summary.records.values() if each.has_work_left], 3)
     left = {
         "running": f"The batch is still running.{_time_left(summary)}",
-        "unfinished": "The batch is not finished. Run the same command to resume.",
+        "unfinished": f"Work is left on {names}. Run the same command to resume.",
     }.get(summary.state, "")
     passing = (each for each in summary.records.values() if each.state in ("passes", "fixed"))
     built = sum(bool(each.options.get("build_only")) for each in passing)
@@ -81,7 +82,9 @@ def _news(summary: Summary) -> str:
     parts += [f"{count(jobs, 'job')} newly failing"] if jobs else []
     lead = ", ".join(parts) or ("Nothing new" if is_whole else "Nothing new so far")
     known, fixed = count(changes.count("known"), "known fault"), len(summary.fixed_faults)
-    return f"{lead}; {known}, {fixed} fixed"
+    mended = [each.name for each in summary.jobs_that_are("fixed")]
+    passing = f"; no longer failing: {quoted(mended, 3)}" if mended else ""
+    return f"{lead}; {known}, {fixed} fixed{passing}"
 
 
 def _time_left(summary: Summary) -> str:

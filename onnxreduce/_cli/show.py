@@ -222,7 +222,10 @@ def _next_step(result: Result) -> str:
         return "Next: open report.html. The reference is wrong, so report this to ONNX Runtime."
     post = "post report.md and attach bundle.zip"
     if verdict == "unsupported":
-        return f"Next: open report.html. This is not a bug. To request the feature, {post}."
+        return (
+            f"Next: open report.html. This is not a bug. To request the feature, {post}. To get "
+            "the model building now, try onnxreduce fix."
+        )
     if verdict != "runtime-bug":
         return f"Next: open report.html. This is not known to be a bug. To ask about it, {post}."
     return f"Next: open report.html. To file it, {post}."

@@ -43,6 +43,7 @@ _ACTIVITIES = {
     "further inputs": "testing on other inputs",
     "held-back samples": "testing on held-back samples",
     "build route": "trying compiler switches",
+    "costs": "measuring what the changes cost",
     "latency": "measuring latency",
 }
 _SIGNALS = {

@@ -74,15 +74,15 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         _note_amplified_rounding(session, builder.unconverted(plan, sample))
     how = routes.how_to_take(route, bool(session.sides.traits.get("switches")))
     is_the_last_plan = verdict is not None and plan == loop.plan
+    session.report_progress("costs")
+    inputs = [*session.cases, *loop.joined, *loop.further]
+    changes = (*_kept_exact(builder, plan), *_changes(session, builder, plan, inputs))
     result = FixResult(
         **session.result_fields(),
         status="passes" if is_needless else status,
         directory=session.folder.path,
         file=session.folder.path / name if name else None,
-        changes=(
-            *_kept_exact(builder, plan),
-            *_changes(session, builder, plan, [*session.cases, *loop.joined, *loop.further]),
-        ),
+        changes=changes,
         settings=build.settings,
         minimal=is_the_last_plan and loop.is_minimal,
         failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),

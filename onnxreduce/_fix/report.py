@@ -195,7 +195,7 @@ def figures(result: FixResult) -> wording.Rows:
         rows.append((label, f"{result.error_before:.2g}"))
     elif failure := result.failure:
         brief = failure.signature if failure.output else f"{failure.stage} {failure.kind}".strip()
-        rows.append((label, brief))
+        rows.append((label if "convert" in result.options else "Failure before", brief))
     if result.error_after is not None:
         rows.append(("Error after", f"{result.error_after:.2g}"))
     scores = {"Score before": result.score_before, "Score after": result.score_after}

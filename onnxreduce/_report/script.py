@@ -44,7 +44,7 @@ def script(finding: Finding) -> str:
 
 
 def _as_comment(text: str) -> str:
-    return re.sub(r"[^\w .,+()-]", "?", text, flags=re.ASCII)
+    return re.sub(r"[^\w .,:+()-]", "?", text, flags=re.ASCII)
 
 
 def _for_a_check(finding: Finding) -> dict[str, Any]:

@@ -4,14 +4,18 @@ A fault that has been dealt with is cut out, with the reference's values in its 
 model has been changed. Either way, the next look finds the next one.
 """
 
+import re
 import shutil
 from collections.abc import Iterable, Iterator
 
 from onnxreduce._core.candidate import Candidate
+from onnxreduce._core.failure import Failure
 from onnxreduce._explain.lab import Workarounds
+from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
 from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._search.attribution.repair import failing_sites
+from onnxreduce._search.passes.probe import mentions, named_in
 from onnxreduce._search.sites import Site
 from onnxreduce._session.first_check import counts, first_failure
 from onnxreduce._session.run import RunSession
@@ -19,10 +23,29 @@ from onnxreduce._shrink.fault import Fault
 from onnxreduce._shrink.publish import publish
 from onnxreduce._shrink.reduction import shrink
 
+_ABOUT_THE_INTERFACE = re.compile(r"\b(input|output)\b", re.I)
+
 
 def samples_of(session: RunSession, own: Source) -> Iterator[Source]:
     """Each of the session's cases. `own` is one whose values may be recorded already."""
     return (own if case is own.case else session.sides.source(case) for case in session.cases)
+
+
+def _at_a_refused_cut(source: Source, rest: Candidate, failure: Failure) -> set[int]:
+    """The nodes at an input or output that the error is about, if only cutting has made it one.
+
+    A runtime has rules for those that say nothing of the user's model. If the error names neither
+    a tensor nor a node, it is taken to be about those that are not floats.
+    """
+    if failure.kind != "error" or not _ABOUT_THE_INTERFACE.search(failure.message):
+        return set()
+    topology, suspects = source.topology, set(mentions(failure.message))
+    inputs, outputs = topology.cuts(rest.nodes), set(rest.outputs).difference(source.whole.outputs)
+    if not named_in(failure.message, source.whole):
+        types = {name: source.case.element_type(name) for name in (inputs | outputs) - source.fixed}
+        suspects = {name for name, element in types.items() if element not in ops.SIGNIFICANT_BITS}
+    readers = {index for name in suspects & inputs for index in topology.consumers[name]}
+    return (readers & rest.nodes).union(topology.producer[name] for name in suspects & outputs)
 
 
 class Faults:
@@ -41,14 +64,18 @@ class Faults:
 
     def failure_left(self, session: RunSession, source: Source) -> tuple[Verdict, Candidate] | None:
         """The check in which the model fails without those nodes, and that rest of the model."""
-        if (rest := self._rest(source)) is None:
-            return None
-        case, judge = source.carve(rest), session.judge
-        history = session.cursor.history(judge.trial(Job(case)))
-        known = (Verdict(case, seen) for seen in history)
-        verdict = next((each for each in known if counts(session, each)), None)
-        verdict = verdict or first_failure(session, [case])
-        return (verdict, rest) if verdict.fails else None
+        while (rest := self._rest(source)) is not None:
+            case, judge = source.carve(rest), session.judge
+            history = session.cursor.history(judge.trial(Job(case)))
+            known = (Verdict(case, seen) for seen in history)
+            verdict = next((each for each in known if counts(session, each)), None)
+            verdict = verdict or first_failure(session, [case])
+            if not verdict.fails:
+                break
+            if not (nodes := _at_a_refused_cut(source, rest, verdict.seen.failures[0])):
+                return verdict, rest
+            self.cut_out_nodes(source.topology.nodes[index].name for index in nodes)
+        return None
 
     def taken_along(self, source: Source) -> set[str]:
         """The nodes that are not cut out, but could not stay without those that are."""

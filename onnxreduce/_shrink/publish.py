@@ -38,7 +38,8 @@ def publish(
         write.summary(draft := session.folder.new_draft(), fault.result)
         return session.publish(draft, fault.result)
     use_own_timings(session, fault.search)
-    result = replace(_diagnosed(fault, workarounds), further=tuple(further))
+    diagnose(fault, workarounds)
+    result = replace(_up_to_date(fault), further=tuple(further))
     result = replace(result, timing_cache_is_editable=session.sides.edits_timings)
     result, case = replace(result, fault=identity.by_cause(result)), case_of(fault.search.best)
     if not session.options.anonymize:
@@ -64,31 +65,37 @@ def publish(
     return session.publish(draft, write.reports(finding))
 
 
-def _diagnosed(fault: Fault, workarounds: Workarounds | None) -> Result:
+def diagnose(fault: Fault, workarounds: Workarounds | None) -> None:
+    """Add the diagnosis to the result of a verified fault, unless that has been tried."""
     session, result, cache = fault.session, fault.result, fault.draft / TIMING_CACHE
-    budget = session.scheduler.budget
-    is_wanted = session.options.diagnose and not session.judge.check
-    if is_wanted and not budget.spent:
+    is_tried = result.diagnosis or "diagnosis" in result.unfinished
+    if is_tried or session.judge.check or not session.options.diagnose:
+        return
+    if not session.scheduler.budget.spent:
         fault.report_progress("diagnose")
         is_pinned = cache.exists()
-        has_appearance = result.appearance or session.options.anonymize
         look = partial(_appearance_before_cropping, fault.search, session.judge)
-        appearance = None if has_appearance else session.judge.ahead(look)
+        needs_no_look = result.appearance or session.options.anonymize
+        appearance = None if needs_no_look else session.judge.ahead(look)
         diagnosis, fault.helpful_settings = explain(fault.lab(), fault.draft, workarounds)
         result = replace(result, diagnosis=diagnosis)
         if session.options.anonymize and not is_pinned:
             cache.unlink(missing_ok=True)
         if appearance:
             result = replace(result, appearance=appearance())
-    unfinished = result.unfinished + (("diagnosis",) if is_wanted and budget.spent else ())
-    latest = session.result(fault.directory)
+    unfinished = ("diagnosis",) if session.scheduler.budget.spent else ()
+    fault.result = replace(result, unfinished=result.unfinished + unfinished)
+
+
+def _up_to_date(fault: Fault) -> Result:
+    session, result = fault.session, fault.result
+    latest, stop_reason = session.result(fault.directory), session.scheduler.budget.spent
     return replace(
         result,
-        needs_timing_cache=cache.exists(),
+        needs_timing_cache=(fault.draft / TIMING_CACHE).exists(),
         checks=latest.checks,
         work=latest.work,
-        unfinished=unfinished,
-        notes=(*result.notes, *wording.unfinished(unfinished, budget.spent)),
+        notes=(*result.notes, *wording.unfinished(result.unfinished, stop_reason)),
     )
 
 

@@ -16,7 +16,7 @@ from onnxreduce._session.run import RunSession
 from onnxreduce._shrink.conversion import publish_conversion
 from onnxreduce._shrink.fault import Fault
 from onnxreduce._shrink.faults import Faults, samples_of
-from onnxreduce._shrink.publish import publish
+from onnxreduce._shrink.publish import diagnose, publish
 from onnxreduce._shrink.reduction import shrink
 
 
@@ -59,7 +59,10 @@ def reduce_checked(
     fault.note_sample(source.case)
     wants_all = session.options.all_faults and fault.result.verified
     wants_all |= looks_behind and fault.result.status == "reduced"
-    return publish(fault, workarounds, _further(fault, workarounds) if wants_all else ())
+    if not wants_all:
+        return publish(fault, workarounds)
+    diagnose(fault, workarounds)  # First, as the other faults may take all the time that is left.
+    return publish(fault, workarounds, _further(fault, workarounds))
 
 
 def _further(first: Fault, workarounds: Workarounds) -> list[Result]:
@@ -88,9 +91,11 @@ def _exhaust(faults: Faults, session: RunSession, source: Source) -> bool:
             return False  # The first fault's report would list it, names and all.
         if not fault.has_a_culprit:
             return "search" not in fault.result.unfinished
+        if fault.result.stays_whole:
+            return False  # Time ran out before it had anything like a repro.
         fault.note_sample(source.case)
         if is_repeat := faults.keep(fault) is not fault:
-            _note_repeat(session, [node.name for node in fault.result.nodes])
+            _note_repeat(fault, [node.name for node in fault.result.nodes])
         if fault.result.status != "reduced":
             return False
         _cut_out(faults, fault, is_repeat=is_repeat)
@@ -101,9 +106,11 @@ def _cut_out(faults: Faults, fault: Fault, *, is_repeat: bool = False) -> None:
     """An error's or a repeat's other sites go at once. Else each would cost a whole build."""
     is_an_error = fault.result.status == "reduced" and fault.failure.kind == "error"
     if others := faults.cut_out(fault, everywhere=is_an_error or is_repeat)[1:]:
-        _note_repeat(fault.session, [fault.source.topology.nodes[max(e)].name for e in others])
+        _note_repeat(fault, [fault.source.topology.nodes[max(e)].name for e in others])
 
 
-def _note_repeat(session: RunSession, names: list[str]) -> None:
-    where = "elsewhere" if session.options.anonymize else f"at: {quoted(names)}"
-    session.note(f"A fault that already has a repro also occurs {where}.")
+def _note_repeat(fault: Fault, names: list[str]) -> None:
+    if fault.session.options.anonymize:
+        return fault.session.note("A fault that has a repro also occurs elsewhere.")
+    operators = " + ".join(dict.fromkeys(node.op_type for node in fault.result.nodes))
+    return fault.session.note(f"The failure seen at {operators} also occurs at: {quoted(names)}.")

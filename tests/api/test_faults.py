@@ -1,5 +1,7 @@
 """Real faults of real runtimes, inside large networks, with no GPU."""
 
+import threading
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import onnxreduce
 from benchmarks.networks import fixture, network, spliced
 from tests.helpers import (
+    BUILD_ONLY,
     cli,
     operators,
     ort_faults,
@@ -200,3 +203,25 @@ def test_a_parser_error_stands_though_it_also_mentions_the_missing_gpu(monkeypat
 def test_a_flag_that_the_version_lacks_says_what_to_do():
     with pytest.raises(onnxreduce.SetupError, match=r"has no --fp16.*AutoCast"):
         onnxreduce.check(fixture("min_nan").model, build_only=True, fp16=True)
+
+
+@rtx_faults
+def test_an_error_about_an_output_that_only_cutting_made_is_no_further_fault(tmp_path):
+    net = parsed(
+        """g (int64[2] ids) => (float[2,2] y)
+        <uint8[3,2] table = {1, 2, 3, 4, 5, 6}, float s = {0.5}, uint8 z = {3}> {
+          rows = Gather(table, ids) d = DequantizeLinear(rows, s, z) y = Neg(d) }""",
+        ids=[0, 2],
+    )
+    options = {"output_dir": tmp_path, "all_faults": True, "diagnose": False, **BUILD_ONLY}
+    result = onnxreduce.reduce(net.model, net.inputs, **options)
+    assert "zero point" in result.failure.message and not (result.further or result.unfinished)
+
+
+@ort_faults
+def test_the_first_fault_is_diagnosed_even_if_the_others_use_up_the_time(tmp_path, monkeypatch):
+    stop, net = threading.Event(), fixture("transpose_matvec")
+    monkeypatch.setattr("onnxreduce._shrink.reduce._exhaust", lambda *_: stop.set())
+    options = {"output_dir": tmp_path, "all_faults": True, "target": "onnxruntime", "stop": stop}
+    result = onnxreduce.reduce(net.model, net.inputs, **options)
+    assert result.diagnosis.verdict == "runtime-bug" and result.unfinished == ("further-faults",)

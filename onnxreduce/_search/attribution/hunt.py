@@ -24,6 +24,7 @@ SameError = Callable[[Candidate, Sought, Candidate], Trial]
 same wrong values in the same output."""
 
 _LEFT_OUT = "leave out"
+_WITHOUT_EARLIER_FAULTS = "For that test, the nodes of the earlier faults were cut out."
 _MOST_REFUTED = 12
 _MOST_DOUBTED = 2
 _MOST_SINGLES = 9
@@ -242,8 +243,11 @@ class Hunt:
             if reading := search.experiment(trial, lambda _: True).reading:
                 return Attribution(Assessment(**reading), 0, self._uncut, site, others)
         attribution = self._attribute_in(search, 0)
-        if _rank(attribution) or search.failure.kind == "error":
+        if _rank(attribution):
             return attribution
+        if search.failure.kind == "error":
+            evidence = f"{attribution.assessment.evidence} {_WITHOUT_EARLIER_FAULTS}"
+            return replace(attribution, assessment=Assessment("confirmed", evidence))
         reason = (
             "These nodes cause the failure once the earlier faults' nodes are removed. They "
             "could not be tested in the whole model."

@@ -180,7 +180,7 @@ OWN_QDQ = lowering(
 )
 INT8_PRODUCTS = lowering(
     "int8-products",
-    "Take the products of {} in INT8, and make up for their zero points afterwards.",
+    "Compute {} with INT8 Q/DQ nodes, and correct the result for the zero points.",
     {
         **dict.fromkeys(sorted(ops.QDQ), needless),
         **products(int8_product),
