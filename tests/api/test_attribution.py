@@ -102,9 +102,9 @@ def test_a_partial_repro_is_attributed_and_says_what_is_left(tmp_path):
     net = parsed(f"g ({INPUTS}) => (float[2,8] y) {{ {MATVEC} s = Sin(m) e = Exp(s) y = Neg(e) }}")
     result = reduced(net, tmp_path, **options)
     assert (result.status, result.attribution) == ("partial", "confirmed")
-    assert result.unfinished == ("search", "further-faults", "diagnosis")
+    assert result.unfinished == ("search", "diagnosis", "further-faults")
     assert (
-        "Not finished: the search, the search for further faults, the diagnosis" in result.notes[-1]
+        "Not finished: the search, the diagnosis, the search for further faults" in result.notes[-1]
     )
 
 

@@ -140,7 +140,7 @@ def test_junit_fails_the_new_skips_the_known_and_names_what_changed(tmp_path):
     assert [case[0].tag for case in suite.iter("testcase")] == ["skipped", "system-out", "failure"]
     assert "#4711" in suite.find("testcase/skipped").text
     assert [each.get("value") for each in suite.iter("property")] == [
-        "1 new fault, 1 job newly failing; 1 known fault, 1 fixed",
+        "1 new fault, 1 job newly failing; 1 known fault, 1 fixed; no longer failing: 'mended'",
         "option fp16 has changed from none to true",
         "target has changed from TensorRT 10.8 to TensorRT 11.1",
         "wrong values",

@@ -68,7 +68,9 @@ def test_what_can_be_filed_leads_and_the_rest_is_folded(pages):
 
 def test_with_a_baseline_only_what_changed_is_open(pages):
     page = pages["second", 1100]
-    assert page["headline"] == "1 new fault, 1 job newly failing; 4 known faults, 1 fixed"
+    assert page["headline"] == (
+        "1 new fault, 1 job newly failing; 4 known faults, 1 fixed; no longer failing: 'mended'"
+    )
     assert page["sections"][:2] == ["new", "fixed"]
     assert page["shown"][:2] == ["fault-fresh", "broken"] and len(page["shown"]) == 3
 

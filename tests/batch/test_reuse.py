@@ -54,7 +54,7 @@ def test_a_second_night_reduces_only_what_is_new(tmp_path):
     soak.padded("relu_clip_double", 1).save(tmp_path, "added")
     out, words = tmp_path / "second", ("--target", "onnxruntime", "--no-diagnose", "-j", 1)
     done = cli("batch", tmp_path, "-o", out, "--baseline", tmp_path / "first", *words, expect=1)
-    assert "1 new fault, 1 job newly failing; 1 known fault, 1 fixed." in done.stdout
+    assert "1 new fault, 1 job newly failing; 1 known fault, 1 fixed; no" in done.stdout
     assert checks(out, "same") == 1 and checks(out, "exported") <= 6
 
     shutil.rmtree(tmp_path / "first")
