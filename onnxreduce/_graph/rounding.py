@@ -105,7 +105,8 @@ class _NoisyNodes:
         every = [node for node in protos.all_nodes(case.model) if node.op_type not in ops.EXACT]
         has_products = any(node.op_type in ops.TENSOR_CORE for node in every)
         self._is_sparse = len(every) > _LARGE and has_products
-        self._before_steps = _before_steps(case) if self._is_sparse else None
+        is_large = self._is_sparse or case.size.values > _LARGEST_NOISY_WEIGHT
+        self._before_steps = _before_steps(case) if is_large else None
         self._settings = functools.cache(_settings)
         self._shared = functools.cache(
             lambda scope, value, kind: scope.constant(np.array(value, kind))
@@ -169,8 +170,10 @@ class _NoisyNodes:
 
         At a large network's products, FP32's noise on them shows only if it reaches a step.
         """
+        if self._before_steps is None or node.op_type not in ops.TENSOR_CORE:
+            return False
         is_fine = bits >= STEP_BITS and self._bits(scope.element(name), node) == FP32_BITS
-        return is_fine and self._before_steps is not None and node.name not in self._before_steps
+        return is_fine and node.name not in self._before_steps
 
     def _bits(self, element: int, node: NodeProto) -> int:
         if element == TensorProto.DOUBLE and self._precision.has_fp64:

@@ -42,6 +42,9 @@ _DELETIONS: _Passes = [
 ]
 _FINE: _Passes = [*_DELETIONS, ("outputs", drop_outputs)]
 _FEW_NODES = 16
+# If no tile has taken it down to this, the fault needs distant nodes, and the ends are no better
+# to cut than the middle.
+_ONE_PLACE = 64
 # With this many values to a node, it is they that a check spends its time on.
 _HEAVY_VALUES = 1 << 21
 _MOST_ROLLBACKS = 8
@@ -147,7 +150,8 @@ def _delete_coarsely(search: Search, may_shrink_shapes: bool) -> None:
     size = search.steps[-1].trial.size
     if may_shrink_shapes and size.nodes <= _FEW_NODES and size.values >= size.nodes * _HEAVY_VALUES:
         shrink_data(search, _edit_shapes, partial(_run, passes=_DELETIONS))
-    _run(search, _ENDS)
+    if len(delete.main_nodes(search.best)) <= _ONE_PLACE:
+        _run(search, _ENDS)
     if len(delete.main_nodes(search.best)) > _FEW_NODES:
         _run(search, _LARGE_CHUNKS)
     _run(search, [("constants", delete.fold_support)])

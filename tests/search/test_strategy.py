@@ -33,7 +33,9 @@ def test_one_node_costs_little_work(culprit):
 
 @pytest.mark.parametrize("culprits", [{"n60", "n510"}, {"n30", "n300", "n570"}], ids=len)
 def test_distant_nodes(culprits):
-    assert kept(shrunk(network(600), lambda model: model.has(*culprits))) == culprits
+    journal = Journal()
+    assert kept(shrunk(network(600), lambda m: m.has(*culprits), journal=journal)) == culprits
+    assert journal.nodes_built <= 4 * len(culprits) * 600
 
 
 def test_fault_masked_further_down():
