@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from onnxreduce._core.failure import Difference, Failure
     from onnxreduce._core.results import CheckResult, Diagnosis, FixResult, Progress, Result
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckResult",
     "Diagnosis",
