@@ -6,9 +6,10 @@ import shlex
 import pytest
 
 from benchmarks.networks import fixture
-from tests.helpers import ROOT, cli, ort_faults
+from tests.helpers import ROOT, cli, ort_faults, slow
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = ("fix.md", "lowerings.md", "batch.md")
 TAKES_A_TARGET = ("reduce", "fix", "check", "diagnose", "batch")
 # The models fail, so these commands say so.
 EXITS_WITH_1 = ("check", "diagnose", "verify", "batch", "status")
@@ -23,7 +24,11 @@ def commands(page):
 
 
 @ort_faults
-@pytest.mark.parametrize("page", list(filter(commands, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [slow(page) if page.name in SLOW_PAGES else page for page in filter(commands, PAGES)],
+    ids=lambda page: page.name,
+)
 def test_commands_run(page, tmp_path):
     (tmp_path / "models").mkdir()
     fixture("transpose_matvec").save(tmp_path)

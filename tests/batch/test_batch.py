@@ -149,6 +149,7 @@ class TestAMixedBatch:
         assert left == ["models/transpose_matvec1", "models/crashing0", ODD_NAME]  # It has a check.
 
     @posix
+    @pytest.mark.slow
     def test_killed_and_resumed_it_ends_the_same(self, mixed):
         manifest, unbroken, _ = mixed
         out = unbroken.with_name("broken")
@@ -196,6 +197,7 @@ def test_finished_jobs_are_skipped_and_changed_ones_run_again(tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_a_segfault_a_kill_and_a_hang_cost_one_job_each(tmp_path, monkeypatch):
     soak.chain("Relu").save(tmp_path)
     (tmp_path / "loaders.py").write_text(
@@ -238,6 +240,7 @@ def test_a_job_that_cannot_write_costs_that_job_alone(tmp_path):
 
 
 @posix
+@pytest.mark.slow
 def test_a_running_batch_shows_its_progress_and_ends_with_a_partial_repro(tmp_path):
     model, _ = soak.chain("Relu", "Sinh", "Neg", "Relu", "Neg", "Relu").save(tmp_path)
     # Fails on any model with Sinh, and stalls on the smallest, so the reduction never ends.

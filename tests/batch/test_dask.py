@@ -74,6 +74,7 @@ def batch_of(home, manifest, scheduler):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_a_killed_workers_job_moves_to_the_other(tmp_path, dask):
     workers = {worker.pid: worker for worker in (dask("worker"), dask("worker"))}
     soak.padded("transpose_matvec", 1).save(tmp_path, "failing")

@@ -40,6 +40,7 @@ def origins(summary):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_a_second_night_reduces_only_what_is_new(tmp_path):
     options = ORT | {"diagnose": False}
     for name, fault in (("same", "transpose_matvec"), ("mended", "double_qdq")):
@@ -128,6 +129,7 @@ def test_a_baseline_that_cannot_be_one(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_a_known_repros_operators_alone_do_not_make_a_model_have_its_fault(classic, tmp_path):
     """Cos is wrong only after Sqrt, and Abs always."""
     classic("10")

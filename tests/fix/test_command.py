@@ -63,6 +63,7 @@ def test_a_nodes_name_stays_text(tmp_path):
 
 
 @ort_faults
+@pytest.mark.slow
 def test_a_batch_fixes_what_fails_and_again_what_has_lost_its_model(tmp_path):
     (models := tmp_path / "models").mkdir()
     (net := fixture("transpose_matvec")).save(models, "wrong")

@@ -147,6 +147,7 @@ def test_an_output_that_is_lost_beside_its_twin(tmp_path):
     assert shipped(result, net) and remedies(result) == ["own-output"]
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_another_output_is_not_called_fixed(tmp_path):
     text = "g (float[2] x) => (float[2] y) { t = Sin(x)  y = Cos(t) }"
     model, inputs = parsed(text).save(tmp_path)

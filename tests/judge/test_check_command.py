@@ -56,6 +56,7 @@ def test_only_the_same_failure_counts(tmp_path, body, options, expected):
     assert kept(reduce(tmp_path, body, **options)) == expected
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_failure_of_its_own_kind(tmp_path):
     body = "if b'Sin' in model: time.sleep(600)\nsys.exit(b'Cos' in model)"
     result = reduce(tmp_path, body, timeout=1.5, repeats=1, keep_values=True)

@@ -11,6 +11,7 @@ import zipfile
 import pytest
 
 import onnxreduce
+from onnxreduce._run.journal import _RULES
 from onnxreduce._session.session import Session
 from tests.helpers import ROOT, cli, operators, ort_faults, report
 from tests.released.interface import interface
@@ -54,12 +55,15 @@ def test_a_run_goes_on_from_its_journal(old, monkeypatch):
 @pytest.mark.parametrize("old", SINCE_0_2, ids=lambda path: path.stem, indirect=True)
 def test_a_fix_goes_on_from_its_journal(old, monkeypatch):
     before = report(old / "fix")
+    first_check = json.loads((old / "fix" / "journal.jsonl").read_text().splitlines()[0])
     on_the_machine_of(before, monkeypatch)
     model, inputs = old / "fp16_layernorm.onnx", old / "fp16_layernorm.npz"
     result = onnxreduce.fix(model, inputs, output_dir=old / "fix", target="onnx-reference")
     assert result.status == "fixed" and not (old / "fix" / "previous").exists()
-    # All of its checks were of the whole model, and newer rules make each of those once more.
-    checks = 2 * before["checks"] + len(result.further_inputs)
+    checks = before["checks"]
+    if first_check.get("rules") != _RULES:
+        # All of its checks were of the whole model, and newer rules make each of those once more.
+        checks += before["checks"] + len(result.further_inputs)
     assert set(before) <= set(report(old / "fix")) and result.checks == checks
 
 

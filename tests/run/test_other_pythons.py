@@ -78,6 +78,7 @@ def reduce(net, folder, **options):
     return onnxreduce.reduce(net.model, net.inputs, **options)
 
 
+@pytest.mark.slow
 def test_a_network_is_reduced_and_diagnosed_there_and_its_weights_go_once(
     tmp_path, there, monkeypatch
 ):
