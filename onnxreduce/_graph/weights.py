@@ -127,11 +127,11 @@ def save(
     size = external_bytes(model)
     data_path = path.with_name(f"{path.name}.data")
     files.require_space(path.parent, size, f"Writing {path.name}")
-    if size <= _CHUNK_BYTES:
-        _write(inlined(model, folder), path, finish)
-    elif size <= _SINGLE_FILE_BYTES:
-        _write_weight_by_weight(provenance.unmarked(model), folder, path, finish)
     if size <= _SINGLE_FILE_BYTES:
+        if size <= _CHUNK_BYTES:
+            _write(inlined(model, folder), path, finish)
+        else:
+            _write_weight_by_weight(provenance.unmarked(model), folder, path, finish)
         data_path.unlink(missing_ok=True)
         return
     model = provenance.unmarked(model)

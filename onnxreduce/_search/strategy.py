@@ -71,7 +71,8 @@ def reach_fixed_point(search: Search, keep_values: bool) -> bool:
         search.on_milestone(search, "nodes")
         has_new_data = False
         while not keep_values and _shrink_data(search):
-            if has_new_data := not _shrink_nodes_on_new_data(search):
+            if not _shrink_nodes_on_new_data(search):
+                has_new_data = True
                 break
         search.on_milestone(search, "repro")
         if _confirm_as_minimal(search, had_two_looks=has_new_data):

@@ -111,6 +111,7 @@ def _cut_out(faults: Faults, fault: Fault, *, is_repeat: bool = False) -> None:
 
 def _note_repeat(fault: Fault, names: list[str]) -> None:
     if fault.session.options.anonymize:
-        return fault.session.note("A fault that has a repro also occurs elsewhere.")
+        fault.session.note("A fault that has a repro also occurs elsewhere.")
+        return
     operators = " + ".join(dict.fromkeys(node.op_type for node in fault.result.nodes))
-    return fault.session.note(f"The failure seen at {operators} also occurs at: {quoted(names)}.")
+    fault.session.note(f"The failure seen at {operators} also occurs at: {quoted(names)}.")
