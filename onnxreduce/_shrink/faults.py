@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from onnxreduce._core.candidate import Candidate
 from onnxreduce._core.failure import Failure
+from onnxreduce._core.words import quoted
 from onnxreduce._explain.lab import Workarounds
 from onnxreduce._graph import ops
 from onnxreduce._graph.source import Source
@@ -24,6 +25,10 @@ from onnxreduce._shrink.publish import publish
 from onnxreduce._shrink.reduction import shrink
 
 _ABOUT_THE_INTERFACE = re.compile(r"\b(input|output)\b", re.I)
+_NOT_CHECKED = (
+    "The search for further faults left out nodes next to a fault, because the target refuses an "
+    "input or output that cutting the fault out gave them."
+)
 
 
 def samples_of(session: RunSession, own: Source) -> Iterator[Source]:
@@ -74,7 +79,10 @@ class Faults:
                 break
             if not (nodes := _at_a_refused_cut(source, rest, verdict.seen.failures[0])):
                 return verdict, rest
-            self.cut_out_nodes(source.topology.nodes[index].name for index in nodes)
+            names = [source.topology.nodes[index].name for index in sorted(nodes)]
+            self.cut_out_nodes(names)
+            listed = "" if session.options.anonymize else f" They are: {quoted(names)}."
+            session.note(_NOT_CHECKED + listed)
         return None
 
     def taken_along(self, source: Source) -> set[str]:

@@ -70,18 +70,18 @@ def _first_known(
     search = Search(cursor, session.space(source), start, first.seen, judge.repeats, [*known])
     use_own_timings(session, search)
     search.stop_builds_early()
-    hunt = Hunt(
-        None if judge.check else InPlace(judge),
-        uncut=None if start == source.whole else source.whole,
-    )
+    in_place = None if judge.check else InPlace(judge)
     for pattern, site, window in known_places(search):
         with search.fork() as fork:
             shows_it = window == fork.best or fork.adopt_first([window]) is not None
             if not (shows_it and _is_that_fault(judge, fork, site, known[pattern])):
                 continue
-            # One place at a time, a fault in every layer would cost a whole build for each.
-            is_common = pattern in seen or fork.failure.kind == "error"
-            if is_common or hunt.is_confirmed(fork):
+            is_an_error = fork.failure.kind == "error"
+            # A fault that the uncut model was seen to have need only explain what is left.
+            uncut = None if start == source.whole or pattern in seen else source.whole
+            if is_an_error or Hunt(in_place, uncut=uncut).is_confirmed(fork):
+                # One place at a time, a fault in every layer would cost a whole build for each.
+                is_common = is_an_error or pattern in seen
                 nodes = site.union(*failing_sites(fork, start)[1:]) if is_common else site
                 return pattern, [source.topology.nodes[index].name for index in sorted(nodes)]
     return None

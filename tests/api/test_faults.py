@@ -216,6 +216,7 @@ def test_an_error_about_an_output_that_only_cutting_made_is_no_further_fault(tmp
     options = {"output_dir": tmp_path, "all_faults": True, "diagnose": False, **BUILD_ONLY}
     result = onnxreduce.reduce(net.model, net.inputs, **options)
     assert "zero point" in result.failure.message and not (result.further or result.unfinished)
+    assert any("left out nodes next to a fault" in e and "Gather_0" in e for e in result.notes)
 
 
 @ort_faults

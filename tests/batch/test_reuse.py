@@ -80,9 +80,16 @@ def test_a_known_fault_hides_no_new_one_in_the_same_output(classic, tmp_path):
     changes = [(each.change, each.operators) for each in second.faults]
     assert (second.exit_code, changes) == (1, [("new", "Sqrt, Cos"), ("known", "Abs")])
 
-    chain("Abs", "Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg", "Abs").save(tmp_path)
+    chain("Abs", "Exp", "Sqrt", "Cos", "Exp", "Abs", "Exp", "Abs").save(tmp_path)
     third = night(tmp_path, "third", QUICK, after="second")
     assert third.exit_code == 0 and origins(third) == {"model": ["model", "model"]}
+
+    # The second Abs is wrong too, but that cancels, so it is not what the model fails by.
+    nodes = "[first] a = Abs(x) [idle] b = Abs(v) z = Sub(b, b) s = Sqrt(v) c = Cos(s)"
+    text = f"g (float[4] x, float[4] v) => (float[4] a, float[4] y) {{ {nodes} y = Add(z, c) }}"
+    parsed(text, x=[0.5, 0.25, 1, 0.75], v=[0.5, 0.25, 1, 0.75]).save(tmp_path)
+    notes = " ".join(night(tmp_path, "fourth", QUICK, after="third").records["model"].notes)
+    assert "at 'first'" in notes and "at 'Sqrt_3', 'Cos_4'" in notes and "idle" not in notes
 
 
 @posix
