@@ -134,6 +134,8 @@ def fix_result(result: FixResult) -> None:
         say(f"Report: {result.directory / 'report.html'}")
     if result.status in ("fixed", "extra-outputs"):
         say(f"Model: {result.file}")
+    if result.build_command:
+        say(f"To build it as tested, run this in its folder: {result.build_command}")
 
 
 def diagnose_result(result: Diagnosis) -> None:

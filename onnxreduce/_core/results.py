@@ -370,6 +370,8 @@ class FixResult:
     changes: tuple[AppliedChange, ...] = ()
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that the build needs beside the `options`."""
+    build_command: str = ""
+    """The trtexec line that builds a passing `file` as it was tested, if one line can say that."""
     minimal: bool = False
     """Each change was seen to be needed, or is for inputs that the samples do not cover."""
     failure: Failure | None = None

@@ -23,7 +23,7 @@ from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
 from onnxreduce._fix.remedies.lowerings import LOWERINGS
 from onnxreduce._fix.remedies.precision import IN_FP32
 from onnxreduce._fix.repairs import Repairs
-from onnxreduce._fix.trtexec_flags import trtexec_flags
+from onnxreduce._fix.trtexec_flags import trtexec_flags, trtexec_line
 from onnxreduce._graph import load, weights
 from onnxreduce._graph.case import Case
 from onnxreduce._graph.source import Uncarvable
@@ -84,6 +84,7 @@ def deliver(repairs: Repairs, loop: FixLoop, unchanged: Verdict, given: Model) -
         file=session.folder.path / name if name else None,
         changes=changes,
         settings=build.settings,
+        build_command=trtexec_line(session, build, _file_for(plan)) if verdict else "",
         minimal=is_the_last_plan and loop.is_minimal,
         failure=unchanged.failure or next((each.failure for each in loop.joined.values()), None),
         error_before=unchanged.error,

@@ -26,6 +26,8 @@ from onnxreduce._judge.verdict import Job, Verdict
 from onnxreduce._session.run import RunSession
 
 _NEEDS_A_GPU = "building this model takes a GPU"
+# One error stands for every node of its kind.
+_REFUSES = "refuses nodes of this kind. Its first error:"
 _MOST_NESTED, _MOST_CUTS = 3, 6
 _NO_GPU = "This TensorRT builds quantised tensors only with a GPU. Run fix on one to keep them."
 
@@ -88,7 +90,7 @@ class Refusals:
         for node in around.foreign_uses():
             failure = self._failure_alone(around, node) if _lowerings_for(node) else None
             if failure and not failure.rounding:
-                why = f"gets it wrong even by itself ({failure.message}). reduce makes a repro"
+                why = f"gets even one of these wrong ({failure.message}). reduce makes a repro"
                 longer = self._at(longer, node, why, sample, withdrawn) or longer
         return longer
 
@@ -120,7 +122,7 @@ class Refusals:
             if (use := around.use_of(name)) in hopeless:
                 continue
             tries = (
-                self._at(plan, e, f"refuses it: {message}", sample, withdrawn)
+                self._at(plan, e, f"{_REFUSES} {message}", sample, withdrawn)
                 for e in around.with_stand_ins(name)
             )
             if longer := next(filter(None, tries), None):

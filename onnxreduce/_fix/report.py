@@ -23,6 +23,7 @@ BLOCKER_TITLES = ["Operator", "Count", "Reason", "For example", "What to do"]
 _EXAMPLES = 3
 _PRIVATE = "This report has your model's own names. Only the repros in faults/ are anonymous."
 
+AS_TESTED = "This command has the settings and the profile that the model was tested with."
 NEVER_COMPARED = (
     "The reference cannot run the original model, so no output of the changed one was compared."
 )
@@ -63,6 +64,10 @@ def _markdown(result: FixResult) -> str:
     )
     sections = {
         "What still fails": table and markdown.paragraphs(table, completeness(result)),
+        "Build it": result.build_command
+        and markdown.paragraphs(
+            AS_TESTED, markdown.block(result.build_command, len(result.build_command))
+        ),
         "Tests on other inputs": markdown.bullets(further_inputs(result)),
         "Changes": "\n".join(changes),
         "Repros": "\n".join(repros),

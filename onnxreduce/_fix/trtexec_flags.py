@@ -1,11 +1,21 @@
-"""The flags with which trtexec keeps some nodes in FP32, by the names of their layers."""
+"""What to tell trtexec: the line that builds a fixed model, and which layers stay in FP32."""
 
 from collections.abc import Set
 
 from onnxreduce._fix.plan import Build
-from onnxreduce._report.trtexec import trtexec_settings, with_the_parsers_layers
+from onnxreduce._report.target_setup import TargetSetup
+from onnxreduce._report.trtexec import build_command, trtexec_settings, with_the_parsers_layers
 from onnxreduce._run.layer_settings import fp32_pins
 from onnxreduce._session.session import Session
+
+
+def trtexec_line(session: Session, fixed: Build, file: str) -> str:
+    sides = session.sides
+    if not sides.is_tensorrt:
+        return ""
+    side, details = sides.target.having(**fixed.settings), sides.target_details
+    setup = TargetSetup(case=fixed.case, target_side=side, target=details, traits=sides.traits)
+    return build_command(setup, file)
 
 
 def trtexec_flags(session: Session, fixed: Build, block_list: Set[str]) -> list[str]:

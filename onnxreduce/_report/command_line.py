@@ -4,6 +4,8 @@ import math
 import shlex
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from onnxreduce._graph import ops, protos
 from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._report.finding import Finding
+from onnxreduce._report.target_setup import TargetSetup
 from onnxreduce._runners.comparison import least_error
 
 ANY_ERROR = 1e30
@@ -61,13 +64,19 @@ def spelled(side: Side, tool: Callable[[Row], Spelling | None]) -> Iterator[tupl
             yield spelling.flag, [",".join(texts)] if spelling.with_commas else texts
 
 
-def is_dynamic_plugin(finding: Finding, path: object) -> bool:
-    return str(path).removeprefix("./") in finding.traits.get("dynamic_plugins", ())
+def with_every_switch(side: Side, traits: Mapping[str, Any]) -> Side:
+    """One tool wants all that are on, and the other what differs from its default."""
+    given = (name for name in ("tactic_sources", "preview") if getattr(side.settings, name))
+    return side.having(**{name: tuple(traits[name]) for name in given})
 
 
-def variables_for(finding: Finding, side: Side) -> dict[str, str]:
-    """Those of the failure, and the build route for a tool that has no flag for it."""
-    variables = finding.variables
+def is_dynamic_plugin(setup: TargetSetup, path: object) -> bool:
+    return PurePath(str(path)).name in setup.traits.get("dynamic_plugins", ())
+
+
+def variables_for(setup: TargetSetup, side: Side) -> dict[str, str]:
+    """Those of the build, and the build route for a tool that has no flag for it."""
+    variables = setup.variables
     if route := side.settings.build_route:
         variables[routes.VARIABLE] = f"{variables.get(routes.VARIABLE, '')} {route}".strip()
     return variables

@@ -2,10 +2,10 @@
 
 from onnxreduce._core.patterns import spelled_out
 from onnxreduce._core.settings import ORT, TRT
-from onnxreduce._report.command_line import Inexpressible, ReproCommand
+from onnxreduce._report.command_line import Inexpressible, ReproCommand, with_every_switch
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.polygraphy import polygraphy_command
-from onnxreduce._report.trtexec import trtexec_command, with_the_parsers_layers
+from onnxreduce._report.trtexec import trtexec_command, trtexec_of, with_the_parsers_layers
 from onnxreduce._run.layer_settings import LAYER_SETTINGS, layer_names
 
 
@@ -14,10 +14,7 @@ def commands(finding: Finding) -> list[ReproCommand]:
     side = finding.side
     if side is None or side.runtime not in (TRT, ORT):
         return steps
-    for name in ("tactic_sources", "preview"):
-        if getattr(side.settings, name):
-            # One tool wants all that are on, and the other what differs from its default.
-            side = side.having(**{name: tuple(finding.traits[name])})
+    side = with_every_switch(side, finding.traits)
     for setting in LAYER_SETTINGS:
         if types := getattr(side.settings, setting):
             # Polygraphy knows no pattern, and trtexec before 10 none but a lone *.
@@ -25,7 +22,7 @@ def commands(finding: Finding) -> list[ReproCommand]:
     side = with_the_parsers_layers(side, finding.evidence.details)
     tools = {"Polygraphy": polygraphy_command}
     if side.runtime == TRT:
-        tools["tensorrt_rtx" if finding.is_rtx else "trtexec"] = trtexec_command
+        tools[trtexec_of(finding)] = trtexec_command
     for tool, make in tools.items():
         try:
             steps.append(make(tool, finding, side))

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto
 
-from onnxreduce._core import routes
 from onnxreduce._core.failure import BUILD_STAGES, Failure
 from onnxreduce._core.files import CALIBRATION_CACHE, TIMING_CACHE
 from onnxreduce._core.results import Result
-from onnxreduce._core.settings import ORT, TRT
+from onnxreduce._core.settings import ORT
 from onnxreduce._core.side import Side
 from onnxreduce._core.thresholds import HARMLESS_ROUNDING, KEPT_SHARE
 from onnxreduce._graph import ops
@@ -21,28 +20,29 @@ from onnxreduce._graph.case import Case
 from onnxreduce._judge.criterion import Criterion
 from onnxreduce._judge.verdict import Evidence
 from onnxreduce._report.legend import Legend
-from onnxreduce._run.layer_settings import suited_to
+from onnxreduce._report.target_setup import TargetSetup
 
 
-@dataclass(frozen=True)
-class Finding:
+@dataclass(frozen=True, kw_only=True)
+class Finding(TargetSetup):
     """A verified repro, as the reports, repro.py and the commands see it."""
 
     result: Result
     draft: Path
     """Where its files are written, before they are moved into the result's directory."""
-    case: Case
-    """The repro. Its large weights lie in `scratch`."""
     scratch: Path
+    """Where the large weights of the repro, which is the `case`, lie."""
     original: Case | None
     """None when nothing of the original may be shown."""
     evidence: Evidence
     """From verifying the written files: both sides' outputs, and the verbose log."""
-    target_side: Side | None
-    """None under a check of the user's own."""
     baseline: Side
-    traits: Mapping[str, Any] = field(default_factory=dict)
-    """What the target's runner said that it can do."""
+    target: Mapping[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        is_weak = "strongly_typed" in self.result.needless_settings
+        details = self.result.environment["target"] | ({"strongly_typed": False} if is_weak else {})
+        object.__setattr__(self, "target", details)
 
     @property
     def failure(self) -> Failure:
@@ -65,22 +65,8 @@ class Finding:
         return whole and whole.within(self.failure.part)
 
     @property
-    def target(self) -> dict[str, Any]:
-        is_weak = "strongly_typed" in self.result.needless_settings
-        details: dict[str, Any] = self.result.environment["target"]
-        return {**details, "strongly_typed": False} if is_weak else details
-
-    @property
     def is_mismatch(self) -> bool:
         return self.failure.output is not None
-
-    @property
-    def is_rtx(self) -> bool:
-        return self.target.get("package") == "tensorrt_rtx"
-
-    @property
-    def before_tensorrt_10(self) -> bool:
-        return self.target.get("package") == "tensorrt" and self.target["version"][:2] == "8."
 
     @property
     def needs_a_run(self) -> bool:
@@ -114,33 +100,16 @@ class Finding:
         names = (*case.feeds, *(each.name for each in case.model.graph.output))
         return set(map(case.element_type, names))
 
-    @cached_property
+    @property
     def side(self) -> Side | None:
         """The target as whoever has the bundle must set it up, with its files beside the repro."""
-        side = self.target_side
-        if side is None:
-            return None
-        is_overridden = (side.settings.tf32 or self.is_rtx) and not self.target["tf32"]
-        override = [("NVIDIA_TF32_OVERRIDE", "0")] if is_overridden and side.runtime == TRT else []
-        override += (
-            [(routes.VARIABLE, self.target["switches"])] if "switches" in self.target else []
-        )
-        side = suited_to(self.case, side)
-        return side.having(
+        side = super().side
+        return side and side.having(
             plugins=tuple(f"./{Path(each).name}" for each in side.settings.plugins),
             timing_cache=TIMING_CACHE if self.result.needs_timing_cache else None,
             editable_timing_cache=self.result.timing_cache_is_editable,
             calibration_cache=side.settings.calibration and CALIBRATION_CACHE,
-            environment=(*override, *side.settings.environment),
-            tensorrt_package=self.target.get("package"),
-            build_only=False,
-            threads=0,
         )
-
-    @property
-    def variables(self) -> dict[str, str]:
-        """Environment variables that the failure was seen under."""
-        return dict(self.side.settings.environment) if self.side else {}
 
     @cached_property
     def outputs(self) -> tuple[np.ndarray, np.ndarray] | None:

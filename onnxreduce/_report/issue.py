@@ -12,7 +12,16 @@ from onnxreduce._report import values, wording
 from onnxreduce._report.command_line import ReproCommand
 from onnxreduce._report.finding import Finding
 from onnxreduce._report.listing import listing
-from onnxreduce._report.markdown import block, bullets, fields, folded, paragraphs, table, text
+from onnxreduce._report.markdown import (
+    block,
+    bullets,
+    fields,
+    folded,
+    paragraphs,
+    table,
+    text,
+    title,
+)
 
 _GRAPH = 12_000
 _LEGEND = 5000
@@ -29,7 +38,7 @@ def issue(finding: Finding, commands: list[ReproCommand], files: dict[str, str])
     listed = "\n".join(f"- `{name}`: {about}" for name, about in files.items())
     attached = folded("What is in bundle.zip", listed)
     parts = layout(finding, _description(finding, commands[0]), _steps(commands), attached)
-    return _document(finding.result, prefix + text(wording.title(finding.result)), parts)
+    return _document(finding.result, prefix + title(wording.title(finding.result)), parts)
 
 
 def summary(result: Result) -> str:
@@ -169,9 +178,9 @@ def _headed(level: str, sections: dict[str, str]) -> list[str]:
     return [f"{level} {heading}\n\n{body}" for heading, body in sections.items()]
 
 
-def _document(result: Result, title: str, parts: list[str]) -> str:
+def _document(result: Result, heading: str, parts: list[str]) -> str:
     footer = f"Written by onnxreduce {result.environment['onnxreduce']}."
-    return paragraphs(f"# {title}", *parts, footer) + "\n"
+    return paragraphs(f"# {heading}", *parts, footer) + "\n"
 
 
 def _cuda(finding: Finding) -> str:

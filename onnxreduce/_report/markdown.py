@@ -24,6 +24,16 @@ def text(words: str, most: int = _PARAGRAPH) -> str:
     return escaped if len(escaped) <= most else escaped[:most].rstrip("\\") + "…"
 
 
+def title(words: str) -> str:
+    """A line with no escapes, which an issue's title would show. Both take code spans."""
+
+    def safe(word: re.Match[str]) -> str:
+        is_plain = text(word[0]) == word[0] or word[0] == "+"
+        return word[0] if is_plain else "`{}`".format(word[0].replace("`", "'"))
+
+    return re.sub(r"\S+", safe, wording.line(words, _PARAGRAPH).strip()).replace("` `", " ")
+
+
 def block(lines: str, most: int = MESSAGE) -> str:
     # Indented this far, backticks cannot close the block.
     inner = re.sub(r"(?m)^(?= {0,3}```)", "    ", wording.visible(lines, most))

@@ -24,7 +24,7 @@ _NEXT_WORD = re.compile(f" {_REST}")
 _MOST_SPACES = 4
 # All other fields hold fixed words, numbers, or names from the model, which must match its file.
 _FREE_TEXT = {"model", "signature", "message", "notes", "summary", "question", "evidence", "data"}
-_FREE_TEXT |= {"description", "why", "reason", "anonymization"}
+_FREE_TEXT |= {"description", "why", "reason", "anonymization", "build_command"}
 _Result = TypeVar("_Result", Result, FixResult)
 
 

@@ -1,6 +1,7 @@
-"""The trtexec command that shows the failure."""
+"""The trtexec commands that show a failure, and that build a fixed model."""
 
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,10 @@ from onnxreduce._report.command_line import (
     spelled,
     tolerances,
     variables_for,
+    with_every_switch,
 )
 from onnxreduce._report.finding import Finding
+from onnxreduce._report.target_setup import TargetSetup
 from onnxreduce._run.layer_settings import io_type
 
 EXPECTED_BIN = "expected.bin"
@@ -36,28 +39,8 @@ _COMPARED_BY_TRTEXEC = ("float32", "float16", "int32", "int8")
 
 
 def trtexec_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
-    case, settings = finding.case, side.settings
-    words = [tool, "--onnx=repro.onnx"]
-    has_pins = settings.layer_precisions or settings.layer_output_types
-    if has_pins and settings.precision_constraints == "none":
-        raise Inexpressible("it sets a layer's type only with --precisionConstraints")
-    has_routes = bool(finding.traits.get("switches"))
-    variables = finding.variables if has_routes else variables_for(finding, side)
-    side = side if has_routes else side.having(build_route="")
-    # TensorRT-RTX has a flag for neither.
-    side = side.having(tf32=True, strongly_typed=False) if finding.is_rtx else side
-    # Each is the default of the releases that lack its flag.
-    lacked = "plugin_instance_norm" if finding.before_tensorrt_10 else "native_instance_norm"
-    for flag, values in spelled(side.having(**{lacked: False}), lambda row: row.trtexec):
-        flags = ("--dynamicPlugins" if is_dynamic_plugin(finding, e) else flag for e in values)
-        words += [f"{own}={each}" for own, each in zip(flags, values, strict=True)] or [flag]
-    words += _io_formats(finding, side)
-    if ranges := ranges_of(case, side):
-        bounds = [f"--{bound}Shapes" for bound in ShapeRange._fields]
-        for index, flag in enumerate([*bounds, "--shapes"] if finding.needs_a_run else bounds):
-            dims = {n: "x".join(map(str, each[index])) or "scalar" for n, each in ranges.items()}
-            words.append(f"{flag}={_for_trtexec(dims)}")
-        words += ["--specializeStrategyDS=eager"] if finding.is_rtx else []
+    case, (variables, words) = finding.case, _build_flags(finding, side)
+    words = [tool, "--onnx=repro.onnx", *words]
     files = binary_inputs(case) if finding.needs_a_run else {}
     # --shapes has the values of a shape input. Releases disagree on the type of its file.
     files = {name: file for name, file in files.items() if name not in shape_inputs_of(case, side)}
@@ -76,10 +59,62 @@ def trtexec_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
         )
     if finding.target["tf32"]:
         remark += " TF32 is on by default."
-    if finding.target["version"].startswith("8.5."):
+    line = _line(finding, variables, [*words, "--verbose"])
+    return ReproCommand(tool, line, remark, tuple(reads))
+
+
+def build_command(setup: TargetSetup, model: str) -> str:
+    """The line that builds an engine as the setup did. Empty if trtexec cannot say that."""
+    side = setup.side
+    # Its names for layers are known only from a build, and a list of them fits no line.
+    if side is None or side.runtime != TRT or _has_pins(side.settings):
+        return ""
+    try:
+        variables, words = _build_flags(setup, with_every_switch(side, setup.traits))
+        files = f"--onnx={model}", f"--saveEngine={PurePath(model).stem}.engine"
+        return _line(setup, variables, [trtexec_of(setup), *files, *words, "--skipInference"])
+    except Inexpressible:
+        return ""
+
+
+def trtexec_of(setup: TargetSetup) -> str:
+    return "tensorrt_rtx" if setup.is_rtx else "trtexec"
+
+
+def _build_flags(setup: TargetSetup, side: Side) -> tuple[dict[str, str], list[str]]:
+    """The variables and the flags for the builder's settings, the I/O formats and the profile."""
+    case, settings, words = setup.case, side.settings, list[str]()
+    if _has_pins(settings) and settings.precision_constraints == "none":
+        raise Inexpressible("it sets a layer's type only with --precisionConstraints")
+    has_routes = bool(setup.traits.get("switches"))
+    variables = setup.variables if has_routes else variables_for(setup, side)
+    side = side if has_routes else side.having(build_route="")
+    # TensorRT-RTX has a flag for neither.
+    side = side.having(tf32=True, strongly_typed=False) if setup.is_rtx else side
+    # Each is the default of the releases that lack its flag.
+    lacked = "plugin_instance_norm" if setup.before_tensorrt_10 else "native_instance_norm"
+    for flag, values in spelled(side.having(**{lacked: False}), lambda row: row.trtexec):
+        flags = ("--dynamicPlugins" if is_dynamic_plugin(setup, e) else flag for e in values)
+        words += [f"{own}={each}" for own, each in zip(flags, values, strict=True)] or [flag]
+    words += _io_formats(setup, side)
+    if ranges := ranges_of(case, side):
+        bounds = [f"--{bound}Shapes" for bound in ShapeRange._fields]
+        for index, flag in enumerate([*bounds, "--shapes"] if setup.needs_a_run else bounds):
+            dims = {n: "x".join(map(str, each[index])) or "scalar" for n, each in ranges.items()}
+            words.append(f"{flag}={_for_trtexec(dims)}")
+        words += ["--specializeStrategyDS=eager"] if setup.is_rtx else []
+    return variables, words
+
+
+def _has_pins(settings: Settings) -> bool:
+    return bool(settings.layer_precisions or settings.layer_output_types)
+
+
+def _line(setup: TargetSetup, variables: dict[str, str], words: list[str]) -> str:
+    if setup.target["version"].startswith("8.5."):
         parts = (word.partition("=") for word in words)
         words = [_TRTEXEC_8_5.get(flag, flag) + equals + rest for flag, equals, rest in parts]
-    return ReproCommand(tool, command_line(variables, [*words, "--verbose"]), remark, tuple(reads))
+    return command_line(variables, words)
 
 
 def trtexec_settings(settings: Mapping[str, Any]) -> list[str]:
@@ -141,28 +176,28 @@ def _trtexec_comparison(finding: Finding) -> list[str]:
     ]
 
 
-def _io_formats(finding: Finding, side: Side) -> Iterator[str]:
+def _io_formats(setup: TargetSetup, side: Side) -> Iterator[str]:
     """trtexec wants a format for each input, or each output, if any has one."""
-    case, graph = finding.case, finding.case.model.graph
+    case, graph = setup.case, setup.case.model.graph
     inputs = [name for name in protos.names(graph.input) if name in case.feeds]
     # Early releases make an INT8 input FP32 unless they are told.
-    is_weak = not finding.target["strongly_typed"]
+    is_weak = not setup.target["strongly_typed"]
     has_int8 = is_weak and any(case.feeds[name].dtype == np.int8 for name in inputs)
     for which, names in (("input", inputs), ("output", protos.names(graph.output))):
         given = getattr(side.settings, f"{which}_formats") or {}
         if given or (has_int8 and which == "input"):
-            formats = (_io_format(finding, name, given.get(name, "chw")) for name in names)
+            formats = (_io_format(setup, name, given.get(name, "chw")) for name in names)
             yield f"--{which}IOFormats={','.join(formats)}"
 
 
-def _io_format(finding: Finding, name: str, text: str) -> str:
+def _io_format(setup: TargetSetup, name: str, text: str) -> str:
     own = IOFormat.of(text)
-    if finding.needs_a_run and not own.is_linear:
+    if setup.needs_a_run and not own.is_linear:
         raise Inexpressible("the files for it are written only in the layout chw")
-    kind, layouts = own.type or io_type(finding.case, name) or "", "+".join(own.layouts)
-    if not (finding.is_rtx or finding.traits.get("has_weak_typing", True)):
+    kind, layouts = own.type or io_type(setup.case, name) or "", "+".join(own.layouts)
+    if not (setup.is_rtx or setup.traits.get("has_weak_typing", True)):
         return layouts  # From 11 on, it takes no type.
-    if finding.before_tensorrt_10:
+    if setup.before_tensorrt_10:
         kind = {"int64": "int32", "bf16": "", "uint8": "", "bool": ""}.get(kind, kind)
     if not kind:
         raise Inexpressible("it has no format for one of the inputs or outputs")

@@ -82,15 +82,15 @@ def publish_conversion(session: RunSession, loss: Loss) -> Result:
     if result.status == "reduced":
         result = _attributed(result, loss, *loss.comparison.ranking[0])
     finding = Finding(
-        result,
-        draft,
-        pair.converted,
-        sides.scratch.folder,
-        whole,
-        evidence,
-        sides.target,
-        sides.baseline,
-        sides.traits,
+        result=result,
+        draft=draft,
+        case=pair.converted,
+        scratch=sides.scratch.folder,
+        original=whole,
+        evidence=evidence,
+        target_side=sides.target,
+        baseline=sides.baseline,
+        traits=sides.traits,
     )
     return session.publish(draft, write.reports(finding))
 

@@ -52,15 +52,15 @@ def publish(
         result, case, judge, verified = anonymize(fault, result)
     assert verified.evidence is not None
     finding = Finding(
-        replace(result, seconds=round(session.scheduler.budget.elapsed, 2)),
-        draft,
-        case,
-        session.folder.scratch,
-        None if session.options.anonymize else fault.source.case,
-        verified.evidence,
-        None if judge.check else judge.sides.target.having(**fault.needless),
-        judge.sides.baseline,
-        judge.sides.traits,
+        result=replace(result, seconds=round(session.scheduler.budget.elapsed, 2)),
+        draft=draft,
+        case=case,
+        scratch=session.folder.scratch,
+        original=None if session.options.anonymize else fault.source.case,
+        evidence=verified.evidence,
+        target_side=None if judge.check else judge.sides.target.having(**fault.needless),
+        baseline=judge.sides.baseline,
+        traits=judge.sides.traits,
     )
     return session.publish(draft, write.reports(finding))
 

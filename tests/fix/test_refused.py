@@ -50,8 +50,26 @@ def test_a_refused_model_builds_and_keeps_its_values(name, tmp_path):
     result, model = fixed(fixture(name), tmp_path, **PROFILES.get(name, {}))
     assert not result.faults and result.minimal
     assert {each.domain for each in model.opset_import} == {""}
-    assert all(each.cost and "refuses it" in each.why for each in result.changes)
+    assert all(each.cost and "refuses nodes of this kind" in each.why for each in result.changes)
     assert "Cuda" not in "".join(each.why for each in result.changes)
+
+
+def test_the_report_says_how_to_build_the_model_as_it_was_tested(tmp_path):
+    shapes = profile("x", [1, 6, 16], [2, 6, 16], [8, 6, 16])
+    result, _ = fixed(fixture("dynamic_quant"), tmp_path, workspace=64, **shapes)
+    assert result.build_command.startswith(
+        "tensorrt_rtx --onnx=fixed.onnx --saveEngine=fixed.engine --memPoolSize=workspace:64 "
+        "--minShapes=x:1x6x16 --optShapes=x:2x6x16 --maxShapes=x:8x6x16 "
+    )
+    for kind in ("md", "html", "json"):
+        assert result.build_command in (result.directory / f"report.{kind}").read_text()
+
+
+def test_reduce_points_to_fix_for_an_operator_of_onnx_runtimes(tmp_path):
+    net = parsed("g (float[4] x) => (float[4] y) { y = com.microsoft.QuickGelu(x) }", x=[1] * 4)
+    net.model.opset_import.add(domain="com.microsoft", version=1)
+    summary = onnxreduce.diagnose(net.model, net.inputs, **BUILD_ONLY).summary
+    assert "onnxreduce fix rewrites" in summary and "needs a plugin" not in summary
 
 
 def test_what_the_target_takes_is_not_lowered(tmp_path):

@@ -107,6 +107,12 @@ def test_only_a_bug_is_called_one(tmp_path, verdict, target, title, heading):
     assert second == heading
 
 
+def test_a_title_has_no_escapes_as_an_issue_would_show_them(tmp_path):
+    failure = Failure("error", "", "INVALID_NODE in f: dims[0] > 0 for @me and `<b>`", "parse")
+    publish(tmp_path, target=RTX, failure=failure)
+    assert read(tmp_path).splitlines()[0].endswith(": `dims[0] >` 0 for `@me` and `'<b>'`")
+
+
 def test_many_values_get_figures(tmp_path):
     right = np.ones((20, 3))
     publish(tmp_path, expected={"y": right}, actual={"y": -right})
@@ -173,7 +179,8 @@ def test_text_from_a_model_stays_text(tmp_path):
         # A long name stands in the legend, which is a code block.
         blocks = "".join(token.content for token in tokens if token.type == "fence")
         assert "<img src=x>" in (blocks if "expected" in parts else prose)
-        assert not any(x in prose for x in ("@some", "#12", "://"))
+        linked = "".join(token.content for token in inline if token.type != "code_inline")
+        assert not any(x in linked for x in ("@some", "#12", "://"))
         assert "\x1b" not in text and "\u202e" not in text
         compile(read(tmp_path, "repro.py"), "repro.py", "exec")
 

@@ -30,6 +30,13 @@ def run(lab: Lab) -> Answer | None:
                 f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and "
                 "no matching plugin is loaded. Pass the plugin's library with --plugins."
             )
+            nodes = (each for each in protos.all_nodes(lab.case.model) if each.op_type in unknown)
+            if all(map(ops.is_onnx_runtimes, nodes)) and lab.sides.target.runtime != ORT:
+                evidence = (
+                    f"{target} lacks {quoted(unknown)}, which is ONNX Runtime's own and not "
+                    "ONNX's. onnxreduce fix rewrites many such operators in ONNX's. If you have a "
+                    "plugin for it, pass its library with --plugins."
+                )
             return QUESTION.answer("confirmed", evidence, "unsupported")
         evidence = f"ONNX does not define {quoted(unknown)}, so the fault may be its plugin's."
         return QUESTION.answer("untested", evidence, "unknown" if lab.is_minimal else None)
