@@ -9,7 +9,7 @@ from onnxreduce._core.minimise import minimise
 from onnxreduce._explain.lab import Lab, Setting
 from onnxreduce._fix.plan import Change, Plan, PlanBuilder
 from onnxreduce._fix.remedies import precision, remedies_for
-from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS
+from onnxreduce._fix.remedies.barriers import MARK_OUTPUTS, OWN_OUTPUT
 from onnxreduce._fix.remedies.constants import FOLD, FREEZE
 from onnxreduce._fix.remedies.declarations import INLINE
 from onnxreduce._fix.remedies.remedy import WHOLE, Draft, Remedy, setting
@@ -32,6 +32,10 @@ def rewrites(lab: Lab) -> Iterator[Cure]:
     """The cures that keep the model's interface. Each is looked for only when it is asked for."""
     # No other spelling of the nodes rounds less.
     remedies = [] if lab.failure.rounding else remedies_for(lab.case)
+    own, originals = (protos.names(e.model.graph.output) for e in (lab.case, lab.original.case))
+    if set(own).isdisjoint(originals):
+        # It changes only a network output, and in the original these tensors are none.
+        remedies.sort(key=lambda each: each is OWN_OUTPUT)
     yield from _folding(lab) if remedies else ()
     if PlanBuilder(lab.case, lab.session.judge).has_low_precision:
         remedies.append(precision.IN_FP32)

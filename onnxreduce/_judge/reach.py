@@ -34,7 +34,7 @@ def explains(
     if not is_exact:
         # Each of many values may lie within reach, and yet all together lie too far out.
         noise = max(ulp, *(measure(expected, e, limits).rel_l2 for pair in pairs for e in pair))
-        bounded = _without(lambda _, seen: _is_lost(seen, _grain(seen)), expected, actual, pairs, 1)
+        bounded = _without(lambda _, seen: _is_lost(seen), expected, actual, pairs, 1)
         error = compare("", expected, bounded, limits)
         if error and error.difference and error.difference.rel_l2 > margin * noise:
             return False
@@ -99,7 +99,7 @@ def _is_reached(got: np.ndarray, seen: np.ndarray, margin: float, ulp: float | N
     if ulp is not None:
         radius = np.maximum(radius, ulp * np.abs(want))
         unknown = thresholds.LOST_VALUE * np.maximum(np.abs(want), move)
-        radius = np.where(_is_lost(seen, grain), unknown, radius)
+        radius = np.where(_is_lost(seen), unknown, radius)
     radius = np.maximum(radius, thresholds.SAME_FLIP * np.abs(got - want))
     is_near = np.fmin.reduce(np.abs(numbers - got), axis=0) <= radius
     # Beyond the edge of a domain, the reference has no number to hold another against.
@@ -114,13 +114,16 @@ def _grain(seen: np.ndarray) -> np.ndarray:
     return np.asarray(np.sort(np.nan_to_num(np.fmin(gaps[:-1], gaps[1:])), axis=0)[-2])
 
 
-def _is_lost(seen: np.ndarray, grain: np.ndarray) -> np.ndarray:
+def _is_lost(seen: np.ndarray) -> np.ndarray:
     """Where noise leaves nothing of a value, and does not move it in proportion either.
 
     Less noise than a probe's may then move it farther, as beside a pole. What is left of a
     cancellation is lost too, but there mirrored noise gives mirrored moves.
     """
-    want, probes = seen[0], seen[1:]
+    # Few values move by half their size, and only those need the slow tests.
+    is_lost: np.ndarray = (np.abs(seen[1:] - seen[0]) >= np.abs(seen[0]) / 2).any(axis=0)
+    seen = seen[:, is_lost]
+    want, probes, grain = seen[0], seen[1:], _grain(seen)
     moves = probes - want
     one, other = moves[::2], moves[1::2]
     is_lopsided = np.abs(one + other) > np.maximum(np.abs(one), np.abs(other)) / 2
@@ -130,4 +133,5 @@ def _is_lost(seen: np.ndarray, grain: np.ndarray) -> np.ndarray:
     # Behind a tie that all noise breaks, the values fall too, but all to the same one.
     are_distinct = np.ptp(probes, axis=0) > np.abs(probes).max(axis=0) / 4
     is_on_a_peak = (has_fallen[::2] & has_fallen[1::2]).any(axis=0) & (want != 0) & are_distinct
-    return np.asarray(is_on_a_peak | (is_scattered & is_lopsided.any(axis=0)))
+    is_lost[is_lost] = is_on_a_peak | (is_scattered & is_lopsided.any(axis=0))
+    return is_lost

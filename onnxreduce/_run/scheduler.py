@@ -102,7 +102,7 @@ class Scheduler:
         self._started.clear()
 
     def _unfinished(self, key: str) -> list[Future[Any]]:
-        return [future for future in self._started.get(key, ()) if not future.done()]
+        return [future for future in tuple(self._started.get(key, ())) if not future.done()]
 
     def _observe(self, trial: Trial) -> None:
         self.journal.add(trial, trial.run())
@@ -112,6 +112,8 @@ class Scheduler:
     ) -> Future[R]:
         future: Future[R] = Future()
         self._started.setdefault(key, []).append(future)
+        if key == _NO_TRIAL:  # Its result may be large, and whoever needs it holds the future.
+            future.add_done_callback(self._started[key].remove)
 
         def run() -> None:
             with slot:

@@ -75,11 +75,13 @@ class Workers:
     def idle(self, side: Side) -> int:
         return len(self._idle.get(side.pool, ()))
 
-    def reserve(self, side: Side) -> None:
-        """Start a worker now for `fresh` to use."""
+    def reserve(self, side: Side, needed: int) -> None:
+        """Set a worker aside for `fresh`: an unused one beyond those `needed`, or a new one."""
         with self._lock, contextlib.suppress(LinkLost):
             if side.pool not in self._unused:
-                self._unused[side.pool] = [self._start(side)]
+                idle = self._idle.get(side.pool, [])
+                is_spare = len(idle) > needed and not (idle[0].has_answered or idle[0].is_inherited)
+                self._unused[side.pool] = [idle.pop(0) if is_spare else self._start(side)]
 
     @contextlib.contextmanager
     def fresh(self) -> Iterator[None]:
@@ -117,7 +119,9 @@ class Workers:
             fresh = self._fresh.get()
             idle = (self._idle if fresh is None else fresh).setdefault(side.pool, [])
             idle[:] = (each for each in idle if not (each.link and each.link.is_lost))
-            idle.sort(key=lambda each: each.engine == request.settings.get("engine"))
+            # The last one has compiled kernels that a build which times tactics would need again.
+            if (engine := request.settings.get("engine")) or "timings" not in request.settings:
+                idle.sort(key=lambda each: each.engine == engine)
             worker = idle.pop() if idle else self._inherit(side) or self._start(side)
         reusable = False
         try:
@@ -133,6 +137,8 @@ class Workers:
         if worker.is_inherited and not reusable and run.problem != "hang":
             # Another job's model may have spoilt that process, so a new one has the last word.
             return self._run(side, request, timeout)
+        if not reusable and run.problem in ("error", "crash") and fresh is None:
+            self.warm(side)  # So that the next request need not wait for a start.
         if run.problem == "setup":
             where = f"With {side.python_flag}: " if side.python else ""
             raise SetupError(where + run.message)

@@ -210,7 +210,9 @@ def _crop(search: Search) -> bool:
     before, ruled_out = len(search.steps), set[Hashable]()
     while True:
         _until_stuck(search, [("shapes", partial(rewrite, kind="shapes", ruled_out=ruled_out))])
-        if _run(search, [("shapes", partial(rewrite, kind="ends"))]):
+        # These seldom work, so they run side by side, unless each is slow to prepare.
+        is_heavy = search.steps[-1].trial.size.values >= _HEAVY_VALUES
+        if _run(search, [("shapes", partial(rewrite, kind="ends", likely_first=is_heavy))]):
             ruled_out.clear()  # The axes start at other values now.
         elif not _run(search, [("shapes", partial(rewrite, kind="fractions"))]):
             return len(search.steps) > before

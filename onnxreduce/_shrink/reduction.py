@@ -157,7 +157,7 @@ class _Reduction:
         # Classic TensorRT takes seconds to start, and a search may be over by then.
         if step.nodes <= _NEARLY_DONE or session.sides.times_tactics:
             for side in session.sides.in_use:
-                session.sides.workers.reserve(side)
+                session.sides.workers.reserve(side, session.scheduler.jobs)
             if session.options.diagnose and self._search.failure.output is not None:
                 session.sides.workers.warm(EVALUATOR)
         if step.checks != self._checkpoint and fault.directory == session.folder.path:

@@ -163,6 +163,28 @@ def test_the_search_times_each_tactic_once_and_the_repro_needs_no_cache(classic,
     assert experiment(result, "rebuilds").outcome == "ruled-out"
 
 
+def test_the_search_stays_in_the_process_that_compiled_the_whole_model(
+    classic, tmp_path, monkeypatch
+):
+    builds = classic("10")
+    monkeypatch.setattr("onnxreduce._hosted.system.cores", lambda: 8)
+    reduce(chain("Exp", "Abs", "Neg"), tmp_path, **QUICK)
+    *searched, verified = (each["process"] for each in builds() if "Abs" in each["nodes"])
+    assert len(set(searched)) == 1 and verified not in searched
+    assert len({each["process"] for each in builds()}) == 2
+
+
+@pytest.mark.parametrize(("after", "is_last"), [((), False), (("Exp",), True)])
+def test_a_remedy_for_an_output_comes_last_if_only_the_repro_has_that_output(
+    classic, tmp_path, monkeypatch, after, is_last
+):
+    classic("10")
+    orders = []
+    monkeypatch.setattr("onnxreduce._fix.cures._cures", lambda _, each: orders.append(each) or ())
+    reduce(chain("Exp", "Abs", *after), tmp_path, repeats=1, keep_values=True)
+    assert (orders[0][-1].name == "own-output") == is_last
+
+
 def test_cuts_leave_fused_layers_whole_until_one_is_left(classic, tmp_path):
     builds = classic("10")
     net = chain(*["Tanh", "Relu"] * 9, "Abs", *["Tanh", "Relu"] * 2)

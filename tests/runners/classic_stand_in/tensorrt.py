@@ -268,6 +268,7 @@ class Builder(Strict):
         record |= {"sources": config._sources, "dla": vars(config).get("DLA_core")}
         record |= {"preview": config._preview, "parser": vars(network).get("_parser_flags")}
         record |= {name: str(e) for name, e in vars(config).items() if name.startswith(_RECORDED)}
+        record["process"] = os.getpid()
         record["route"] = config._switches = _switches(config)
         record["pinned"] = [name for name, e in network._layers.items() if "precision" in vars(e)]
         try:
