@@ -6,6 +6,8 @@ from onnxreduce._batch.record import Record
 from onnxreduce._batch.summary import Summary
 from onnxreduce._core.words import count, duration, quoted
 
+_CUT_SHORT = "A time limit or a stop came first. Run the same command to resume."
+
 
 def headline(summary: Summary) -> str:
     return _news(summary) if summary.baseline else totals(summary)
@@ -28,7 +30,7 @@ def advice(summary: Summary) -> str:
     names = quoted([each.name for each in summary.records.values() if each.has_work_left], 3)
     left = {
         "running": f"The batch is still running.{_time_left(summary)}",
-        "unfinished": f"Work is left on {names}. Run the same command to resume.",
+        "unfinished": f"Work is left on {names}. {_CUT_SHORT}",
     }.get(summary.state, "")
     passing = (each for each in summary.records.values() if each.state in ("passes", "fixed"))
     built = sum(bool(each.options.get("build_only")) for each in passing)

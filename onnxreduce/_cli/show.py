@@ -174,6 +174,9 @@ def _reduction(result: Result) -> None:
             )
     if result.diagnosis is not None:
         diagnosis(result.diagnosis, brief=not style.verbose)
+        is_not_enough = {each.verified for each in result.diagnosis.workarounds} == {False}
+        if is_not_enough and "all_faults" not in result.options:
+            say("  The model may have other faults too. To look for them, add --all.")
     for number, (effect, own, tensor, _) in enumerate(wording.places(result), 1):
         say(f"  {number}. An error of {own} in {tensor!r} causes {effect} at the output")
     _footer(result.notes, result.environment)

@@ -24,10 +24,13 @@ from onnxreduce._session.run import RunSession
 from onnxreduce._session.session import Model, Session
 
 _HELD_BACK_EVERY = 4
+_RANDOM_SAMPLES = "The inputs were random. Before you ship, test with real ones: give --inputs."
 
 
 def fix_session(session: RunSession, given: Model) -> FixResult:
     admit_checks(session)
+    if session.samples.generated and not session.samples.notes:
+        session.note(_RANDOM_SAMPLES)
     builder = _builder(session)
     repairs, frozen = Repairs(session, builder), session.options.freeze
     asked_for = builder.extended((), FREEZE, frozen, why="--freeze asks for it.", basis="request")

@@ -162,7 +162,8 @@ class Refusals:
                 continue
             if lowering is not lowerings[-1] and (reason := self._setback(plan, lowering, added)):
                 self.note(added, reason)
-                fallback, setback = longer, f" With {lowering.remedy.name}: {reason}"
+                fallback = longer
+                setback = f" Another rewrite, {lowering.remedy.name}, did not work: {reason}"
                 takes_all = lowering.kind is all_together
             elif self._keeps_the_function(longer, added, sample):
                 return longer

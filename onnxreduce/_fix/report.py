@@ -164,7 +164,7 @@ def remarks(change: AppliedChange) -> list[str]:
         return [f"Why: {change.why}"]
     parts = [f"{count(cost.nodes_after, 'node')} in place of {cost.nodes_before:,}"]
     for what, before, after in (
-        ("weights", cost.weight_bytes_before, cost.weight_bytes_after),
+        ("their weights", cost.weight_bytes_before, cost.weight_bytes_after),
         ("largest tensor", cost.tensor_bytes_before, cost.tensor_bytes_after),
     ):
         if before is not None and after:

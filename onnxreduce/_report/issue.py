@@ -26,6 +26,7 @@ from onnxreduce._report.markdown import (
 _GRAPH = 12_000
 _LEGEND = 5000
 _COMMAND = 3000
+_ORIGINAL_ERROR = 1000
 _MOST_SITES = 12
 _UNKNOWN = "not queried (no GPU was used)"
 
@@ -218,7 +219,17 @@ def _background(finding: Finding) -> str:
     result = finding.shown
     settings = text(": ".join(wording.settings(finding)) + ".")
     attribution = text(wording.attribution(result))
-    return paragraphs(wording.extent(result), attribution, settings, _context(result))
+    parts = wording.extent(result), attribution, _original_error(finding), settings
+    return paragraphs(*parts, _context(result))
+
+
+def _original_error(finding: Finding) -> str:
+    """It may name other tensors than the repro's error does."""
+    first = finding.result.original_failure
+    is_another = first and first.kind == "error" and first.message != finding.failure.message
+    if not (first and is_another and finding.original):
+        return ""
+    return folded("The error in the original model", block(first.message.strip(), _ORIGINAL_ERROR))
 
 
 def _context(result: Result) -> str:

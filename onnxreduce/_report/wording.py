@@ -30,7 +30,7 @@ OUTCOMES = {
 }
 WORKAROUND_STATES = {
     True: "Verified on the original model",
-    False: "Not enough for the original model",
+    False: "Mends the repro, but the original model still fails",
     None: "Not tried on the original model",
 }
 PLACE_TITLES = ["Error at the output", "Error at these nodes", "Float tensor", "Nodes"]
@@ -92,6 +92,7 @@ def title(result: Result) -> str:
         return f"{what} for {where}"
     # People search a tracker for an error's words.
     words = reason(failure.message).partition(". ")[0].rstrip(".")
+    words += ")" * (words.count("(") - words.count(")"))
     is_quotable = failure.kind == "error" and 0 < len(words) <= _TITLE_REASON
     because = f": {line(words)}" if is_quotable else ""
     if result.diagnosis and result.diagnosis.verdict == "unsupported":

@@ -65,6 +65,14 @@ def test_the_report_says_how_to_build_the_model_as_it_was_tested(tmp_path):
         assert result.build_command in (result.directory / f"report.{kind}").read_text()
 
 
+def test_the_report_says_if_the_inputs_were_random(tmp_path):
+    net = fixture("maxpool_indices")
+    for inputs in (None, net.inputs):
+        result = onnxreduce.fix(net.model, inputs, output_dir=tmp_path, **BUILD_ONLY)
+        assert ("were random" in (tmp_path / "report.md").read_text()) == (inputs is None)
+        assert result.passes
+
+
 def test_reduce_points_to_fix_for_an_operator_of_onnx_runtimes(tmp_path):
     net = parsed("g (float[4] x) => (float[4] y) { y = com.microsoft.QuickGelu(x) }", x=[1] * 4)
     net.model.opset_import.add(domain="com.microsoft", version=1)

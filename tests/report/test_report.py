@@ -113,6 +113,14 @@ def test_a_title_has_no_escapes_as_an_issue_would_show_them(tmp_path):
     assert read(tmp_path).splitlines()[0].endswith(": `dims[0] >` 0 for `@me` and `'<b>'`")
 
 
+def test_an_errors_title_closes_its_bracket_and_the_originals_message_is_given(tmp_path):
+    failure = Failure("error", "", "Internal Error (Assertion was not met. Input t1)", "build")
+    own = Failure("error", "", "Internal Error (Assertion was not met. Input scales)", "build")
+    publish(tmp_path, target=RTX, failure=failure, original_failure=own)
+    assert read(tmp_path).splitlines()[0].endswith("(Assertion was not met)")
+    assert own.message in read(tmp_path)
+
+
 def test_many_values_get_figures(tmp_path):
     right = np.ones((20, 3))
     publish(tmp_path, expected={"y": right}, actual={"y": -right})

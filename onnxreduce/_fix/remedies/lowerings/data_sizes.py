@@ -143,7 +143,7 @@ _FORMS: dict[str, Form] = {
     "NonMaxSuppression": _suppression,
 }
 COMPACTED = lowering(
-    "compacted", "Compute {} at its largest size, and cut it to its count.", _FORMS
+    "compacted", "Compute {} at the largest possible size, then slice to the real one.", _FORMS
 )
 
 
