@@ -24,12 +24,12 @@ from onnxreduce._session.run import RunSession
 from onnxreduce._session.session import Model, Session
 
 _HELD_BACK_EVERY = 4
-_RANDOM_SAMPLES = "The inputs were random. Before you ship, test with real ones: give --inputs."
+_RANDOM_SAMPLES = "Input values were random. Before you ship, run fix on real ones, with --inputs."
 
 
 def fix_session(session: RunSession, given: Model) -> FixResult:
     admit_checks(session)
-    if session.samples.generated and not session.samples.notes:
+    if session.samples.generated:
         session.note(_RANDOM_SAMPLES)
     builder = _builder(session)
     repairs, frozen = Repairs(session, builder), session.options.freeze

@@ -111,9 +111,10 @@ class Scheduler:
         self, key: str, work: Callable[[], R], slot: AbstractContextManager[Any]
     ) -> Future[R]:
         future: Future[R] = Future()
-        self._started.setdefault(key, []).append(future)
+        started = self._started.setdefault(key, [])
+        started.append(future)
         if key == _NO_TRIAL:  # Its result may be large, and whoever needs it holds the future.
-            future.add_done_callback(self._started[key].remove)
+            future.add_done_callback(started.remove)
 
         def run() -> None:
             with slot:

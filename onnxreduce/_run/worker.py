@@ -56,6 +56,7 @@ class Worker:
 
     def test_with(self, side: Side) -> None:
         """Start the self-test for these settings, so that it is over before anyone waits for it."""
+        self.tested_side = side
         if (settings := side.runner_settings()) != self._tested_with:
             self._process.send(Request("describe", settings))
             self._tested_with, self._self_test = settings, None

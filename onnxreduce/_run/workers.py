@@ -138,7 +138,8 @@ class Workers:
             # Another job's model may have spoilt that process, so a new one has the last word.
             return self._run(side, request, timeout)
         if not reusable and run.problem in ("error", "crash") and fresh is None:
-            self.warm(side)  # So that the next request need not wait for a start.
+            # So that the next request need not wait. This one's settings might fail a self-test.
+            self.warm(worker.tested_side)
         if run.problem == "setup":
             where = f"With {side.python_flag}: " if side.python else ""
             raise SetupError(where + run.message)
