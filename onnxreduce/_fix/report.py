@@ -62,12 +62,11 @@ def _markdown(result: FixResult) -> str:
         f"- [{text(wording.title(each))}](faults/{each.directory.name}/report.md)"
         for each in result.faults
     )
+    command = result.build_command
+    whole_command = markdown.block(command, len(command))
     sections = {
         "What still fails": table and markdown.paragraphs(table, completeness(result)),
-        "Build it": result.build_command
-        and markdown.paragraphs(
-            AS_TESTED, markdown.block(result.build_command, len(result.build_command))
-        ),
+        "Build it": command and markdown.paragraphs(AS_TESTED, whole_command),
         "Tests on other inputs": markdown.bullets(further_inputs(result)),
         "Changes": "\n".join(changes),
         "Repros": "\n".join(repros),

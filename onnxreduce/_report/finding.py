@@ -100,7 +100,7 @@ class Finding(TargetSetup):
         names = (*case.feeds, *(each.name for each in case.model.graph.output))
         return set(map(case.element_type, names))
 
-    @property
+    @cached_property
     def side(self) -> Side | None:
         """The target as whoever has the bundle must set it up, with its files beside the repro."""
         side = super().side

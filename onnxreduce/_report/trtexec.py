@@ -39,8 +39,8 @@ _COMPARED_BY_TRTEXEC = ("float32", "float16", "int32", "int8")
 
 
 def trtexec_command(tool: str, finding: Finding, side: Side) -> ReproCommand:
-    case, (variables, words) = finding.case, _build_flags(finding, side)
-    words = [tool, "--onnx=repro.onnx", *words]
+    variables, flags = _build_flags(finding, side)
+    case, words = finding.case, [tool, "--onnx=repro.onnx", *flags]
     files = binary_inputs(case) if finding.needs_a_run else {}
     # --shapes has the values of a shape input. Releases disagree on the type of its file.
     files = {name: file for name, file in files.items() if name not in shape_inputs_of(case, side)}
@@ -67,7 +67,7 @@ def build_command(setup: TargetSetup, model: str) -> str:
     """The line that builds an engine as the setup did. Empty if trtexec cannot say that."""
     side = setup.side
     # Its names for layers are known only from a build, and a list of them fits no line.
-    if side is None or side.runtime != TRT or _has_pins(side.settings):
+    if side is None or _has_pins(side.settings):
         return ""
     try:
         variables, words = _build_flags(setup, with_every_switch(side, setup.traits))

@@ -84,6 +84,11 @@ def test_a_known_fault_hides_no_new_one_in_the_same_output(classic, tmp_path):
     third = night(tmp_path, "third", QUICK, after="second")
     assert third.exit_code == 0 and origins(third) == {"model": ["model", "model"]}
 
+    # The last Abs is wrong only on the wrong values before it, so this takes a search.
+    chain("Abs", "Exp", "Sqrt", "Cos", "Exp", "Abs", "Neg", "Abs").save(tmp_path)
+    doubtful = night(tmp_path, "doubtful", QUICK, after="second")
+    assert doubtful.exit_code == 0 and origins(doubtful) == {"model": ["", ""]}
+
     # The second Abs is wrong too, but that cancels, so it is not what the model fails by.
     nodes = "[first] a = Abs(x) [idle] b = Abs(v) z = Sub(b, b) s = Sqrt(v) c = Cos(s)"
     text = f"g (float[4] x, float[4] v) => (float[4] a, float[4] y) {{ {nodes} y = Add(z, c) }}"

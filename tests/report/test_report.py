@@ -187,7 +187,9 @@ def test_text_from_a_model_stays_text(tmp_path):
         # A long name stands in the legend, which is a code block.
         blocks = "".join(token.content for token in tokens if token.type == "fence")
         assert "<img src=x>" in (blocks if "expected" in parts else prose)
-        linked = "".join(token.content for token in inline if token.type != "code_inline")
+        # Only the title may keep these in a code span, as it can have no escapes.
+        spans = [token for token in tokens[1].children if token.type == "code_inline"]
+        linked = "".join(e.content for e in inline if not any(e is span for span in spans))
         assert not any(x in linked for x in ("@some", "#12", "://"))
         assert "\x1b" not in text and "\u202e" not in text
         compile(read(tmp_path, "repro.py"), "repro.py", "exec")

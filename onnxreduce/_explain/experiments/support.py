@@ -26,18 +26,7 @@ def run(lab: Lab) -> Answer | None:
         return None
     if unknown:
         if failure.kind == "error" and failure.stage == "parse":
-            evidence = (
-                f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and "
-                "no matching plugin is loaded. Pass the plugin's library with --plugins."
-            )
-            nodes = (each for each in protos.all_nodes(lab.case.model) if each.op_type in unknown)
-            if all(map(ops.is_onnx_runtimes, nodes)) and lab.sides.target.runtime != ORT:
-                evidence = (
-                    f"{target} lacks {quoted(unknown)}, which is ONNX Runtime's own and not "
-                    "ONNX's. onnxreduce fix rewrites many such operators in ONNX's. If you have a "
-                    "plugin for it, pass its library with --plugins."
-                )
-            return QUESTION.answer("confirmed", evidence, "unsupported")
+            return QUESTION.answer("confirmed", _how_to_get(unknown, lab), "unsupported")
         evidence = f"ONNX does not define {quoted(unknown)}, so the fault may be its plugin's."
         return QUESTION.answer("untested", evidence, "unknown" if lab.is_minimal else None)
     if complaint := _checker_complaint(lab):
@@ -86,6 +75,22 @@ def run(lab: Lab) -> Answer | None:
         return QUESTION.answer("ruled-out", evidence, "runtime-bug")
     return QUESTION.answer(
         "untested", f"{valid}. The message does not show whether the model or {target} is at fault."
+    )
+
+
+def _how_to_get(unknown: list[str], lab: Lab) -> str:
+    """What to do about operators that the parser lacks."""
+    target = lab.target_name
+    nodes = (each for each in protos.all_nodes(lab.case.model) if each.op_type in unknown)
+    if all(map(ops.is_onnx_runtimes, nodes)) and lab.sides.target.runtime != ORT:
+        return (
+            f"{target} lacks {quoted(unknown)}, which is ONNX Runtime's own and not ONNX's. "
+            "onnxreduce fix rewrites many such operators in ONNX's. If you have a plugin for it, "
+            "pass its library with --plugins."
+        )
+    return (
+        f"ONNX does not define {quoted(unknown)}, so {target} needs a plugin for it, and no "
+        "matching plugin is loaded. Pass the plugin's library with --plugins."
     )
 
 
